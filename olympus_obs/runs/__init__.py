@@ -1,0 +1,1 @@
+"""The files of a run: write, rewind, read. Only `checkpoints` imports torch."""

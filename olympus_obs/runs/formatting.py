@@ -1,0 +1,60 @@
+"""Values as a person reads them, the same in tables, bars and text logs."""
+
+from __future__ import annotations
+
+import math
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with control characters spelt out so that no terminal obeys them."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def spreadsheet_cell(value: object) -> object:
+    """`value`, with a quote before text that a spreadsheet would run as a formula."""
+    if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS):
+        return "'" + value
+    return value
+
+
+def format_number(number: float) -> str:
+    """Four significant digits, or all the whole ones."""
+    if isinstance(number, int) or 999.95 <= abs(number) < 1e15:
+        return f"{number:,.0f}"
+    return f"{number:#.4g}" if number else "0"
+
+
+def format_duration(seconds: float) -> str:
+    if not math.isfinite(seconds):
+        return str(seconds)
+    if seconds < 0.9995e-3:
+        return f"{seconds * 1e6:.3g} us" if seconds else "0 s"
+    if seconds < 0.9995:
+        return f"{seconds * 1e3:.3g} ms"
+    if seconds < 59.95:
+        return f"{seconds:.3g} s"
+    minutes, whole = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{whole:02}"
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def format_value(name: str, value: object) -> str:
+    """One line for `value`. The end of `name` says whether it is a time or a size."""
+    if isinstance(value, bool) or not isinstance(value, int | float | list):
+        return printable(str(value))
+    if isinstance(value, list):
+        shown = ", ".join(format_value(name, item) for item in value[:8])
+        return f"[{shown}, ...]" if len(value) > 8 else f"[{shown}]"
+    if name.endswith(("_time", "_eta")) or name == "eta":
+        return format_duration(value)
+    if name.endswith("_bytes"):
+        return format_bytes(value)
+    return format_number(value)

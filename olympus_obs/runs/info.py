@@ -1,0 +1,52 @@
+"""`run.json`: what a run is, and how it stands. Its version covers the logs beside it."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .durable import replacing
+
+INFO_FILE = "run.json"
+FORMAT_VERSION = 1
+
+
+def jsonable(value: Any) -> Any:
+    """Parameters as strict JSON can hold them: what it cannot, becomes text."""
+    if isinstance(value, Mapping):
+        return {str(key): jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    if hasattr(value, "tolist"):
+        return jsonable(value.tolist())
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    return value if value is None or isinstance(value, int | str) else str(value)
+
+
+def write_info(directory: Path, info: Mapping[str, Any]) -> None:
+    text = json.dumps(jsonable({"version": FORMAT_VERSION, **info}), indent=2) + "\n"
+    with replacing(directory / INFO_FILE, sync=False) as file:
+        file.write(text.encode())
+
+
+def read_info(directory: Path) -> dict[str, Any]:
+    """The contents of `run.json`; empty where there is no such file."""
+    path = directory / INFO_FILE
+    if not path.exists():
+        return {}
+    try:
+        info = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    if not isinstance(info, dict) or not isinstance(info.get("version"), int):
+        raise ValueError(f"{path} has no format version, so olympus_obs did not write it.")
+    if info["version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {info['version']}, newer than {FORMAT_VERSION}. "
+            "Upgrade olympus_obs to read it."
+        )
+    return info
