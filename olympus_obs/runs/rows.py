@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import math
 import os
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +19,12 @@ from .info import read_info
 ROWS_FILE = "metrics.jsonl"
 POSITION_KEYS = ("kind", "global_step", "epoch")
 MAX_LINE_BYTES = 16 * 2**20
+BLOCK_BYTES = 2**17
 
 Row = dict[str, Any]
+
+_POSITION_TYPES = dict(zip(POSITION_KEYS, (str, int, int), strict=True))
+_ENDING_BYTES = 2**14
 
 # JSON has no NaN or infinity, so they are written as text. Real text that looks like one of
 # them gains a backslash.
@@ -49,31 +57,130 @@ def _unspell(value: Any) -> Any:
     return [_unspell(item) for item in value] if isinstance(value, list) else value
 
 
+def _restore_non_finite(rows: list[Row], source: bytes) -> None:
+    if b'NaN"' in source or b'Infinity"' in source:
+        for row in rows:
+            for key, value in row.items():
+                if type(value) is not float and type(value) is not int and key != "kind":
+                    row[key] = _unspell(value)
+
+
 def decode_row(line: bytes) -> Row:
-    row = json.loads(line)
+    row = json.loads(line.decode())
     if not isinstance(row, dict) or not all(key in row for key in POSITION_KEYS):
         raise ValueError(f"a row is an object with {', '.join(POSITION_KEYS)}")
-    if b'NaN"' in line or b'Infinity"' in line:
-        return {key: _unspell(value) for key, value in row.items()}
+    for key, wanted in _POSITION_TYPES.items():
+        if type(row[key]) is not wanted:
+            what = "text" if wanted is str else "a whole number"
+            raise ValueError(f"{key} is {row[key]!r:.40}, not {what}")
+    _restore_non_finite([row], line)
     return row
+
+
+def decode_together(block: bytes) -> list[Row] | None:
+    """What `decode_row` gives for each line, or None if the block is at all unusual.
+
+    One call to the parser for many lines takes about half the time of a call for each.
+    """
+    lines = list(filter(None, block.split(b"\n")))
+    array = b"[%b]" % b",\n".join(lines)
+    # With one brace a line, at its start, no row can span two lines or share one.
+    if not array.count(b"{") == array.count(b"\n{") + array.startswith(b"[{") == len(lines):
+        return None
+    try:
+        rows: list[Row] = json.loads(array.decode())
+        if len(rows) != len(lines) or any(
+            set(map(type, map(itemgetter(key), rows))) != {wanted}
+            for key, wanted in _POSITION_TYPES.items()
+        ):
+            return None
+        _restore_non_finite(rows, block)
+    except (ValueError, RecursionError, KeyError, TypeError):
+        return None
+    return rows
+
+
+@dataclass
+class Cursor:
+    """How far a log has been read."""
+
+    offset: int = 0
+    line: int = 1
+    ending: bytes = b""
+
+    def advance(self, read: bytes) -> None:
+        self.offset += len(read)
+        self.line += read.count(b"\n")
+        self.ending = (self.ending + read[-_ENDING_BYTES:])[-_ENDING_BYTES:]
+
+    def is_valid(self, path: Path) -> bool:
+        """Whether the log still holds what was read last. Its size cannot tell: it may regrow."""
+        try:
+            with path.open("rb") as file:
+                file.seek(self.offset - len(self.ending))
+                return file.read(len(self.ending)) == self.ending
+        except FileNotFoundError:
+            return self.offset == 0
+
+
+def iter_batches(path: Path, cursor: Cursor) -> Iterator[list[Row]]:
+    """The rows after `cursor`, a few hundred at a time. It stops before a half-written line."""
+    with path.open("rb") as file:
+        file.seek(cursor.offset)
+        while block := file.read(BLOCK_BYTES) + file.readline(MAX_LINE_BYTES + 2):
+            if cursor.offset == 0 and block.startswith(codecs.BOM_UTF8):
+                cursor.advance(codecs.BOM_UTF8)
+                block = block.removeprefix(codecs.BOM_UTF8)
+            at_end = not block.endswith(b"\n")
+            last_start = block.rfind(b"\n", 0, -1) + 1
+            if len(block[last_start:].rstrip(b"\r\n")) > MAX_LINE_BYTES:
+                number = cursor.line + block.count(b"\n", 0, last_start)
+                raise ValueError(f"{path}, line {number}: longer than the limit of 16 MB.")
+            if at_end and _is_half_written(block[last_start:]):
+                block = block[:last_start]
+            rows = decode_together(block.replace(b"\r\n", b"\n") if b"\r" in block else block)
+            if rows is None:
+                rows = list(_decode_each(block, path, cursor.line))
+            cursor.advance(block)
+            if rows:
+                yield rows
+            if at_end:
+                return
+
+
+def _is_half_written(line: bytes) -> bool:
+    """Whether a line with no newline is the start of one row, and not a whole value or more."""
+    try:
+        json.JSONDecoder().raw_decode(line.decode().lstrip())
+    except (ValueError, RecursionError):
+        return True
+    return False
+
+
+def _decode_each(block: bytes, path: Path, first_line: int) -> Iterator[Row]:
+    for number, line in enumerate(block.split(b"\n"), first_line):
+        try:
+            if line.strip():
+                yield decode_row(line)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(
+                f"{path}, line {number} is damaged: {_reason(error)}. Mend or delete that line."
+            ) from None
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):  # Its own message would always say "line 1".
+        return f"no valid JSON at column {error.colno}"
+    return "it is not UTF-8 text" if isinstance(error, UnicodeDecodeError) else str(error)
 
 
 def iter_rows(path: Path) -> Iterator[Row]:
     """The rows of a log, without a last line that a live or killed job left half-written."""
-    with path.open("rb") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
-            if len(line) > MAX_LINE_BYTES:
-                raise ValueError(f"{path}, line {number}: longer than the limit of 16 MB.")
-            if line.isspace():
-                continue
-            try:
-                yield decode_row(line)
-            except (ValueError, RecursionError) as error:
-                if line.endswith(b"\n"):
-                    raise ValueError(f"{path}, line {number} is damaged: {error}") from None
+    return chain.from_iterable(iter_batches(path, Cursor()))
 
 
 def read_log(directory: str | os.PathLike[str]) -> list[Row]:
     """The rows that a `Logger` wrote to `directory`, with NaN and infinities as floats."""
-    read_info(Path(directory))  # Refuses a newer format.
-    return list(iter_rows(Path(directory) / ROWS_FILE))
+    folder = Path(directory).expanduser()
+    read_info(folder)  # Refuses a newer format.
+    return list(iter_rows(folder / ROWS_FILE))

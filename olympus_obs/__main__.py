@@ -1,0 +1,8 @@
+"""`python -m olympus_obs` is the command `olympus-obs`."""
+
+import sys
+
+from .cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main())

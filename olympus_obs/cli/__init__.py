@@ -1,0 +1,1 @@
+"""The command `olympus-obs`. It reads runs, and never imports torch."""

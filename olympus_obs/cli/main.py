@@ -1,0 +1,50 @@
+"""The entry point, which turns what can go wrong into one line and an exit status."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from .arguments import BAD_INPUT, build_parser
+from .console import tell
+
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # Curves and names need more than a code page.
+    try:
+        try:
+            _run(arguments)
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        _drop_output()
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except OSError as error:
+        if error.filename is None:  # Standard output itself may be what failed.
+            _drop_output()
+        tell(f"{error.filename}: {error.strerror}." if error.filename else str(error))
+        return BAD_INPUT
+    except (ValueError, OverflowError, ImportError) as error:
+        tell(str(error))
+        return BAD_INPUT
+    return 0
+
+
+def _run(arguments: Sequence[str] | None) -> None:
+    parser = build_parser()
+    options = parser.parse_args(arguments)
+    if "action" in options:
+        options.action(options)
+    else:
+        parser.print_help()
+
+
+def _drop_output() -> None:
+    """Python flushes standard output once more as it exits, and would complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

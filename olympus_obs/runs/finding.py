@@ -1,0 +1,88 @@
+"""From the paths that a user names to the runs that they stand for."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from .folder import TRIAL_PREFIX
+from .info import INFO_FILE
+from .rows import ROWS_FILE
+from .run import Run
+
+_RUN_FILES = (ROWS_FILE, INFO_FILE)
+_NOT_RUNS = ("checkpoints", "previous", "rewound")
+
+
+def listing(names: Sequence[str], limit: int = 30) -> str:
+    """`names` for a message of one line."""
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more if names else "nothing"
+
+
+def is_run(directory: Path) -> bool:
+    # Unlike Path.is_file, this passes over a folder that may not be entered, such as lost+found.
+    return any(os.path.isfile(directory / name) for name in _RUN_FILES)
+
+
+def find_runs(path: Path) -> list[Path]:
+    """The run at `path` and its trials, or else the runs directly inside it."""
+    path = path.expanduser()
+    if path.name in _RUN_FILES and path.is_file():
+        return [path.parent]
+    if not path.exists():
+        parent = next(parent for parent in path.parents if parent.is_dir())
+        raise ValueError(f"{path} does not exist. {parent}{os.sep} holds: {_contents(parent)}.")
+    if not path.is_dir():
+        raise ValueError(f"{path} is a file. Name a run's folder, the one that holds {ROWS_FILE}.")
+    inside = [child for child in _children(path) if child.name not in _NOT_RUNS and is_run(child)]
+    if is_run(path):
+        return [path, *(child for child in inside if child.name.startswith(TRIAL_PREFIX))]
+    if not inside:
+        raise ValueError(
+            f"{path} is no run: neither it nor a folder directly in it has {ROWS_FILE} or "
+            f"{INFO_FILE}. It holds: {_contents(path)}."
+        )
+    return inside
+
+
+def load_runs(
+    paths: Iterable[str | os.PathLike[str]],
+    *,
+    table_rows: int | None = 0,
+    curves: Callable[[str], bool] | None = None,
+) -> list[Run]:
+    """Each run that `paths` stand for, once, read to its end and with a label of its own."""
+    directories: dict[Path, Path] = {}
+    for path in paths:
+        for directory in find_runs(Path(path)):
+            directories.setdefault(directory.resolve(), directory)
+    runs = [Run(path, table_rows=table_rows, curves=curves) for path in directories.values()]
+    for run in _sharing_a_label(runs):
+        run.label = run.directory.resolve().name
+    for run in _sharing_a_label(runs):
+        run.label = str(run.directory)
+    return [run.load() for run in runs]
+
+
+def _sharing_a_label(runs: list[Run]) -> list[Run]:
+    counts = Counter(run.label for run in runs)
+    return [run for run in runs if counts[run.label] > 1]
+
+
+def _children(directory: Path) -> list[Path]:
+    """With trial-2 before trial-10."""
+
+    def order(path: Path) -> list[int | str]:
+        parts = re.split(r"([0-9]+)", path.name)
+        return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+    return sorted(directory.iterdir(), key=order)
+
+
+def _contents(directory: Path) -> str:
+    shown = [path for path in _children(directory) if not path.name.startswith(".")]
+    return listing([path.name + os.sep * os.path.isdir(path) for path in shown], 12)

@@ -1,0 +1,141 @@
+"""A run as a reader sees it: its description, how it stands, and its log so far."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .folder import in_use
+from .history import History
+from .info import INFO_FILE, read_info
+from .rows import ROWS_FILE, Cursor, Row, iter_batches
+
+if TYPE_CHECKING:
+    from .curves import Curves
+
+RUNNING = "running"
+INTERRUPTED = "interrupted"
+UNCONFIRMED = "running (unconfirmed)"
+UNKNOWN = "unknown"
+# No resume follows these.
+FINAL = ("complete", "pruned")
+
+_FIELDS = {
+    "parameters": (dict, "an object"),
+    "modes": (dict, "an object"),
+    "status": (str, "text"),
+    "seconds": (int | float, "a number"),
+}
+
+
+class Run:
+    """The run in `directory`. Its log is read by `load`, or piece by piece by `read_on`.
+
+    `table_rows` bounds the epoch table, and `curves` says which keys to keep curves of.
+    """
+
+    def __init__(
+        self,
+        directory: Path,
+        *,
+        table_rows: int | None = 0,
+        curves: Callable[[str], bool] | None = None,
+    ) -> None:
+        self.directory = directory
+        self.info, self.status = read_standing(directory)
+        self.name = str(self.info.get("name") or directory.resolve().name)
+        self.label = self.name
+        self.modes = _modes(self.info)
+        self.history = History(self.modes, table_rows)
+        self.curves: Curves | None = None
+        self._cursor = Cursor()
+        if curves is not None:
+            from . import curves as module  # It imports numpy, which tables start faster without.
+
+            self.curves = module.Curves(curves)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The parameters, with nested names joined by dots."""
+        return dict(_flatten(self.info.get("parameters") or {}, ""))
+
+    @property
+    def seconds(self) -> float | None:
+        """The run time, once the job has ended and written it."""
+        return self.info.get("seconds") if self.info.get("status") != RUNNING else None
+
+    @property
+    def standing(self) -> str:
+        """The status, with the reason for a stop."""
+        reason = self.info.get("stop_reason")
+        return f"{self.status} ({reason})" if reason else self.status
+
+    def load(self) -> Run:
+        for _ in self.read_on():
+            pass
+        return self
+
+    def read_on(self) -> Iterator[list[Row]]:
+        """Takes in the rows written since the last call, and yields them in batches."""
+        try:
+            for rows in iter_batches(self.directory / ROWS_FILE, self._cursor):
+                self.history.add(rows)
+                if self.curves is not None:
+                    self.curves.add(rows)
+                yield rows
+        except FileNotFoundError:
+            return  # The job has logged nothing yet.
+        except OverflowError:
+            raise ValueError(
+                f"{self.directory / ROWS_FILE} has a number too large for 64 bits, "
+                f"before line {self._cursor.line}. Mend or delete that line."
+            ) from None
+
+    def refresh(self) -> bool:
+        """Reads the status again. False if what was read so far no longer holds."""
+        info, self.status = read_standing(self.directory)
+        before, self.info = self.info, info
+        return (
+            info.get("id") == before.get("id")
+            and _modes(info) == self.modes
+            and self._cursor.is_valid(self.directory / ROWS_FILE)
+        )
+
+
+def read_standing(directory: Path) -> tuple[dict[str, Any], str]:
+    """The contents of `run.json`, and the status, which a killed job had no time to write."""
+    info = _checked_info(directory)
+    if info.get("status") != RUNNING:
+        return info, info.get("status") or UNKNOWN
+    try:
+        if in_use(directory):
+            return info, RUNNING
+    except OSError:  # Trying the lock takes the right to write.
+        return info, UNCONFIRMED
+    info = _checked_info(directory)  # The job may have ended since the first look.
+    status = info.get("status") or UNKNOWN
+    return info, INTERRUPTED if status == RUNNING else status
+
+
+def _checked_info(directory: Path) -> dict[str, Any]:
+    info = read_info(directory)
+    for field, (kind, what) in _FIELDS.items():
+        value = info.get(field)
+        if value is not None and not isinstance(value, kind):
+            raise ValueError(
+                f"{directory / INFO_FILE} is damaged: {field} is {value!r:.40}, not {what}."
+            )
+    return info
+
+
+def _modes(info: Mapping[str, Any]) -> dict[str, str]:
+    return {key: mode for key, mode in (info.get("modes") or {}).items() if mode in ("min", "max")}
+
+
+def _flatten(parameters: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in parameters.items():
+        if isinstance(value, dict) and value:
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
