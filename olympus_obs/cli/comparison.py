@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..runs.history import is_number
+from ..runs.columns import is_number
 from ..runs.run import Run
 from .keys import all_keys, checked, headlines, numeric_keys
 from .summary import facts

@@ -108,7 +108,7 @@ def _draw(axes: Axes, panel: Panel, span: tuple[float, float]) -> None:
     key = panel.keys[0]
     if format_value(key, 1) != "1":  # A time or a size, whose ticks should show the unit.
         axes.yaxis.set_major_formatter(
-            lambda value, _: format_value(key, float(value)) * (value >= 0)
+            lambda value, _: format_value(key, float(value)) if value >= 0 else ""
         )
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)

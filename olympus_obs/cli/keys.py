@@ -5,8 +5,8 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable, Sequence
 
+from ..runs.columns import is_number
 from ..runs.finding import listing
-from ..runs.history import is_number
 from ..runs.run import RUNNING, UNCONFIRMED, Run
 
 _BOOKKEEPING_NAMES = ("eta", "mfu", "lr", "momentum")

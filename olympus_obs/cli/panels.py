@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..runs.curves import Points
 from ..runs.finding import load_runs
 from ..runs.run import Run
-from .keys import checked, headlines, numeric_keys
+from .keys import checked, headlines, is_headline, numeric_keys
 
 _VALIDATION = "validation_"
 
@@ -34,15 +34,17 @@ class Panel(NamedTuple):
 
 
 def wanted(keys: Sequence[str] | None) -> Callable[[str], bool]:
-    """Which curves to keep while reading. Without `keys`, the choice waits for the log's end."""
+    """Which curves to keep while reading. All, without `keys`."""
     return lambda key: not keys or key in keys
 
 
 def load_panels(
-    paths: Iterable[str | os.PathLike[str]], keys: Sequence[str] | None
+    paths: Sequence[str | os.PathLike[str]], keys: Sequence[str] | None
 ) -> tuple[list[Run], list[Panel]]:
-    runs = load_runs(paths, curves=wanted(keys))
+    runs = load_runs(paths, curves=wanted(keys) if keys else is_headline)
     available = numeric_keys(runs)
+    if available and not keys and not any(map(is_headline, available)):
+        return load_panels(paths, available)
     if not available:
         folders = ", ".join(str(run.directory) for run in runs[:3])
         raise ValueError(f"There is nothing to plot: no number has been logged in {folders} yet.")

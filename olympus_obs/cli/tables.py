@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import csv
 import json
+import re
 import sys
-import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..runs.columns import is_number
 from ..runs.formatting import format_value, printable, spreadsheet_cell
-from ..runs.history import is_number
 from ..runs.info import jsonable
 from .markup import TEXT_FORMATS, lay_out
 
@@ -19,6 +19,9 @@ DELIMITERS = {"csv": ",", "tsv": "\t"}
 DATA_FORMATS = (*DELIMITERS, "json")
 FORMATS = sorted({*TEXT_FORMATS, *DATA_FORMATS})
 
+_LIST_WIDTH = 40
+_NARROWEST = 12
+_WORD = re.compile(r".*?(?:[ _/]|\.(?!\d)|$)")
 _GAP = 2
 _HEADER_PADDING = 2  # tabulate adds this to every header.
 
@@ -35,7 +38,10 @@ class Cell(NamedTuple):
             return ""
         if self.key is None:
             return exact(self.value)
-        return format_value(self.key, self.value)
+        text = format_value(self.key, self.value)
+        if isinstance(self.value, list) and len(text) > _LIST_WIDTH:
+            return text[:_LIST_WIDTH].rpartition(" ")[0] + " ..."
+        return text
 
 
 def exact(value: Any) -> str:
@@ -77,31 +83,49 @@ def as_text(table: Table, form: str) -> str:
 
 
 def fitted(table: Table, width: int) -> str:
-    """The table within `width` columns: long cells wrap, and columns go on in a block below."""
-    lines, numeric, keys = [table.titles, *table.texts], table.numeric, table.key_columns
-    widths = [
-        max([len(title) + _HEADER_PADDING, *map(len, texts)])
-        for title, *texts in zip(*lines, strict=True)
-    ]
-    if sum(widths) + _GAP * (len(widths) - 1) > width:
-        widths[:keys] = [min(each, max(width // 2 // keys, 8)) for each in widths[:keys]]
-    room = max(width - sum(widths[:keys]) - _GAP * keys, 8)
-    # One long text, such as a list, should wrap rather than push the numbers to another block.
-    for index in range(keys, len(widths)):
-        others = sum(widths[keys:]) - widths[index] + _GAP * (len(widths) - keys - 1)
-        limit = room if numeric[index] else min(room, max(room - others, room // 2))
-        widths[index] = min(widths[index], limit)
+    """The table within `width` columns: text wraps, and columns go on in a block below."""
+    titles, texts, numeric, keys = table.titles, table.texts, table.numeric, table.key_columns
+    widths = _widths(titles, texts)
+    if _total(widths) > width:
+        widths = _widths([max(_WORD.findall(title), key=len) for title in titles], texts)
+    if _total(widths) > width:
+        widths[:keys] = [min(each, max(width // 2 // keys, _NARROWEST)) for each in widths[:keys]]
+        widest = max(range(len(widths)), key=lambda i: 0 if numeric[i] or i < keys else widths[i])
+        spare = widths[widest] - max(_total(widths) - width, 0)
+        if not numeric[widest] and spare >= _NARROWEST:
+            widths[widest] = spare
+    room = max(width - _total(widths[:keys]) - _GAP, _NARROWEST)
+    widths[keys:] = [min(each, room) for each in widths[keys:]]
     blocks = []
     for block in _blocks(widths, keys, room):
         columns = [*range(keys), *block]
-        titles = [_wrap(lines[0][i], widths[i] - _HEADER_PADDING) for i in columns]
-        rows = [[_wrap(line[i], widths[i]) for i in columns] for line in lines[1:]]
-        blocks.append(lay_out(titles, rows, [numeric[i] for i in columns], "simple"))
+        headers = [_wrap(titles[i], widths[i] - _HEADER_PADDING) for i in columns]
+        rows = [[_wrap(row[i], widths[i]) for i in columns] for row in texts]
+        blocks.append(lay_out(headers, rows, [numeric[i] for i in columns], "simple"))
     return "\n\n".join(blocks)
 
 
+def _widths(titles: list[str], texts: list[list[str]]) -> list[int]:
+    return [
+        max([len(title) + _HEADER_PADDING, *map(len, column)])
+        for title, *column in zip(titles, *texts, strict=True)
+    ]
+
+
+def _total(widths: list[int]) -> int:
+    return sum(widths) + _GAP * (len(widths) - 1)
+
+
 def _wrap(text: str, width: int) -> str:
-    return text if len(text) <= width else textwrap.fill(text, width)
+    """Unlike textwrap, this also breaks after the underscores and dots in a name."""
+    lines = [""]
+    for word in _WORD.findall(text) if len(text) > width else [text]:
+        for start in range(0, len(word), width):
+            piece = word[start : start + width]
+            if len(lines[-1]) + len(piece.rstrip()) > width:
+                lines.append("")
+            lines[-1] += piece
+    return "\n".join(line.rstrip() for line in lines)
 
 
 def _blocks(widths: list[int], first: int, room: int) -> Iterator[range]:

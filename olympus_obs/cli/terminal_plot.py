@@ -114,7 +114,7 @@ def _curves(
     figure.ruler("x").lim(0, 1).ticks(positions, [f"{tick:,}" for tick in ticks])
     levels = _levels(height - 3) if low < high else [0.5]
     labels = [format_value(panel.keys[0], low + level * (high - low)) for level in levels]
-    figure.ruler("y").lim(0, 1).ticks(levels, [f"{t if len(values) else '':>8}" for t in labels])
+    figure.ruler("y").lim(0, 1).ticks(levels, [f"{t if len(values) else 'NaN':>8}" for t in labels])
     text: str = figure.build().string(colorless=not color)
     return text.splitlines()
 

@@ -5,18 +5,19 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .history import numbers, split_steps, value_keys
+from .columns import Columns
 from .rows import Row
 
 Array = NDArray[np.float64]
 
-# More than a picture has columns of pixels, so thinning does not show.
-BUCKETS = 2048
+# About as many as a panel has columns of pixels, so thinning does not show.
+BUCKETS = 1024
 # The arithmetic of an axis overflows beyond this.
 _LARGEST = 1e300
 
@@ -70,7 +71,7 @@ class _Curve:
         self._pieces.append(piece)
         self.count += len(piece.steps)
         self._unthinned += len(piece.steps)
-        if self._unthinned > 8 * BUCKETS:
+        if self._unthinned > 16 * BUCKETS:
             self.points()
 
     def points(self) -> Points:
@@ -90,14 +91,14 @@ class Curves:
         self._of_steps: dict[str, _Curve] = defaultdict(_Curve)
         self._of_others: dict[str, _Curve] = defaultdict(_Curve)
 
-    def add(self, rows: list[Row]) -> None:
-        for part, curves in zip(split_steps(rows), (self._of_steps, self._of_others), strict=True):
-            all_steps = _steps(part)
-            for key in filter(self._wanted, value_keys(part)):
-                holding, values = numbers(part, key)
-                if values:
-                    steps = all_steps if holding is part else _steps(holding)
-                    curves[key].extend(Points(steps, np.array(values, dtype=np.float64)))
+    def add(self, group: Columns) -> None:
+        curves = self._of_steps if group.of_steps else self._of_others
+        all_steps = _steps(group.rows)
+        for key in filter(self._wanted, group.keys):
+            rows, values = group.numbers(key)
+            if values:
+                steps = all_steps if rows is group.rows else _steps(rows)
+                curves[key].extend(Points(steps, np.fromiter(values, np.float64, len(values))))
 
     def get(self, key: str) -> Points | None:
         """From the step rows or from the others, whichever are more: a mix would zigzag."""
@@ -106,4 +107,4 @@ class Curves:
 
 
 def _steps(rows: list[Row]) -> Array:
-    return np.array([row["global_step"] for row in rows], dtype=np.float64)
+    return np.fromiter(map(itemgetter("global_step"), rows), np.float64, len(rows))

@@ -7,9 +7,8 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .rows import POSITION_KEYS, Row
-
-_NUMBERS = {int, float}
+from .columns import Columns
+from .rows import Row
 
 
 class Reading(NamedTuple):
@@ -18,34 +17,6 @@ class Reading(NamedTuple):
     value: Any
     global_step: int
     epoch: int
-
-
-def is_number(value: object) -> bool:
-    """True and False are not."""
-    return type(value) in _NUMBERS
-
-
-def numbers(rows: list[Row], key: str) -> tuple[list[Row], list[float]]:
-    """The rows that hold a number under `key`, and those numbers."""
-    values: list[Any] = [row.get(key) for row in rows]
-    if _NUMBERS.issuperset(map(type, values)):
-        return rows, values
-    rows = [row for row in rows if type(row.get(key)) in _NUMBERS]
-    return rows, [row[key] for row in rows]
-
-
-def split_steps(rows: list[Row]) -> tuple[list[Row], list[Row]]:
-    """The step rows, and the epoch and result rows."""
-    steps = [row for row in rows if row["kind"] == "step"]
-    return steps, [] if len(steps) == len(rows) else [r for r in rows if r["kind"] != "step"]
-
-
-def value_keys(rows: list[Row]) -> list[str]:
-    """The names of the values in `rows`, in order of appearance."""
-    merged: Row = {}
-    for row in rows:
-        merged.update(row)
-    return [key for key in merged if key not in POSITION_KEYS]
 
 
 class History:
@@ -76,22 +47,23 @@ class History:
         """A row for each epoch, joined with its latest results; without epochs, for each result."""
         return list(self._table.values())
 
-    def add(self, rows: list[Row]) -> None:
+    def add(self, rows: list[Row], groups: list[Columns]) -> None:
+        """Takes in `rows`, of which `groups` are the columns."""
         self.global_step, self.epoch = rows[-1]["global_step"], rows[-1]["epoch"]
-        keys = value_keys(rows)
-        for key in keys:
+        for key in dict.fromkeys(key for group in groups for key in group.keys):
             if row := next((row for row in reversed(rows) if row.get(key) is not None), None):
                 self.last[key] = Reading(row[key], row["global_step"], row["epoch"])
-        steps, others = split_steps(rows)
-        for key in self._modes.keys() & keys:
-            self._improve(self._best_of_others, key, others)
-            if key not in self._best_of_others:
-                self._improve(self._best_of_steps, key, steps)
-        if self._table_rows != 0:
-            self._join(others, [key for key in keys if key in self.last])
+        for group in groups:
+            for key in self._modes.keys() & group.keys:
+                if not group.of_steps:
+                    self._improve(self._best_of_others, key, group)
+                elif key not in self._best_of_others:
+                    self._improve(self._best_of_steps, key, group)
+        if self._table_rows != 0 and not all(group.of_steps for group in groups):
+            self._join([row for row in rows if row["kind"] != "step"])
 
-    def _improve(self, best: dict[str, Reading | None], key: str, rows: list[Row]) -> None:
-        rows, values = numbers(rows, key)
+    def _improve(self, best: dict[str, Reading | None], key: str, group: Columns) -> None:
+        rows, values = group.numbers(key)
         if not values:
             return
         pick = min if self._modes[key] == "min" else max
@@ -101,9 +73,9 @@ class History:
             row = rows[values.index(value)]
             best[key] = Reading(value, row["global_step"], row["epoch"])
 
-    def _join(self, rows: list[Row], keys: list[str]) -> None:
+    def _join(self, rows: list[Row]) -> None:
         # A confusion matrix for every epoch would fit neither a cell nor the memory.
-        left_out = ["kind", *(key for key in keys if isinstance(self.last[key].value, list))]
+        left_out = ["kind", *(k for k, last in self.last.items() if isinstance(last.value, list))]
         for row in rows:
             place = (row["epoch"], 0 if row["epoch"] else row["global_step"])
             joined = self._table.get(place)

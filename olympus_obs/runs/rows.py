@@ -58,11 +58,12 @@ def _unspell(value: Any) -> Any:
 
 
 def _restore_non_finite(rows: list[Row], source: bytes) -> None:
-    if b'NaN"' in source or b'Infinity"' in source:
+    # Looking for one byte is many times faster, and names seldom have capitals.
+    if (b"N" in source and b'NaN"' in source) or (b"I" in source and b'Infinity"' in source):
         for row in rows:
             for key, value in row.items():
                 if type(value) is not float and type(value) is not int and key != "kind":
-                    row[key] = _unspell(value)
+                    row[key] = math.nan if value == "NaN" else _unspell(value)
 
 
 def decode_row(line: bytes) -> Row:
@@ -82,14 +83,15 @@ def decode_together(block: bytes) -> list[Row] | None:
 
     One call to the parser for many lines takes about half the time of a call for each.
     """
-    lines = list(filter(None, block.split(b"\n")))
-    array = b"[%b]" % b",\n".join(lines)
+    lines = block.count(b"\n")
+    joined = block.replace(b"\n{", b",\n{")
+    opening_lines = block.startswith(b"{") + len(joined) - len(block)
     # With one brace a line, at its start, no row can span two lines or share one.
-    if not array.count(b"{") == array.count(b"\n{") + array.startswith(b"[{") == len(lines):
+    if not lines == opening_lines == block.count(b"{"):
         return None
     try:
-        rows: list[Row] = json.loads(array.decode())
-        if len(rows) != len(lines) or any(
+        rows: list[Row] = json.loads(f"[{joined.decode()}]")
+        if len(rows) != lines or any(
             set(map(type, map(itemgetter(key), rows))) != {wanted}
             for key, wanted in _POSITION_TYPES.items()
         ):
@@ -138,7 +140,7 @@ def iter_batches(path: Path, cursor: Cursor) -> Iterator[list[Row]]:
                 raise ValueError(f"{path}, line {number}: longer than the limit of 16 MB.")
             if at_end and _is_half_written(block[last_start:]):
                 block = block[:last_start]
-            rows = decode_together(block.replace(b"\r\n", b"\n") if b"\r" in block else block)
+            rows = decode_together(block)
             if rows is None:
                 rows = list(_decode_each(block, path, cursor.line))
             cursor.advance(block)

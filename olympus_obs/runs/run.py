@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .columns import by_kind
 from .folder import in_use
 from .history import History
 from .info import INFO_FILE, read_info
@@ -80,9 +81,11 @@ class Run:
         """Takes in the rows written since the last call, and yields them in batches."""
         try:
             for rows in iter_batches(self.directory / ROWS_FILE, self._cursor):
-                self.history.add(rows)
+                groups = by_kind(rows)
+                self.history.add(rows, groups)
                 if self.curves is not None:
-                    self.curves.add(rows)
+                    for group in groups:
+                        self.curves.add(group)
                 yield rows
         except FileNotFoundError:
             return  # The job has logged nothing yet.
