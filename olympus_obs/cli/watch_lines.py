@@ -43,9 +43,9 @@ class LineView:
         rows = self._unseen(run, batches)
         if self._catching_up:
             rows = iter(deque(rows, _BACKLOG))
-            self._catching_up = False
             if missing := awaited(run, self._keys):
                 tell(f"Waiting for {listing(missing)}. Logged so far: {listing(all_keys([run]))}.")
+            self._catching_up = False
         for row in rows:
             if line := self._line(row):
                 print(line)
