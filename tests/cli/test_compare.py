@@ -1,0 +1,59 @@
+import math
+
+import pytest
+
+from tests.cli.readers import cells, records, strict_json
+from tests.cli.sample_runs import describe, row, write_run
+
+
+@pytest.fixture
+def compare(cli):
+    return lambda *arguments: records(cli("compare", *arguments, "--format", "csv").out)
+
+
+def test_only_the_parameters_that_differ_are_shown(cli, runs):
+    header, _, a, b = cells(cli("compare", runs / "a", runs / "b").out)
+    assert header[:4] == ["run", "status", "optimizer.lr", "best loss"]
+    assert (a[:3], b[:3]) == (["a", "complete", "0.1"], ["b", "complete", "3e-05"])
+
+
+def test_missing_null_true_and_one_all_differ(compare, tmp_path):
+    for name, parameters in enumerate([{"x": 1, "y": None}, {"x": True}]):
+        write_run(tmp_path / str(name), [], parameters=parameters)
+    assert [(each["x"], each["y"]) for each in compare(tmp_path)] == [("1", "null"), ("true", "")]
+
+
+@pytest.mark.parametrize(
+    ("options", "order"),
+    [
+        ("--sort validation_loss", "ab"),
+        ("--sort validation_accuracy", "ab"),
+        ("--sort validation_loss --last", "ba"),
+        ("--sort validation_loss --reverse", "ba"),
+        ("--sort validation_loss --last --keys loss", "ba"),
+        ("--sort optimizer.lr", "ba"),
+        ("--sort run --reverse", "ba"),
+    ],
+)
+def test_sorting(compare, runs, options, order):
+    assert [each["run"] for each in compare(runs, *options.split())] == list(order)
+
+
+@pytest.mark.parametrize(("options", "order"), [([], ["3", "2"]), (["--reverse"], ["2", "3"])])
+def test_nan_and_gaps_sort_last_either_way(compare, tmp_path, options, order):
+    for name, values in enumerate([{"x": math.nan}, {}, {"x": 10}, {"x": 9}]):
+        write_run(tmp_path / f"trial-{name}", [row("epoch", 1, 1, **values)], name=str(name))
+    found = [each["run"] for each in compare(tmp_path, "--sort", "x", *options)]
+    assert found == [*order, "0", "1"]
+
+
+def test_one_runs_best_is_never_set_beside_anothers_last(compare, runs):
+    assert [each["best validation_loss"] for each in compare(runs)] == ["0.4", "0.5"]
+    describe(runs / "b", modes={})
+    assert [each["last validation_loss"] for each in compare(runs)] == ["0.8", "0.5"]
+
+
+def test_json_has_best_and_last(cli, runs):
+    a, b = strict_json(cli("compare", runs, "--keys", "validation_loss", "--format", "json").out)
+    assert (a["best"], a["last"]) == ({"validation_loss": 0.4}, {"validation_loss": 0.8})
+    assert (b["run"], b["parameters"]) == ("b", {"optimizer.lr": 0.00003})

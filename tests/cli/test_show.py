@@ -1,0 +1,111 @@
+import json
+import math
+
+import pytest
+from tabulate import tabulate_formats
+
+from olympus_obs.runs.folder import RunFolder
+from tests.cli.readers import Page, cells, records, strict_json
+from tests.cli.sample_runs import describe, row, training, write_run
+
+
+def test_it_gives_status_parameters_values_and_epochs(cli, runs):
+    outcome = cli("show", runs / "a")
+    facts, parameters, values, epochs = map(cells, outcome.out.split("\n\n"))
+    assert ["status", "complete"] in facts
+    assert ["run_time", "0:01:15"] in facts
+    assert parameters[2:] == [["optimizer.name", "sgd"], ["optimizer.lr", "0.1"], ["seed", "7"]]
+    assert ["validation_loss", "0.8000", "0.4000", "100", "2"] in values
+    column = epochs[0].index("validation_loss")
+    assert [line[column] for line in epochs[2:]] == ["0.9000", "0.4000", "0.8000"]
+    assert outcome.err == ""
+
+
+@pytest.mark.parametrize(("form", "delimiter"), [("csv", ","), ("tsv", "\t")])
+def test_delimited_output_has_the_logs_numbers_unrounded(cli, runs, form, delimiter):
+    logged = map(json.loads, (runs / "a/metrics.jsonl").read_text().splitlines())
+    table = records(cli("show", runs / "a", "--format", form).out, delimiter)
+    expected = [(each["epoch"], each["loss"]) for each in logged if each["kind"] == "epoch"]
+    assert [(int(line["epoch"]), float(line["loss"])) for line in table] == expected
+
+
+def test_json_holds_every_table(cli, runs):
+    document = strict_json(cli("show", runs / "a", "--format", "json").out)
+    assert document["run"]["status"] == "complete"
+    assert document["parameters"] == {"optimizer": {"name": "sgd", "lr": 0.1}, "seed": 7}
+    assert document["values"]["validation_loss"] == {
+        "last": {"value": 0.8, "global_step": 150, "epoch": 3},
+        "best": {"value": 0.4, "global_step": 100, "epoch": 2},
+    }
+    only = strict_json(cli("show", runs / "a", "--format", "json", "--table", "epochs").out)
+    assert only == document["epochs"]
+    assert [each["loss"] for each in only] == [1, 1 / 2, 1 / 3]
+
+
+def test_nan_is_shown_in_every_form(cli, tmp_path):
+    write_run(tmp_path, [row("epoch", 1, 1, loss=0.5), row("epoch", 2, 2, loss=math.nan)])
+    assert ["loss", "nan", "0.5000", "1", "1"] in cells(cli("show", tmp_path).out)
+    assert math.isnan(float(records(cli("show", tmp_path, "--format", "csv").out)[1]["loss"]))
+    document = strict_json(cli("show", tmp_path, "--format", "json").out)
+    assert math.isnan(float(document["epochs"][1]["loss"]))
+
+
+@pytest.mark.parametrize("form", [*tabulate_formats, "markdown"])
+def test_every_format_of_tabulate_is_taken(cli, runs, form):
+    out = cli("show", runs / "a", "--table", "epochs", "--keys", "loss", "--format", form).out
+    assert "0.3333" in out
+    assert "accuracy" not in out
+
+
+def test_html_markdown_and_latex_hold_the_same_cells(cli, runs):
+    def show(form):
+        return cli("show", runs / "a", "--table", "parameters", "--format", form).out
+
+    expected = [["optimizer.name", "sgd"], ["optimizer.lr", "0.1"], ["seed", "7"]]
+    markdown = [line.strip("|").split("|") for line in show("markdown").splitlines()]
+    latex = [line[:-2].split("&") for line in show("latex").splitlines() if line.endswith("\\\\")]
+    for table in (Page(show("html")).tables[0][1:], markdown[2:], latex[1:]):
+        assert [[cell.strip() for cell in line] for line in table] == expected
+
+
+def test_a_long_table_is_cut_for_people_and_whole_for_programs(cli, tmp_path):
+    write_run(tmp_path, training([0.5] * 60, steps=1))
+    outcome = cli("show", tmp_path, "--table", "epochs")
+    assert [int(line[0]) for line in cells(outcome.out)[2:]] == list(range(11, 61))
+    assert "last 50 of 60 rows" in outcome.err
+    assert len(cells(cli("show", tmp_path, "--table", "epochs", "--rows", 0).out)[2:]) == 60
+    assert len(records(cli("show", tmp_path, "--format", "csv").out)) == 60
+
+
+@pytest.mark.parametrize("width", [40, 80, 200])
+def test_in_a_terminal_tables_fit_and_lose_no_number(cli, runs, terminal, width):
+    describe(runs / "a", parameters={"note": "a long remark " * 20, "x" * 90: 1})
+    epochs = cli("show", runs / "a", "--table", "epochs").out
+    terminal(width)
+    out = cli("show", runs / "a").out
+    assert max(map(len, out.splitlines())) <= width
+    assert out.count("remark") == 20
+    assert set(" ".join(epochs.splitlines()[2:]).split()) <= set(out.split())
+
+
+def test_a_killed_job_is_told_from_a_live_one(cli, runs):
+    describe(runs / "a", status="running")
+    folder = RunFolder.claim(runs / "a", object())
+    assert ["status", "running"] in cells(cli("show", runs / "a").out)
+    folder.release()
+    assert ["status", "interrupted"] in cells(cli("show", runs / "a").out)
+
+
+@pytest.mark.parametrize(
+    ("missing", "line"),
+    [("metrics.jsonl", ["global_step", "0"]), ("run.json", ["status", "unknown"])],
+)
+def test_either_file_alone_is_a_run(cli, runs, missing, line):
+    (runs / "a" / missing).unlink()
+    assert line in cells(cli("show", runs / "a").out)
+
+
+def test_a_folder_of_runs_is_shown_as_their_comparison(cli, runs):
+    outcome = cli("show", runs)
+    assert outcome.out == cli("compare", runs).out
+    assert "holds 2 runs" in outcome.err

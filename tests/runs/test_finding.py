@@ -1,0 +1,20 @@
+from olympus_obs.runs.finding import find_runs, load_runs
+from tests.cli.sample_runs import write_run
+
+
+def test_a_folder_stands_for_its_trials_in_counting_order(tmp_path):
+    for name in ("trial-10", "trial-2", "previous", "trial-2/previous/1"):
+        write_run(tmp_path / name, [])
+    assert [path.name for path in find_runs(tmp_path)] == ["trial-2", "trial-10"]
+
+
+def test_a_file_of_a_run_stands_for_the_run(tmp_path):
+    write_run(tmp_path, [])
+    assert find_runs(tmp_path / "metrics.jsonl") == find_runs(tmp_path / "run.json") == [tmp_path]
+
+
+def test_each_run_comes_once_under_a_label_of_its_own(tmp_path):
+    paths = [write_run(tmp_path / name, [], name="same") for name in ("x/a", "y/a", "y/b")]
+    named = write_run(tmp_path / "c", [], name="other")
+    labels = [run.label for run in load_runs([*paths, tmp_path / "y", named])]
+    assert labels == [str(paths[0]), str(paths[1]), "b", "other"]
