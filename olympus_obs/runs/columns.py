@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from itertools import compress, repeat
-from operator import itemgetter
 from typing import Any
 
 from .rows import POSITION_KEYS, Row
@@ -42,10 +42,7 @@ class Columns:
 
 
 def by_kind(rows: list[Row]) -> list[Columns]:
-    kinds = list(map(itemgetter("kind"), rows))
-    if kinds.count(kinds[0]) == len(kinds):
-        return [Columns(kinds[0], rows)]
-    groups: dict[str, list[Row]] = {kind: [] for kind in dict.fromkeys(kinds)}
-    for kind, row in zip(kinds, rows, strict=True):
-        groups[kind].append(row)
+    groups: dict[str, list[Row]] = defaultdict(list)
+    for row in rows:
+        groups[row["kind"]].append(row)
     return [Columns(kind, group) for kind, group in groups.items()]

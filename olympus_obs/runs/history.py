@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -34,7 +33,7 @@ class History:
         self._best_of_steps: dict[str, Reading | None] = {}
         self._best_of_others: dict[str, Reading | None] = {}
         self._table_rows = table_rows
-        self._table: OrderedDict[tuple[int, int], Row] = OrderedDict()
+        self._table: dict[int, Row] = {}
 
     @property
     def best(self) -> dict[str, Reading]:
@@ -74,16 +73,19 @@ class History:
             best[key] = Reading(value, row["global_step"], row["epoch"])
 
     def _join(self, rows: list[Row]) -> None:
+        # Outside an epoch a row's place is its step, negated so that the two cannot clash.
+        places = [row["epoch"] or -row["global_step"] for row in rows]
+        new = [place for place in dict.fromkeys(places) if place not in self._table]
+        self.table_length += len(new)
+        if self._table_rows is None:
+            self._table |= {place: {} for place in new}
+        else:
+            kept = [*self._table, *new][-self._table_rows :]
+            self._table = {place: self._table.get(place, {}) for place in kept}
         # A confusion matrix for every epoch would fit neither a cell nor the memory.
         left_out = ["kind", *(k for k, last in self.last.items() if isinstance(last.value, list))]
-        for row in rows:
-            place = (row["epoch"], 0 if row["epoch"] else row["global_step"])
-            joined = self._table.get(place)
-            if joined is None:
-                joined = self._table[place] = {}
-                self.table_length += 1
-                if self._table_rows is not None and len(self._table) > self._table_rows:
-                    self._table.popitem(last=False)
-            joined.update(row)
-            for key in left_out:
-                joined.pop(key, None)
+        for place, row in zip(places, rows, strict=True):
+            if place in self._table:
+                self._table[place] |= row
+                for key in left_out:
+                    self._table[place].pop(key, None)

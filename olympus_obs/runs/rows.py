@@ -18,12 +18,13 @@ from .info import read_info
 
 ROWS_FILE = "metrics.jsonl"
 POSITION_KEYS = ("kind", "global_step", "epoch")
+KINDS = ("step", "epoch", "result")
 MAX_LINE_BYTES = 16 * 2**20
 BLOCK_BYTES = 2**17
 
 Row = dict[str, Any]
 
-_POSITION_TYPES = dict(zip(POSITION_KEYS, (str, int, int), strict=True))
+_COUNTS = ("global_step", "epoch")
 _ENDING_BYTES = 2**14
 
 # JSON has no NaN or infinity, so they are written as text. Real text that looks like one of
@@ -70,10 +71,11 @@ def decode_row(line: bytes) -> Row:
     row = json.loads(line.decode())
     if not isinstance(row, dict) or not all(key in row for key in POSITION_KEYS):
         raise ValueError(f"a row is an object with {', '.join(POSITION_KEYS)}")
-    for key, wanted in _POSITION_TYPES.items():
-        if type(row[key]) is not wanted:
-            what = "text" if wanted is str else "a whole number"
-            raise ValueError(f"{key} is {row[key]!r:.40}, not {what}")
+    if row["kind"] not in KINDS:
+        raise ValueError(f"kind is {row['kind']!r:.40}, not one of {', '.join(KINDS)}")
+    for key in _COUNTS:
+        if type(row[key]) is not int:
+            raise ValueError(f"{key} is {row[key]!r:.40}, not a whole number")
     _restore_non_finite([row], line)
     return row
 
@@ -83,17 +85,17 @@ def decode_together(block: bytes) -> list[Row] | None:
 
     One call to the parser for many lines takes about half the time of a call for each.
     """
-    lines = block.count(b"\n")
-    joined = block.replace(b"\n{", b",\n{")
-    opening_lines = block.startswith(b"{") + len(joined) - len(block)
+    *lines, rest = block.split(b"\n")
+    starts = set(map(itemgetter(0), lines)) if all(lines) else None
     # With one brace a line, at its start, no row can span two lines or share one.
-    if not lines == opening_lines == block.count(b"{"):
+    if rest or starts != {ord("{")} or block.count(b"{") != len(lines):
         return None
     try:
-        rows: list[Row] = json.loads(f"[{joined.decode()}]")
-        if len(rows) != lines or any(
-            set(map(type, map(itemgetter(key), rows))) != {wanted}
-            for key, wanted in _POSITION_TYPES.items()
+        rows: list[Row] = json.loads("[" + b",\n".join(lines).decode() + "]")
+        if (
+            len(rows) != len(lines)
+            or not set(map(itemgetter("kind"), rows)).issubset(KINDS)
+            or any(set(map(type, map(itemgetter(key), rows))) != {int} for key in _COUNTS)
         ):
             return None
         _restore_non_finite(rows, block)

@@ -59,7 +59,7 @@ def test_ordinary_blocks_take_the_fast_path():
     [
         b'{"kind":"step","global_step":1,\n"epoch":1}\n',
         b'{"kind":"step","global_step":1,"epoch":1},{"kind":"step","global_step":2,"epoch":1}\n',
-        b'{"kind":"s","global_step":1,"epoch":1,"x":[1\n{"kind":"s","global_step":2,"epoch":1}]}\n',
+        b'{"kind":"step","global_step":1,"epoch":1,"x":[1\n{"kind":"step"}]}\n',
         b'{"kind":"step","global_step":1,"epoch":1},5\n',
     ],
 )
@@ -118,9 +118,10 @@ def test_a_last_line_cut_anywhere_is_skipped_and_read_once_it_is_whole(log):
         (b"[1, 2]", "a row is an object"),
         (b'{"loss":1}', "a row is an object"),
         (b'{"kind":"step","global_step":"7","epoch":1}', "global_step is '7', not a whole number"),
+        (b'{"kind":"Step","global_step":7,"epoch":1}', "kind is 'Step', not one of step, epoch"),
         (b"[" * 100_000, "recursion"),
     ],
-    ids=["torn", "zeros", "bytes", "list", "no position", "text step", "deep"],
+    ids=["torn", "zeros", "bytes", "list", "no position", "text step", "kind", "deep"],
 )
 def test_a_damaged_line_is_named_by_number(log, damage, reason):
     log.write_bytes(LOG + b"\n" + damage + b"\n" + LOG)
