@@ -31,6 +31,12 @@ def differing_parameters(runs: Sequence[Run]) -> list[str]:
     ]
 
 
+def _digits_that_differ(numbers: set[float]) -> int | None:
+    """Tuners draw 17 digits. Four are shown, or as many as tell the runs apart."""
+    enough = (d for d in range(4, 17) if len({f"{n:.{d}g}" for n in numbers}) == len(numbers))
+    return next(enough, None)
+
+
 class Comparison:
     """`runs` side by side. A value's column holds its best if it has one, unless `last`."""
 
@@ -84,6 +90,8 @@ class Comparison:
         taken = name in (column.header for column in self._fact_columns())
         parameters = [run.parameters for run in self._runs]
         cells = [parameter_cell(each[name]) if name in each else Cell(None) for each in parameters]
+        digits = _digits_that_differ({cell.value for cell in cells if type(cell.value) is float})
+        cells = [cell._replace(digits=digits) for cell in cells]
         return _Column(f"parameter {name}" if taken else name, cells)
 
     def _value_column(self, key: str) -> _Column:
@@ -115,7 +123,7 @@ class Comparison:
             return column
         values = all_keys(self._runs)
         if key in values:
-            self._keys = list(dict.fromkeys([*self._keys, key]))
+            self._keys = list(dict.fromkeys([key, *self._keys]))  # In view in a narrow terminal.
             return self._value_column(key)
         parameters = [name for run in self._runs for name in run.parameters]
         names = [*values, *parameters, *(column.header for column in self._fact_columns())]

@@ -105,6 +105,7 @@ def _draw(axes: Axes, panel: Panel, span: tuple[float, float]) -> None:
     axes.set_xlabel("global step" + " (x marks NaN or infinity)" * any_not_finite)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.yaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
     key = panel.keys[0]
     if format_value(key, 1) != "1":  # A time or a size, whose ticks should show the unit.
         axes.yaxis.set_major_formatter(

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 
-from tabulate import tabulate, tabulate_formats
+import tabulate
 
 # The raw formats differ from these only in that they escape nothing.
 _ALIASES = {"markdown": "github", "latex_raw": "latex", "unsafehtml": "html"}
 
-TEXT_FORMATS = sorted({*tabulate_formats, *_ALIASES})
+TEXT_FORMATS = sorted({*tabulate.tabulate_formats, *_ALIASES})
 
 _LOOSE_UNDERSCORE = r"(?<![^\W_])_|_(?![^\W_])"  # Inside a word, as in step_time, it is inert.
 _PUNCTUATION = rf"[!-+/:-@\[-^`{{-~]|(?<!\w)-|-(?!\w)|\.(?!\d)|{_LOOSE_UNDERSCORE}"
@@ -62,7 +62,12 @@ def lay_out(
             for row in rows
         ]
     align = ["right" if number else "left" for number in numeric]
-    table = tabulate(rows, headers, form, disable_numparse=True, colalign=align)
+    # By default every header gains two spaces, and a usual epoch table outgrows 80 columns.
+    padding, tabulate.MIN_PADDING = tabulate.MIN_PADDING, 0 if form == "simple" else 2
+    try:
+        table = tabulate.tabulate(rows, headers, form, disable_numparse=True, colalign=align)
+    finally:
+        tabulate.MIN_PADDING = padding
     if form.startswith("latex"):
         # The \\ that ends a row would take a [ or * that starts the next as its argument.
         return re.sub(r"(?m)^ *(?=[\[*])", " {}", table)

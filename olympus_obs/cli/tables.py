@@ -23,25 +23,32 @@ _LIST_WIDTH = 40
 _NARROWEST = 12
 _WORD = re.compile(r".*?(?:[ _/]|\.(?!\d)|$)")
 _GAP = 2
-_HEADER_PADDING = 2  # tabulate adds this to every header.
 
 
 class Cell(NamedTuple):
-    """A value, and the key that says how to round it. With no key it is shown exactly."""
+    """A value, and the key or number of digits to round it by. With neither it is exact."""
 
     value: Any
     key: str | None = None
+    digits: int | None = None
 
     @property
     def text(self) -> str:
         if self.value is None:
             return ""
+        if self.digits is not None and _looks_computed(self.value):
+            return repr(float(f"{self.value:.{self.digits}g}"))
         if self.key is None:
             return exact(self.value)
         text = format_value(self.key, self.value)
         if isinstance(self.value, list) and len(text) > _LIST_WIDTH:
             return text[:_LIST_WIDTH].rpartition(" ")[0] + " ..."
         return text
+
+
+def _looks_computed(value: Any) -> bool:
+    """A number that a person typed, such as a decay of 0.99995, means every digit."""
+    return isinstance(value, float) and float(f"{value:.10g}") != value
 
 
 def exact(value: Any) -> str:
@@ -99,7 +106,7 @@ def fitted(table: Table, width: int) -> str:
     blocks = []
     for block in _blocks(widths, keys, room):
         columns = [*range(keys), *block]
-        headers = [_wrap(titles[i], widths[i] - _HEADER_PADDING) for i in columns]
+        headers = [_wrap(titles[i], widths[i]) for i in columns]
         rows = [[_wrap(row[i], widths[i]) for i in columns] for row in texts]
         blocks.append(lay_out(headers, rows, [numeric[i] for i in columns], "simple"))
     return "\n\n".join(blocks)
@@ -107,8 +114,7 @@ def fitted(table: Table, width: int) -> str:
 
 def _widths(titles: list[str], texts: list[list[str]]) -> list[int]:
     return [
-        max([len(title) + _HEADER_PADDING, *map(len, column)])
-        for title, *column in zip(titles, *texts, strict=True)
+        max([len(title), *map(len, column)]) for title, *column in zip(titles, *texts, strict=True)
     ]
 
 

@@ -17,6 +17,25 @@ def test_only_the_parameters_that_differ_are_shown(cli, runs):
     assert (a[:3], b[:3]) == (["a", "complete", "0.1"], ["b", "complete", "3e-05"])
 
 
+@pytest.mark.parametrize(
+    ("rates", "shown"),
+    [
+        ([0.1 + 0.2, 1 / 3], ["0.3", "0.3333"]),
+        ([1 / 3, 1 / 3 + 1e-5], ["0.33333", "0.33334"]),
+        ([0.9, 0.99995], ["0.9", "0.99995"]),
+    ],
+)
+def test_parameters_are_rounded_for_people_but_still_differ(cli, compare, tmp_path, rates, shown):
+    for name, rate in enumerate(rates):
+        write_run(tmp_path / str(name), [], parameters={"lr": rate})
+    assert [line[2] for line in cells(cli("compare", tmp_path).out)[2:]] == shown
+    assert [float(each["lr"]) for each in compare(tmp_path)] == rates
+
+
+def test_the_value_sorted_by_comes_first(compare, runs):
+    assert list(compare(runs, "--sort", "validation_loss")[0])[3] == "best validation_loss"
+
+
 def test_missing_null_true_and_one_all_differ(compare, tmp_path):
     for name, parameters in enumerate([{"x": 1, "y": None}, {"x": True}]):
         write_run(tmp_path / str(name), [], parameters=parameters)

@@ -88,6 +88,12 @@ def test_in_a_terminal_tables_fit_and_lose_no_number(cli, runs, terminal, width)
     assert set(" ".join(epochs.splitlines()[2:]).split()) <= set(out.split())
 
 
+def test_the_usual_epoch_table_is_one_block_at_80_columns(cli, runs, terminal):
+    terminal(80)
+    out = cli("show", runs / "a", "--table", "epochs").out
+    assert cells(out)[-1] == ["3", "150", "0.3333", "0.8333", "0.8000", "0.6000", "0.1000", "25 s"]
+
+
 def test_a_killed_job_is_told_from_a_live_one(cli, runs):
     describe(runs / "a", status="running")
     folder = RunFolder.claim(runs / "a", object())
