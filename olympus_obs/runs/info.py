@@ -27,6 +27,16 @@ def jsonable(value: Any) -> Any:
     return value if value is None or isinstance(value, int | str) else str(value)
 
 
+def flat_parameters(parameters: Any, prefix: str = "") -> dict[str, Any]:
+    """What `jsonable` gave, with nested names joined by dots."""
+    if not isinstance(parameters, dict) or (prefix and not parameters):
+        return {prefix.removesuffix(".") or "parameters": parameters}
+    flat: dict[str, Any] = {}
+    for name, value in parameters.items():
+        flat |= flat_parameters(value, f"{prefix}{name}.")
+    return flat
+
+
 def write_info(directory: Path, info: Mapping[str, Any]) -> None:
     text = json.dumps(jsonable({"version": FORMAT_VERSION, **info}), indent=2) + "\n"
     with replacing(directory / INFO_FILE, sync=False) as file:

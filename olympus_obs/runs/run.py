@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .columns import by_kind
 from .folder import in_use
 from .history import History
-from .info import INFO_FILE, read_info
+from .info import INFO_FILE, flat_parameters, read_info
 from .rows import ROWS_FILE, Cursor, Row, iter_batches
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Run:
     @property
     def parameters(self) -> dict[str, Any]:
         """The parameters, with nested names joined by dots."""
-        return dict(_flatten(self.info.get("parameters") or {}, ""))
+        return flat_parameters(self.info.get("parameters") or {})
 
     @property
     def seconds(self) -> float | None:
@@ -134,11 +134,3 @@ def _checked_info(directory: Path) -> dict[str, Any]:
 
 def _modes(info: Mapping[str, Any]) -> dict[str, str]:
     return {key: mode for key, mode in (info.get("modes") or {}).items() if mode in ("min", "max")}
-
-
-def _flatten(parameters: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for name, value in parameters.items():
-        if isinstance(value, dict) and value:
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value

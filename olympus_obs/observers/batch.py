@@ -1,0 +1,145 @@
+"""What observers share about a batch, worked out once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..stats.accumulator import Number
+from .clock import Clock
+
+
+class Blank(dict[str, Any]):
+    """The context of a wrapper's body that recorded no results."""
+
+
+class BadBatch(Exception):
+    """What is wrong with a batch, worded to follow the name of the observer that found it."""
+
+    def __init__(self, message: str, kind: type[Exception] = ValueError) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+    def blaming(self, owner: str) -> Exception:
+        return self.kind(f"{owner} {self}")
+
+
+class Batch:
+    """A list has one, filled while the after-batch hooks run and empty otherwise."""
+
+    __slots__ = ("clock", "context", "input", "shared", "size", "targets", "tokens")
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self.input: Any = None
+        self.context: Any = None
+        self.targets: Any = None
+        #: For results that several observers need, such as an arg-max.
+        self.shared: Any = None
+        self.size = 0
+        self.tokens: Number | None = None
+
+    def fill(self, input: Any, context: Any) -> None:
+        targets = size = tokens = None
+        if context is not None:
+            try:
+                get = context.get
+            except AttributeError:
+                raise TypeError(
+                    f"The context must be a mapping, such as {{'loss': loss}}, "
+                    f"not a {type(context).__name__}."
+                ) from None
+            targets, size, tokens = get("targets"), get("batch_size"), get("tokens")
+        if targets is None and isinstance(input, _SEQUENCES) and len(input) > 1:
+            targets = input[1]
+        if size is not None:
+            size = int(_count("batch_size", size))
+        elif type(targets) is torch.Tensor and (shape := targets.shape):
+            size = shape[0]
+        else:
+            size = _default_size(targets, input, context)
+        self.tokens = tokens if tokens is None else _count("tokens", tokens)
+        self.size = size
+        self.input = input
+        self.context = context
+        self.targets = targets
+
+    def empty(self) -> None:
+        self.input = self.context = self.targets = self.shared = None
+
+    def item(self, key: str) -> Any:
+        """`context[key]`; for `"targets"`, with its default."""
+        found = self.targets if key == "targets" else self.context.get(key)
+        if found is None:
+            keys = ", ".join(map(str, self.context)) or "nothing"
+            also = ", or an input of the form (x, targets)" if key == "targets" else ""
+            raise BadBatch(
+                f"needs {key!r} in the context, which has {keys}. Pass it to end_batch() or "
+                f"record({key}=...){also}.",
+                KeyError,
+            )
+        return found
+
+    def number(self, key: str) -> Number:
+        value = self.context.get(key)
+        if type(value) is torch.Tensor and value.is_cpu and not value.ndim:
+            return value.item()
+        return as_number(key, self.item(key))
+
+    def weight_of(self, key: str) -> Number:
+        """What the batch counts for in a mean of `context[key]`."""
+        return self.tokens if key == "loss" and self.tokens is not None else self.size
+
+
+_SEQUENCES = (tuple, list)
+
+
+def as_number(key: str, value: Any) -> Number:
+    """A Python number; or, so that nothing waits for a device, a tensor of no dimensions."""
+    if isinstance(value, int | float):
+        return value if type(value) is int else float(value)
+    if not isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        raise BadBatch(f"needs {key!r} to be a number, not a {type(value).__name__}.", TypeError)
+    if any(length != 1 for length in value.shape):
+        raise BadBatch(
+            f"needs {key!r} to be a scalar, but it has shape {tuple(value.shape)}. "
+            "Reduce it first, with .mean() for example."
+        )
+    if isinstance(value, torch.Tensor) and not value.is_cpu:
+        return value.detach().reshape(()) if value.ndim else value.detach()
+    return as_number(key, value.item())
+
+
+def _count(key: str, value: Any) -> Number:
+    try:
+        count = as_number(key, value)
+    except BadBatch as error:
+        raise error.blaming("ObserverList") from None
+    if not isinstance(count, torch.Tensor) and not count >= 0:
+        raise ValueError(f"ObserverList needs {key!r} to be 0 or more, not {count}.")
+    return count
+
+
+def _default_size(targets: Any, input: Any, context: Any) -> int:
+    if input is None and targets is None:
+        return 0 if type(context) is Blank else 1
+    if isinstance(targets, list):
+        return len(targets)
+    return next((array.shape[0] for array in arrays_in((targets, input)) if array.ndim), 1)
+
+
+def arrays_in(value: Any) -> Iterator[Any]:
+    """The tensors and NumPy arrays in nested tuples, lists and mappings."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from arrays_in(item)
+
+
+def accelerator_of(value: Any) -> torch.device | None:
+    tensors = (array for array in arrays_in(value) if isinstance(array, torch.Tensor))
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), None)

@@ -1,0 +1,135 @@
+"""Calling hooks: who is due, in which order, and what each costs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+from .checks import own_hook
+from .members import Member, Members
+from .observer import Observer
+from .schedule import FREQUENCIES, unit_of
+from .stopwatch import Stopwatch
+
+Call = tuple[Callable[..., Any], Member, str]
+
+#: The events of a batch. A loop may have had the first one or two sent before the work.
+BATCH_EVENTS = ("start_batch", "new_batch", "end_batch")
+_NEVER = 2**29 - 3  # A prime that is quick to divide by; meeting it merely takes the slow path.
+
+
+def frequency_of(observer: Observer, event: str) -> int:
+    unit = unit_of(event)
+    frequency: int = getattr(observer, FREQUENCIES[unit] if unit else f"frequency_{event}", 1)
+    return frequency
+
+
+def should_run(observer: Observer, name: str, step: int | None) -> bool:
+    """Whether the frequency of `observer` makes it due for the event `name` at `step`."""
+    frequency = frequency_of(observer, name.removeprefix("on_"))
+    return frequency == 1 or (frequency > 0 and (step is None or step % frequency == 0))
+
+
+class Dispatcher:
+    def __init__(self, members: Members, watch: Stopwatch, task: Any) -> None:
+        self.members = members
+        self.watch = watch
+        self.timer = watch.clock.timer
+        self.task = task
+        #: Whether a hook is running.
+        self.busy = False
+        self.replan()
+
+    def replan(self) -> None:
+        self._hooks: dict[str, list[Call]] = {}
+        #: By the number of batch events already sent: the calls for a batch whose number is no
+        #: multiple of `stride`, and which crosses no trigger. Empty until `plan_batches`.
+        self.usual: list[list[Call]] = []
+        self.stride = _NEVER
+
+    def plan_batches(self) -> None:
+        self._after_batch = [
+            (index, member.observer.frequency_new_batch, (_after(hook, event), member, event))
+            for index, event in enumerate(BATCH_EVENTS)
+            for hook, member, _ in self.hooks(event)
+        ]
+        self.usual = [
+            [call for index, every, call in self._after_batch if index >= sent and every == 1]
+            for sent in range(len(BATCH_EVENTS))
+        ]
+        self.stride = math.gcd(*(every for _, every, _ in self._after_batch if every > 1)) or _NEVER
+
+    def due_after_batch(self, step: int, sent: int, triggered: Collection[Member]) -> list[Call]:
+        calls = []
+        for index, every, call in self._after_batch:
+            if every and step % every == 0:
+                call[1].met = True
+                if index >= sent:
+                    calls.append(call)
+            elif index and call[1] in triggered:
+                calls.append(call)
+        return calls
+
+    def hooks(self, event: str) -> list[Call]:
+        calls = self._hooks.get(event)
+        if calls is None:
+            found = ((own_hook(member.observer, f"on_{event}"), member) for member in self.members)
+            calls = self._hooks[event] = [(hook, member, event) for hook, member in found if hook]
+        return calls
+
+    def due(self, event: str, number: int | None) -> list[Call]:
+        return [call for call in self.hooks(event) if should_run(call[1].observer, event, number)]
+
+    def send(self, event: str, *args: Any) -> None:
+        """To all that have the hook."""
+        if calls := self.hooks(event):
+            self.run(calls, (self.task, *args))
+
+    def send_due(self, event: str, number: int, *args: Any) -> None:
+        """To those whose frequency divides `number`."""
+        if calls := self.due(event, number):
+            self.run(calls, (self.task, number, *args))
+
+    def send_regardless(self, event: str, *args: Any) -> None:
+        """To all, even if some raise. For cleaning up."""
+        errors = []
+        for call in self.hooks(event):
+            try:
+                self.run([call], (self.task, *args))
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def run(self, calls: list[Call], args: tuple[Any, ...]) -> None:
+        if self.busy:  # Sent from within a hook, whose time this is.
+            for hook, _, _ in calls:
+                hook(*args)
+            return
+        watch, timer = self.watch, self.timer
+        watch.began = watch.now = timer()
+        self.busy = True
+        try:
+            for hook, member, event in calls:  # noqa: B007 (the note below names them)
+                hook(*args)
+                now = timer()
+                member.seconds += now - watch.now
+                member.calls += 1
+                watch.now = now
+        except Exception as error:
+            error.add_note(f"Raised by the observer {member.key!r} in on_{event}.")
+            raise
+        finally:
+            self.busy = False
+            if watch.device is None:
+                watch.paused += watch.now - watch.began
+            else:
+                watch.pause_on_device()
+
+
+def _after(hook: Callable[..., Any], event: str) -> Callable[..., Any]:
+    """`hook`, taking the arguments of an after-batch hook."""
+    if event == "start_batch":
+        return lambda task, step, input, context: hook(task, step, input)
+    return hook

@@ -1,0 +1,58 @@
+"""What we rely on in data loaders."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+
+def length_of(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None
+
+
+def samplers_of(loader: Any) -> list[Any]:
+    """The samplers and batch samplers of a loader, however they are nested."""
+    found: dict[int, Any] = {}
+    for name in ("sampler", "batch_sampler"):
+        if (inner := getattr(loader, name, None)) is not None and inner is not loader:
+            found |= {id(each): each for each in (inner, *samplers_of(inner))}
+    return list(found.values())
+
+
+def generators_of(loader: Any) -> list[torch.Generator]:
+    found = (getattr(owner, "generator", None) for owner in (loader, *samplers_of(loader)))
+    return list({id(g): g for g in found if isinstance(g, torch.Generator)}.values())
+
+
+def set_epoch(loader: Any, epoch: int) -> None:
+    """`epoch` counts from 1. A loader with its own `set_epoch`, as Accelerate's, counts from 0."""
+    for sampler in samplers_of(loader):
+        if hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
+    if hasattr(loader, "set_epoch"):
+        loader.set_epoch(epoch - 1)
+
+
+def keeps_own_state(loader: Any) -> bool:
+    # Accelerate's loaders always have the methods, and a flag for whether they work.
+    return hasattr(loader, "load_state_dict") and getattr(loader, "use_stateful_dataloader", True)
+
+
+def has_live_workers(loader: Any) -> bool:
+    """Whether persistent workers exist, so that a new iterator will draw no seed for them."""
+    return bool(getattr(loader, "persistent_workers", False)) and loader._iterator is not None
+
+
+def unloaded_batches(loader: Any, batches: Iterator[Any]) -> Iterator[Any] | None:
+    """An iterator that moves `batches` on without loading anything, where that is exact.
+
+    It is not with workers, whose generators have to go through the samples that they load.
+    """
+    plain = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    return getattr(batches, "_sampler_iter", None) if plain and not loader.num_workers else None

@@ -1,0 +1,49 @@
+"""The global random generators: Python's, NumPy's, torch's and the accelerators'."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def capture_random(generators: Iterable[torch.Generator] = ()) -> dict[str, Any]:
+    state: dict[str, Any] = {
+        "generators": [generator.get_state() for generator in generators],
+        "python": random.getstate(),
+        "numpy": np.random.get_state(legacy=False),
+        "torch": torch.get_rng_state(),
+    }
+    for name in ("cuda", "xpu"):
+        if (backend := getattr(torch, name)).is_initialized():
+            state[name] = backend.get_rng_state_all()
+    if torch.backends.mps.is_available():
+        state["mps"] = [torch.mps.get_rng_state()]
+    return state
+
+
+def restore_random(state: Mapping[str, Any], generators: Iterable[torch.Generator] = ()) -> None:
+    for generator, saved in zip(generators, state["generators"], strict=False):
+        generator.set_state(saved.cpu())
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"].cpu())
+    for name in ("cuda", "xpu", "mps"):
+        backend = getattr(torch, name)
+        if name in state and backend.is_available():
+            for index, saved in enumerate(state[name][: backend.device_count()]):
+                backend.set_rng_state(saved.cpu(), index)
+
+
+@contextmanager
+def untouched_random(generators: Collection[torch.Generator] = ()) -> Iterator[None]:
+    """Whatever is drawn inside, globally or from `generators`, is drawn again afterwards."""
+    state = capture_random(generators)
+    try:
+        yield
+    finally:
+        restore_random(state, generators)

@@ -1,0 +1,186 @@
+"""`epochs`, `batches` and `steps`: ranges that send the events, resume and stop."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from ..problems import warn
+from .batch import Blank
+from .events import Events
+from .loaders import length_of
+from .place import Place
+from .ranks import Ranks
+from .run import Body
+
+T = TypeVar("T")
+
+
+class Wrappers:
+    def __init__(self, events: Events, place: Place, ranks: Ranks) -> None:
+        self._events, self._place, self._ranks = events, place, ranks
+        self._run, self._clock = events.run, events.clock
+        self.reset()
+
+    def reset(self) -> None:
+        #: Whether the latest `batches()` was left before its end.
+        self.cut_short = False
+        self._may_record = False  # An epoch's body that has no `batches()` is one batch.
+
+    @contextmanager
+    def _loop(self) -> Iterator[None]:
+        """A `break` and an exception look alike from here, so neither sends nor saves."""
+        outer = self._run.body
+        try:
+            yield
+        except BaseException:
+            self._run.body = outer if self._run.running else Body.NONE
+            self._run.smooth = False
+            if self._events.sent and not self._events.recorded:
+                self._events.drop_batch()
+            if outer == Body.NONE:
+                self._run.leave()
+            raise
+
+    def _begin(self) -> None:
+        self._events.close_batch()
+        self._run.begin(may_restore=True)
+        if self._run.unsettled and self._run.body == Body.NONE:
+            self._run.settle(Body.EPOCH)
+
+    def _say_if_finished(self, done: int, wanted: int, unit: str) -> None:
+        stop = self._run.stopping.in_force
+        if self._clock.position and (stop or done >= wanted) and self._ranks.rank == 0:
+            why = f"it was stopped ({stop.reason})" if stop else f"{done} {unit} are done"
+            print(f"Nothing to train: {why}.", file=sys.stderr, flush=True)
+
+    def epochs(self, count: int) -> Iterator[int]:
+        events, run, clock = self._events, self._run, self._clock
+        clock.max_epochs, clock.has_epochs = count, True
+        self._begin()
+        self._say_if_finished(clock.epoch, count, "epochs")
+        with self._loop():
+            while clock.epoch < count and run.running and not run.stopping.halted:
+                epoch = clock.epoch + 1
+                if clock.batch and not self._place.resumes_in(clock.epoch):
+                    warn_of_mid_epoch(clock.batch)
+                events.start_epoch(epoch)
+                self._place.enter_epoch(clock.epoch)
+                run.body, self._may_record, self.cut_short = Body.EPOCH, True, False
+                yield epoch
+                run.body = Body.BATCH  # The whole body is over, so no save may point into it.
+                events.close_batch()
+                run.body, self._may_record, self.cut_short = Body.NONE, False, False
+                if run.running and clock.epoch == epoch:  # The body called end_epoch().
+                    run.settle(Body.EPOCH)
+                elif run.running and not run.stopping.halted:
+                    events.close_epoch()
+        events.end_train()
+
+    def batches(self, loader: Iterable[T]) -> Iterator[T]:
+        events, run, clock, place = self._events, self._run, self._clock, self._place
+        if run.body == Body.BATCH:
+            raise RuntimeError(
+                "batches() cannot run inside the body of batches() or steps(). Use a plain "
+                "loop there, with record(update=False, ...) for each micro-batch."
+            )
+        if run.body == Body.NONE and events.epoch_implied and run.running:
+            events.close_epoch()
+        self._begin()
+        outer, stopping, watch, timer = run.body, run.stopping, events.watch, clock.timer
+        self._may_record = False
+        if stopping.halted:
+            return
+        with self._loop():
+            self.cut_short = True
+            watch.shows_data = True
+            asked = timer()
+            inputs = place.open(loader, clock.epoch)
+            asked = max(asked, watch.now)  # Skipping to a checkpoint is no wait for data.
+            length = length_of(loader)
+            clock.epoch_length = length and length + clock.batch - place.taken
+            for input in self._surviving_signals(inputs):
+                watch.data += timer() - asked
+                run.body = Body.BATCH
+                events.start_batch(clock.batch + 1, input)
+                try:
+                    yield input
+                except GeneratorExit:
+                    place.taken += bool(events.recorded)
+                    raise
+                place.taken += 1
+                self._finish_body(outer)
+                if stopping.halted or not run.running:
+                    return
+                asked = timer()
+        self.cut_short = False
+        events.epoch_implied = outer == Body.NONE
+
+    def _surviving_signals(self, inputs: Iterator[T]) -> Iterator[T]:
+        """A signal for the whole job kills the loader's workers too. The last step is whole."""
+        try:
+            yield from inputs
+        except Exception:
+            stop = self._run.stopping.agreed
+            if stop is not None and stop.urgent:
+                self._run.settle(Body.BATCH)
+            raise
+
+    def steps(self, count: int) -> Iterator[int]:
+        events, run, clock = self._events, self._run, self._clock
+        if run.body != Body.NONE:
+            raise RuntimeError(
+                "steps() is for loops with no epochs. Inside epochs(), use batches()."
+            )
+        clock.max_steps, clock.has_epochs = count, False
+        self._begin()
+        self._say_if_finished(clock.global_step, count, "steps")
+        with self._loop():
+            while clock.global_step < count and run.running and not run.stopping.halted:
+                step = clock.global_step + 1
+                run.body = Body.BATCH
+                events.start_batch(clock.batch + 1, None)
+                yield step
+                if clock.global_step < step and not events.sent:  # Only micro-batches so far.
+                    events.start_batch(clock.batch + 1, None)
+                self._finish_body(Body.NONE)
+        events.end_train()
+
+    def _finish_body(self, outer: Body) -> None:
+        self._run.body = outer
+        if self._events.sent:
+            self._events.close_batch()
+        elif self._run.unsettled:
+            self._run.settle(Body.BATCH)
+
+    def record(self, context: dict[str, Any]) -> None:
+        events = self._events
+        if not events.sent:
+            if self._run.body != Body.BATCH and not (self._may_record and self._run.body):
+                raise RuntimeError(
+                    "record() belongs in the body of batches() or steps(). Elsewhere, use "
+                    "end_batch() for a batch's results, or publish() for other values."
+                )
+            events.start_batch(self._clock.batch + 1, None)
+        if events.recorded is None:
+            events.recorded = context
+        elif repeated := events.recorded.keys() & context.keys():
+            raise ValueError(
+                f"record() got {', '.join(map(repr, sorted(repeated)))} twice for one batch. Give "
+                "each value its own name, or pass update=False to close a micro-batch."
+            )
+        else:
+            events.recorded |= context
+        if not context.get("update", True):
+            if len(events.recorded) == 1:
+                events.recorded = Blank(update=False)
+            events.close_batch()
+
+
+def warn_of_mid_epoch(batches: int) -> None:
+    warn(
+        f"The run goes on {batches} batches into an epoch. The loop has to skip those itself "
+        "(see clock.batch) or they are trained again; epochs() with batches() does it exactly."
+    )

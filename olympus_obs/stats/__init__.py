@@ -1,0 +1,1 @@
+"""Mergeable accumulators. They know nothing of events."""
