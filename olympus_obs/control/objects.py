@@ -1,0 +1,143 @@
+"""What a user hands to a Checkpointer: taking its state, and putting it back."""
+
+from __future__ import annotations
+
+import io
+import random
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from ..observers.batch import arrays_in
+from ..observers.packing import pack, unpack
+from ..observers.ranks import Ranks
+
+_GENERATORS = (torch.Generator, np.random.Generator, random.Random)
+_SHARDED = {"DTensor", "ShardedTensor", "FullyShardedDataParallel", "ZeroRedundancyOptimizer"}
+
+
+def _unwrapped(thing: Any) -> Any:
+    """Without DDP and torch.compile around it, so that a plain model can load the checkpoint."""
+    if isinstance(thing, DistributedDataParallel | DataParallel):
+        return _unwrapped(thing.module)
+    inner = thing._modules.get("_orig_mod") if isinstance(thing, nn.Module) else None
+    return thing if inner is None else _unwrapped(inner)
+
+
+def _state_of(thing: Any) -> Any:
+    if isinstance(thing, torch.Generator):
+        return thing.get_state()
+    if isinstance(thing, np.random.Generator):
+        return thing.bit_generator.state
+    return thing.getstate() if isinstance(thing, random.Random) else thing.state_dict()
+
+
+def _set_state(thing: Any, state: Any) -> None:
+    if isinstance(thing, torch.Generator):
+        thing.set_state(state)
+    elif isinstance(thing, np.random.Generator):
+        thing.bit_generator.state = state
+    elif isinstance(thing, random.Random):
+        thing.setstate(state)
+    else:
+        thing.load_state_dict(state)
+
+
+def _refuse_sharded(name: str, parts: Any) -> None:
+    if found := _SHARDED & {type(part).__name__ for part in parts}:
+        raise TypeError(
+            f"Checkpointer cannot save {name!r}, which is sharded ({min(found)}). Use "
+            "torch.distributed.checkpoint, and give it the ObserverList as one more object."
+        )
+
+
+def _checksum(state: Any) -> int:
+    buffer = io.BytesIO()
+    torch.save(pack(state, "", host=True), buffer)
+    return zlib.crc32(buffer.getbuffer())
+
+
+class Objects:
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        if not isinstance(objects, Mapping):
+            raise TypeError("Checkpointer needs its objects by name, as in {'model': model}.")
+        self._objects = {name: _unwrapped(thing) for name, thing in objects.items()}
+        for name, thing in self._objects.items():
+            stateful = hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+            if not stateful and not isinstance(thing, _GENERATORS):
+                raise TypeError(
+                    f"Checkpointer cannot save {name!r}, a {type(thing).__name__}. It needs "
+                    "state_dict() and load_state_dict(), or to be a random generator."
+                )
+            inner = [*thing.modules(), *thing.parameters()] if isinstance(thing, nn.Module) else []
+            _refuse_sharded(name, [thing, *inner])
+        self.generators = [t for t in self._objects.values() if isinstance(t, torch.Generator)]
+
+    def states(self, copy: bool) -> dict[str, Any]:
+        """With `copy`, in host memory of their own."""
+        states = {}
+        for name, thing in self._objects.items():
+            state = _state_of(thing)
+            _refuse_sharded(name, arrays_in(state))
+            states[name] = pack(state, f"The state of {name!r}", copy=copy, host=copy)
+        return states
+
+    def unlike_first_rank(self, states: Mapping[str, Any], ranks: Ranks) -> dict[str, Any]:
+        """The states that are this rank's own. Models and optimizers are the same on all."""
+        own = {
+            name: _checksum(states[name])
+            for name, thing in self._objects.items()
+            if not isinstance(thing, nn.Module | torch.optim.Optimizer)
+        }
+        first = ranks.gather("comparing objects", own)[0]
+        return {n: pack(states[n], n, host=True) for n in own if own[n] != first.get(n)}
+
+    def check_fit(self, states: Mapping[str, Any], source: object) -> None:
+        """Raises for the usual misfits, before anything is half loaded."""
+        for name, thing in self._objects.items():
+            if name not in states:
+                problem: str | None = f"it holds only {', '.join(map(repr, states)) or 'nothing'}"
+            elif isinstance(thing, nn.Module):
+                problem = _module_misfit(thing.state_dict(), states[name])
+            elif isinstance(thing, torch.optim.Optimizer):
+                problem = _optimizer_misfit(thing.param_groups, states[name])
+            else:
+                continue
+            if problem:
+                raise ValueError(
+                    f"{source} does not fit {name!r}: {problem}. Nothing was changed. Build what "
+                    "was saved, use another folder, or pass resume=False."
+                )
+
+    def load(self, states: Mapping[str, Any], source: object) -> None:
+        for name, thing in self._objects.items():
+            try:
+                _set_state(thing, unpack(states[name], copy=False))
+            except Exception as error:
+                error.add_note(f"{source} does not fit {name!r}. The file is left as it is.")
+                raise
+
+    def unused_among(self, states: Mapping[str, Any]) -> list[str]:
+        return [name for name in states if name not in self._objects]
+
+
+def _module_misfit(own: Mapping[str, Any], saved: Mapping[str, Any]) -> str | None:
+    for key in (*own, *saved):
+        if key not in own or key not in saved:
+            return f"only the {'model' if key in own else 'file'} has {key}"
+    for key, tensor in own.items():
+        # Lazy modules and quantization's buffers take the shape that they are given.
+        sized = torch.is_tensor(tensor) and not nn.parameter.is_lazy(tensor) and tensor.numel() > 1
+        if sized and tensor.shape != saved[key].shape:
+            return f"{key} is {tuple(saved[key].shape)} in the file, and {tuple(tensor.shape)} here"
+    return None
+
+
+def _optimizer_misfit(groups: list[dict[str, Any]], saved: Mapping[str, Any]) -> str | None:
+    own, other = ([len(g["params"]) for g in each] for each in (groups, saved["param_groups"]))
+    return None if own == other else f"its groups have {other} parameters there, and {own} here"

@@ -1,0 +1,127 @@
+"""Ending a run early: no progress, no time, or no finite loss."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from ..observers.batch import Batch
+from ..observers.observer import Observer
+from ..observers.schedule import checked_count
+from ..observers.series import Series
+from ..observers.windowed import Windowed
+from ..runs.formatting import format_duration
+from ..stats.scalars import Mean
+from .monitor import Monitor
+
+
+class EarlyStopping(Monitor):
+    """Stops at the `patience`-th measurement in a row that fails to beat the best by more than
+    `min_delta`.
+    """
+
+    def __init__(
+        self,
+        monitor: str,
+        mode: str | None = None,
+        patience: int = 3,
+        min_delta: float = 0.0,
+        *,
+        strict: bool = True,
+    ) -> None:
+        super().__init__()
+        if not min_delta >= 0:
+            raise ValueError(f"EarlyStopping: min_delta must be 0 or more, not {min_delta}.")
+        self.watch(monitor, mode, strict)
+        self.patience = checked_count("EarlyStopping", "patience", patience)
+        self.min_delta = min_delta
+        self.state.best, self.state.misses = None, 0
+
+    def on_score(self, score: float) -> None:
+        if self.beats(score, self.state.best, self.min_delta):
+            self.state.best, self.state.misses = score, 0
+        else:
+            self.state.misses += 1
+        self._stop_if_out_of_patience()
+
+    def on_resume_train(self, task: Any, start_epoch: int) -> None:
+        self._stop_if_out_of_patience()
+
+    def _stop_if_out_of_patience(self) -> None:
+        if self.state.misses >= self.patience:
+            self.observers.request_stop(
+                f"EarlyStopping: {self.monitor} did not improve in {self.patience} measurements"
+            )
+
+
+class TimeLimit(Observer):
+    """Stops this process's run after `seconds`. A resume has that long again."""
+
+    default_schedule: ClassVar[Mapping[str, float]] = {"batch": 1, "epoch": 1}
+    priority = -100
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        if not seconds > 0:
+            raise ValueError(f"TimeLimit: seconds must be above 0, not {seconds}.")
+        self.seconds = seconds
+        self._deadline: float | None = None
+
+    def on_prepare_run(self, task: Any, may_restore: bool) -> None:
+        self._deadline = self.observers.clock.timer() + self.seconds
+
+    def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
+        now = self.observers.stopwatch.now
+        if self._deadline is None:  # It was appended to a running list.
+            self._deadline = now + self.seconds
+        if now >= self._deadline:
+            self.observers.request_stop(f"TimeLimit: {format_duration(self.seconds)} are over")
+
+    def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
+        self.on_end_batch(task, epoch)
+
+
+class NaNGuard(Windowed[Mean]):
+    """Raises `FloatingPointError` on a loss that is not finite.
+
+    On an accelerator or several ranks it does so at the next log row, epoch's end or checkpoint.
+    """
+
+    default_schedule: ClassVar[Mapping[str, float]] = {"batch": 1, "epoch": 1}
+    priority = -100
+
+    def __init__(self) -> None:
+        super().__init__("nan_guard", "global")
+        self.state.checked_at = 0
+
+    def empty(self) -> Mean:
+        return Mean()
+
+    def update(self, batch: Batch, series: Series[Mean]) -> None:
+        loss, weight = batch.number("loss"), batch.weight_of("loss")
+        if type(loss) is float and math.isfinite(loss):
+            return
+        series.next(batch.clock).add(loss, weight)
+        if type(loss) is float and not self.observers.run.shared:
+            self._check(f"at step {batch.clock.global_step}")
+
+    def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
+        self.on_values_merged(task)
+
+    def on_end_train(self, task: Any, step: int | None = None) -> None:
+        self.on_values_merged(task)
+
+    def on_values_merged(self, task: Any) -> None:
+        self.observers.results.wait_for_device(read=True)
+        since, self.state.checked_at = self.state.checked_at, self.observers.clock.global_step
+        self._check(f"between steps {since} and {self.state.checked_at}")
+
+    def _check(self, when: str) -> None:
+        mean = self.series.current().result()
+        if mean is not None and not math.isfinite(mean):
+            self.series.clear()
+            raise FloatingPointError(f"NaNGuard: the loss became {mean} {when}.")
+
+    def value(self) -> dict[str, Any]:
+        return {}

@@ -1,0 +1,53 @@
+"""The optimizer's settings at its latest step."""
+
+from __future__ import annotations
+
+import weakref
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ..observers.observer import Observer
+
+
+def _settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    settings = {}
+    groups = optimizer.param_groups
+    for index, group in enumerate(groups):
+        suffix = f"_{group.get('name', index)}" if len(groups) > 1 else ""
+        momentum = group["betas"][0] if "betas" in group else group.get("momentum")
+        for name, value in (("lr", group.get("lr")), ("momentum", momentum)):
+            if value is not None:  # Schedulers change a tensor in place.
+                settings[name + suffix] = value.clone() if torch.is_tensor(value) else value
+    return settings
+
+
+class LearningRate(Observer):
+    """`lr` and `momentum` (Adam's first beta) as they were at `optimizer.step()`.
+
+    With several groups, each name ends in the group's `"name"` or index: `lr_0`, `lr_1`.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, *, name: str = "") -> None:
+        super().__init__()
+        optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate and Lightning wrap it.
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(f"LearningRate needs an optimizer, not a {type(optimizer).__name__}.")
+        self.optimizer = optimizer
+        self._prefix = f"{name}_" if name else ""
+        self.state.settings = {}
+        weakref.finalize(self, _note_each_step(optimizer, self.state).remove)
+
+    def value(self) -> dict[str, Any]:
+        settings = self.state.settings
+        if not settings and hasattr(self, "observers") and self.observers.clock.global_step:
+            settings = _settings(self.optimizer)  # A GradScaler skips the first steps.
+        return {self._prefix + key: float(value) for key, value in settings.items()}
+
+
+def _note_each_step(optimizer: torch.optim.Optimizer, state: SimpleNamespace) -> Any:
+    def note(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        state.settings = _settings(optimizer)
+
+    return optimizer.register_step_pre_hook(note)

@@ -1,0 +1,70 @@
+"""The mean loss, and its exponential."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ..observers.batch import Batch
+from ..observers.series import Series, Window
+from ..observers.windowed import Windowed
+from ..stats.accumulator import widest_float
+from ..stats.scalars import Mean
+from .shapes import as_tensor, scores_by_row
+
+
+class Loss(Windowed[Mean]):
+    """The mean of `loss`, weighted by `tokens` if given and else by the batch's size."""
+
+    better = "min"
+
+    def __init__(self, *, name: str = "loss", window: Window = "epoch") -> None:
+        super().__init__(name, window)
+
+    def empty(self) -> Mean:
+        return Mean()
+
+    def update(self, batch: Batch, series: Series[Mean]) -> None:
+        loss = batch.number("loss")
+        series.next(batch.clock).add(loss, batch.size if batch.tokens is None else batch.tokens)
+
+    def compute(self, summary: Mean) -> Any:
+        return summary.result()
+
+
+class Perplexity(Loss):
+    """`exp` of the mean loss. Where there is no loss, it takes the cross-entropy of the logits."""
+
+    def __init__(
+        self,
+        *,
+        ignore_index: int = -100,
+        class_dim: int = 1,
+        name: str = "perplexity",
+        window: Window = "epoch",
+    ) -> None:
+        super().__init__(name=name, window=window)
+        self.ignore_index, self.class_dim = ignore_index, class_dim
+
+    def update(self, batch: Batch, series: Series[Mean]) -> None:
+        if batch.context.get("loss") is not None or "predictions" not in batch.context:
+            return super().update(batch, series)
+        scores, targets = map(as_tensor, scores_by_row(batch, self.class_dim))
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        losses = F.cross_entropy(
+            scores, targets.long(), ignore_index=self.ignore_index, reduction="none"
+        )
+        count = (targets != self.ignore_index).sum()
+        mean = losses.sum(dtype=widest_float(losses.device)) / count
+        summary = series.next(batch.clock)
+        summary.add(*((mean.item(), count.item()) if mean.is_cpu else (mean, count)))
+
+    def compute(self, summary: Mean) -> Any:
+        loss = summary.result()
+        try:
+            return None if loss is None else math.exp(loss)
+        except OverflowError:
+            return math.inf

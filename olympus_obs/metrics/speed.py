@@ -1,0 +1,132 @@
+"""How fast training goes, and how long it has left."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from ..observers.observer import Observer
+from ..observers.observer_list import ObserverList
+from ..observers.series import Window
+from ..observers.windowed import Windowed
+from ..stats.accumulator import Accumulator
+from ..stats.scalars import Total
+
+
+class Laps(Accumulator):
+    __slots__ = ("batches", "data", "samples", "seconds", "tokens")
+
+    def __init__(self) -> None:
+        self.batches = self.samples = 0
+        self.seconds = self.data = 0.0
+        self.tokens = Total()
+
+
+class Speed(Windowed[Laps]):
+    """Rates are for the whole job, and leave out the time in observers and between epochs.
+
+    `mfu` needs `flops_per_sample`, and the `peak_flops` a second of one device.
+    """
+
+    default_schedule: ClassVar[Mapping[str, float]] = {"batch": 1, "epoch": 1}
+    priority = 100
+
+    def __init__(
+        self,
+        flops_per_sample: float | None = None,
+        peak_flops: float | None = None,
+        *,
+        name: str = "",
+        window: Window = "epoch",
+    ) -> None:
+        if any(flops is not None and not flops > 0 for flops in (flops_per_sample, peak_flops)):
+            raise ValueError("Speed: flops_per_sample and peak_flops must be above 0.")
+        super().__init__(name, window)
+        self.flops_per_sample, self.peak_flops = flops_per_sample, peak_flops
+        self.state.this_epoch, self.state.epoch_time = 0.0, None
+        self._stale = False  # The rates are another process's.
+
+    def empty(self) -> Laps:
+        return Laps()
+
+    def join(self, observers: ObserverList) -> Observer:
+        self._watch = observers.stopwatch
+        self._start_lap()
+        return super().join(observers)
+
+    def _start_lap(self) -> None:
+        watch, clock = self._watch, self._watch.clock
+        self._time = watch.began - watch.paused
+        self._batches, self._samples, self._data = clock.batches, clock.own_samples, watch.data
+        self._first = True
+
+    def on_enter_loop(self, task: Any) -> None:
+        self._start_lap()
+
+    def on_place_restored(self, task: Any) -> None:
+        self._start_lap()
+
+    def on_resume_train(self, task: Any, start_epoch: int) -> None:
+        self._stale = True
+
+    def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
+        watch, batch = self._watch, self.batch
+        clock = batch.clock
+        done = clock.earlier_batches + clock.batch
+        if self._first:
+            if done <= watch.origin[1]:  # The run began only when this batch was over.
+                return self._start_lap()
+            if self._stale:
+                self.series.clear()
+            self._first = self._stale = False
+        now, laps = watch.began - watch.paused, self.series.next(clock)
+        laps.seconds += now - self._time
+        laps.batches += done - self._batches
+        laps.samples += clock.own_samples - self._samples
+        laps.data += watch.data - self._data
+        if batch.tokens is not None:
+            laps.tokens.add(batch.tokens, done - self._batches)
+        self.state.this_epoch += now - self._time
+        self._time, self._batches = now, done
+        self._samples, self._data = clock.own_samples, watch.data
+
+    def on_device_wait(self, task: Any, seconds: float) -> None:
+        if (laps := self.series.latest()) is not None and not self._first:
+            laps.seconds += seconds
+            self.state.this_epoch += seconds
+            self._time += seconds
+
+    def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
+        now = self._watch.began - self._watch.paused
+        self.state.epoch_time = self.state.this_epoch + max(0.0, now - self._time)
+        self.state.this_epoch, self._time = 0.0, now
+
+    def values_of(self, summary: Laps) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        if summary.batches:
+            watch, ranks = self.observers.stopwatch, self.observers.ranks.size
+            values["step_time"] = summary.seconds / summary.batches
+            if watch.shows_data:
+                values["data_time"] = summary.data / summary.batches
+            if summary.seconds > 0:
+                values |= self._rates(summary, ranks)
+        if self.state.epoch_time is not None:
+            values["epoch_time"] = self.state.epoch_time
+        if values and (eta := self.observers.stopwatch.eta()) is not None:
+            values["eta"] = eta
+        return {f"{self.label}_{key}": v for key, v in values.items()} if self.label else values
+
+    def value_since(self, reader: str) -> dict[str, Any]:
+        values = super().value_since(reader)
+        values.pop(f"{self.label}_epoch_time" if self.label else "epoch_time", None)
+        return values
+
+    def _rates(self, laps: Laps, ranks: int) -> dict[str, float]:
+        # Merged laps add up the ranks' seconds too, so a ratio is always one rank's.
+        per_rank = laps.samples / laps.seconds
+        rates = {"samples_per_second": per_rank * ranks} if laps.samples else {}
+        if tokens := laps.tokens.read():
+            rates["tokens_per_second"] = tokens / laps.seconds * ranks
+        if self.flops_per_sample and self.peak_flops:
+            rates["mfu"] = per_rank * self.flops_per_sample / self.peak_flops
+        return rates

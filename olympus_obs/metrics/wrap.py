@@ -1,0 +1,146 @@
+"""Metrics of torchmetrics and torcheval as observers.
+
+The wrapped metric does the arithmetic, but its state is held here, in parts: one for each rank,
+or each batch of a moving window. So no `compute` of theirs ever starts a collective.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+
+from ..observers.batch import Batch, accelerator_of
+from ..observers.results import plain
+from ..observers.series import Series, Window
+from ..observers.windowed import Windowed
+from ..stats.accumulator import Accumulator
+
+# For each metric inside the wrapped one, its state by name.
+Part = list[dict[str, Any]]
+
+
+class Parts(Accumulator):
+    __slots__ = ("parts",)
+
+    def __init__(self) -> None:
+        self.parts: list[Part] = []
+
+
+class _Library:
+    def __init__(self, metric: Any, members: list[tuple[Any, list[str]]]) -> None:
+        self.metric, self._members = metric, members
+
+    def take(self) -> Part:
+        return [{name: getattr(member, name) for name in names} for member, names in self._members]
+
+    def put(self, part: Part) -> None:
+        for (member, _), state in zip(self._members, part, strict=True):
+            for name, value in state.items():
+                setattr(member, name, value)
+
+    def compute(self, parts: list[Part]) -> Any:
+        raise NotImplementedError
+
+
+class _TorchMetrics(_Library):
+    def __init__(self, metric: Any) -> None:
+        members = [member for member in metric.modules() if hasattr(member, "_reductions")]
+        for member in members:
+            member.sync_on_compute = member._to_sync = member.compute_with_cache = False
+        super().__init__(metric, [(member, list(member._reductions)) for member in members])
+
+    def compute(self, parts: list[Part]) -> Any:
+        self.put(parts[0])
+        for index, (member, _) in enumerate(self._members):
+            member._update_count = 1
+            for name, reduce in member._reductions.items() if len(parts) > 1 else ():
+                # As the library joins the states of ranks.
+                states = [part[index][name] for part in parts]
+                if isinstance(states[0], list):
+                    setattr(member, name, [item for state in states for item in state])
+                else:
+                    stacked = torch.stack(states)
+                    setattr(member, name, reduce(stacked) if reduce else stacked)
+        return self.metric.compute()
+
+
+class _TorchEval(_Library):
+    def __init__(self, metric: Any) -> None:
+        super().__init__(metric, [(metric, list(metric._state_name_to_default))])
+
+    def compute(self, parts: list[Part]) -> Any:
+        copies = []
+        for part in parts:
+            self.put(part)
+            copies.append(copy.copy(self.metric))
+        return (copies[0].merge_state(copies[1:]) if copies[1:] else copies[0]).compute()
+
+
+class Wrap(Windowed[Parts]):
+    """`keys` are the context's items that go to the metric's `update`, in order."""
+
+    slow_to_read = True
+
+    def __init__(
+        self,
+        metric: Any,
+        name: str,
+        *,
+        keys: Sequence[str] = ("predictions", "targets"),
+        window: Window = "epoch",
+    ) -> None:
+        self._library: _Library
+        if hasattr(metric, "_state_name_to_default"):
+            self._library = _TorchEval(metric)
+        elif isinstance(metric, torch.nn.Module) and hasattr(metric, "compute"):
+            self._library = _TorchMetrics(metric)
+        else:
+            raise TypeError(f"Wrap needs a torchmetrics or torcheval metric, not {metric!r}.")
+        self.metric, self.keys = metric, tuple(keys)
+        higher_is_better = getattr(metric, "higher_is_better", None)
+        self.better = None if higher_is_better is None else "max" if higher_is_better else "min"
+        self._device = torch.device("cpu")
+        self._live: Parts | None = None  # The accumulator whose part the metric holds.
+        super().__init__(name, window)
+
+    def empty(self) -> Parts:
+        return Parts()
+
+    def _copied(self, value: Any) -> Any:
+        return tree_map_only(
+            (torch.Tensor, np.ndarray),
+            lambda array: torch.as_tensor(array).detach().to(self._device, copy=True),
+            value,
+        )
+
+    def update(self, batch: Batch, series: Series[Parts]) -> None:
+        items = [batch.item(key) for key in self.keys]
+        if (device := accelerator_of(items) or torch.device("cpu")) != self._device:
+            self._device, self._live = device, None
+            self.metric.to(device)
+        summary = series.next(batch.clock)
+        if summary is not self._live:
+            self.metric.reset()
+            if summary.parts:
+                self._library.put(self._copied(summary.parts[0]))
+        self._live = None
+        self.metric.update(*self._copied(items))  # Many keep what they are given.
+        summary.parts, self._live = [self._library.take()], summary
+
+    def values_of(self, summary: Parts) -> dict[str, Any]:
+        if not summary.parts:
+            return {}
+        self._live = None
+        result = plain(self._library.compute(self._copied(summary.parts)))
+        if isinstance(result, Mapping):
+            return {f"{self.label}_{key}": value for key, value in result.items()}
+        return {self.label: result}
+
+    def value_since(self, reader: str) -> dict[str, Any]:
+        """Not every such metric can be cut into intervals, so step rows leave it out."""
+        return {}

@@ -1,0 +1,210 @@
+"""Deciding when a row is logged, and what is in it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+from ..observers.housed import Housed
+from ..observers.results import Measurement
+from ..observers.schedule import checked_count
+from ..runs.formatting import printable
+from ..runs.info import jsonable
+from ..runs.rows import POSITION_KEYS, Row
+from ..runs.upload import Destination
+from . import custom_keys as customs
+from .lines import position_of, value_texts
+from .logbook import Logbook
+
+_NUMBERS = (float, int)
+
+
+class Logger(Housed):
+    """Writes `metrics.jsonl`, `train.log` and `run.json` to `directory`, and feeds `writers`.
+
+    A step row comes every `interval` batches of an epoch, or without `by_epoch` or epochs,
+    every `interval` updates. Its means cover the batches since the last one.
+    """
+
+    default_schedule: ClassVar[Mapping[str, float]] = {"batch": 1, "epoch": 1, "trial": 1}
+    independent_units = True
+    priority = -200
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        interval: int = 10,
+        by_epoch: bool = True,
+        ignore_last: bool = True,
+        custom_keys: customs.CustomKeys | None = None,
+        interval_exp_name: int = 1000,
+        console: bool = False,
+        writers: Iterable[Any] = (),
+        out_dir: str | os.PathLike[str] | None = None,
+        out_suffix: str | Iterable[str] = (".jsonl", ".json", ".csv", ".log"),
+        keep_local: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(directory)
+        self.interval = checked_count("Logger", "interval", interval)
+        self.interval_exp_name = checked_count("Logger", "interval_exp_name", interval_exp_name)
+        self.by_epoch, self.ignore_last, self.console = by_epoch, ignore_last, console
+        self.writers = [writers] if hasattr(writers, "write") else list(writers)
+        for writer in self.writers:
+            if isinstance(writer, type) or not hasattr(writer, "write"):
+                raise TypeError(f"Logger: a writer is an object with write(row), not {writer!r}.")
+        self._destination = None
+        if out_dir is not None:
+            self._destination = Destination(out_dir, out_suffix, keep_local, storage_options)
+        self._customs = customs.parse(custom_keys, interval, by_epoch)
+        for custom in self._customs:
+            setattr(self.state, f"custom {custom.label}", custom.series)
+        self.state.id, self.state.rows, self.state.lines = None, 0, 0
+        self.state.last_row = self.state.named_at = 0
+        self._book: Logbook | None = None
+
+    # The files
+
+    def on_start_train(self, task: Any, step: int | None = None) -> None:
+        observers = self.observers
+        # Several loggers in a list each have intervals of their own.
+        self._reader = f"log {[o for o in observers if isinstance(o, Logger)].index(self)}"
+        if self.state.id is None and not self.state.last_row:
+            observers.results.value(self._reader)
+            if self._customs:
+                observers.results.value(f"{self._reader} batch", quick=True)
+        observers.ranks.on_first("opening the log", self._open)
+
+    def on_resume_train(self, task: Any, start_epoch: int) -> None:
+        self.on_start_train(task)
+
+    def _open(self) -> None:
+        assert self.folder is not None
+        observers, trial = self.observers, self.observers.run.trial
+        parameters = observers.parameters or {}
+        if trial is not None and trial.parameters is not None:
+            own = jsonable(trial.parameters)
+            parameters = {**parameters, **(own if isinstance(own, dict) else {"parameters": own})}
+        self._name = self.directory.resolve().name + (f"/{trial.uid}" if trial else "")
+        description = {"name": self._name, "uid": trial and trial.uid, "parameters": parameters}
+        description |= {"modes": self._modes(), "stop_reason": None, "seconds": None}
+        fresh = self.state.id is None
+        self._book = Logbook(self.folder, self.state, self.console)
+        self._book.open(description, self.writers)
+        if fresh:
+            self._book.say(f"run {printable(self._name)}")
+
+    def _modes(self) -> dict[str, str]:
+        """A decision's mode also tells readers of the log which value is the best."""
+        told = {getattr(o, "monitor", None): getattr(o, "mode", None) for o in self.observers}
+        chosen = {n: m for n, m in told.items() if isinstance(n, str) and m in ("min", "max")}
+        return self.observers.results.modes() | chosen
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._book is not None:  # No checkpoint may count on rows that a power cut can take.
+            self._book.sync()
+        return super().state_dict()
+
+    def on_close_run(self, task: Any, status: str) -> None:
+        book, self._book = self._book, None
+        if book is None:
+            return
+        observers, directory = self.observers, self.run_directory
+        book.close(status, stop_reason=observers.stop_reason, seconds=observers.clock.seconds)
+        if self._destination is not None and status != "failed":
+            name = self.directory.resolve().name / directory.relative_to(self.directory)
+            self._destination.upload(directory, name.as_posix())
+
+    # The rows
+
+    def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
+        observers = self.observers
+        clock = observers.clock
+        if self._customs:
+            customs.add_batch(self._customs, observers, f"{self._reader} batch")
+        if self.by_epoch and clock.has_epochs:
+            due = not clock.batch % self.interval
+        else:
+            due = not clock.global_step % self.interval and not observers.run.accumulating
+        if due or self.throttled:
+            self._log_step()
+
+    def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
+        self._log_short_interval()
+        if self._book is not None:
+            self._log("epoch", self._current(None))
+
+    def on_end_train(self, task: Any, step: int | None = None) -> None:
+        self._log_short_interval()
+
+    def on_measurement(self, task: Any, measurement: Measurement) -> None:
+        if self._book is None and self.observers.run.status != "running":
+            self._log_after_the_end(measurement)
+        elif self._book is not None:
+            self._log("result", measurement.values, measurement)
+
+    def _log_after_the_end(self, measurement: Measurement) -> None:
+        if self.folder is None or self._claimed_for is not self.observers.run.identity:
+            return
+        self.folder.hold()
+        try:
+            self._open()
+            self._log("result", measurement.values, measurement)
+        finally:
+            self.on_close_run(None, self.observers.run.status)
+            self.folder.release()
+
+    def _log_short_interval(self) -> None:
+        if not self.ignore_last:
+            batches = self.observers.clock.batches > self.state.last_row
+            if any(self.observers.ranks.gather("the last interval", batches)):
+                self._log_step()
+
+    def _log_step(self) -> None:
+        self.observers.sync("a log row")
+        self.state.last_row = self.observers.clock.batches
+        values = self._current(self._reader)
+        if self._book is not None:
+            self._log("step", {k: v for k, v in values.items() if type(v) is not list})
+
+    def _current(self, reader: str | None) -> dict[str, Any]:
+        results = self.observers.results
+        values = results.value(reader)
+        for name in results.measured:
+            values.pop(name, None)
+        for custom in self._customs:
+            if custom.label != custom.key and custom.label in values:
+                raise ValueError(
+                    f"Logger: the log_name {custom.label!r} is a value's name already."
+                )
+            if (result := custom.series.current().result()) is not None:
+                values[custom.label] = result
+        return values
+
+    def _log(self, kind: str, values: Mapping[str, Any], at: Measurement | None = None) -> None:
+        assert self._book is not None
+        clock, state = self.observers.clock, self.state
+        step, epoch = (at.global_step, at.epoch) if at else (clock.global_step, clock.current_epoch)
+        if step // self.interval_exp_name > state.named_at // self.interval_exp_name:
+            state.named_at = step
+            self._book.say(f"run {printable(self._name)}")
+        flat = _flat(values)
+        row: Row = {"kind": kind, "global_step": step, "epoch": epoch, **flat}
+        if "eta" not in flat and kind != "result" and (eta := self.observers.stopwatch.eta()):
+            flat["eta"] = eta
+        self._book.write(row, "  ".join([f"{kind:6}", position_of(clock), *value_texts(flat)]))
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested names are joined. A name that the row itself needs gains an underscore."""
+    flat = {}
+    for name, value in values.items():
+        label = f"{prefix}{name}"
+        if type(value) in _NUMBERS or isinstance(value, list):
+            flat[f"{label}_" if label in POSITION_KEYS else label] = value
+        elif isinstance(value, Mapping):
+            flat |= _flat(value, f"{label}_")
+        else:
+            flat[f"{label}_" if label in POSITION_KEYS else label] = jsonable(value)
+    return flat

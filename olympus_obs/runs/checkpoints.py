@@ -1,0 +1,131 @@
+"""The files in `checkpoints/`: their names, and writing and reading them safely.
+
+A file is what `torch.save` writes, a zip archive, with a checksum of all that comes before it
+as the archive's comment. `torch.load` checks nothing, so a flipped bit would load unnoticed.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import torch
+
+from .durable import PARTIAL_SUFFIX, replacing
+
+FOLDER = "checkpoints"
+VERSION = 1
+
+_NAME = re.compile(r"(\d{6,})-(epoch\d+-batch\d+-step\d+)(-unresumable)?\.pt")
+_TAG = b"olympus_obs crc32 "
+_COMMENT_BYTES = len(_TAG) + 8
+_BLOCK = 2**20
+
+
+class Damaged(Exception):
+    """A checkpoint is not what was written."""
+
+
+class Entry(NamedTuple):
+    serial: int
+    position: str
+    resumable: bool
+    path: Path
+
+
+def entries_in(folder: Path) -> list[Entry]:
+    """Our checkpoints, oldest first."""
+    matches = ((_NAME.fullmatch(path.name), path) for path in folder.glob("*.pt"))
+    return sorted(Entry(int(m[1]), m[2], not m[3], path) for m, path in matches if m)
+
+
+def file_name(serial: int, epoch: int, batch: int, step: int, resumable: bool) -> str:
+    return (
+        f"{serial:06}-epoch{epoch}-batch{batch}-step{step}{'' if resumable else '-unresumable'}.pt"
+    )
+
+
+def write_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with replacing(path) as file:
+        _save({"version": VERSION, **contents}, file)
+        file.seek(-2, os.SEEK_END)
+        file.write(_COMMENT_BYTES.to_bytes(2, "little"))
+        file.flush()
+        size = file.tell()
+        with ThreadPoolExecutor(1) as pool:  # The disk works while we add up.
+            synced = pool.submit(os.fsync, file.fileno())
+            comment = _comment_for(file, size)
+            synced.result()
+        file.write(comment)
+
+
+def _save(contents: Mapping[str, Any], file: BinaryIO) -> None:
+    try:
+        torch.save(contents, file)
+    except RuntimeError as error:  # Closing the archive fails too, and hides the cause.
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+
+
+def _comment_for(file: BinaryIO, size: int) -> bytes:
+    file.seek(0)
+    checksum = 0
+    for start in range(0, size, _BLOCK):
+        checksum = zlib.crc32(file.read(min(_BLOCK, size - start)), checksum)
+    return _TAG + b"%08x" % checksum
+
+
+def _is_whole(file: BinaryIO) -> bool:
+    size = max(0, file.seek(0, os.SEEK_END) - _COMMENT_BYTES)
+    file.seek(size)
+    comment = file.read()
+    if comment.startswith(_TAG):
+        return comment == _comment_for(file, size)
+    try:  # Someone saved it again with torch.save. Its records have checksums of their own.
+        with zipfile.ZipFile(file) as archive:
+            return not archive.comment and archive.testzip() is None
+    except zipfile.BadZipFile:
+        return False
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        if not _is_whole(file):
+            raise Damaged(f"{path} is damaged: it was cut short, or its checksum is wrong")
+        file.seek(0)
+        try:
+            contents = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:
+            raise ValueError(
+                f"{path} is whole, but torch.load(weights_only=True) refuses it, and nothing "
+                "else is tried, since that could run code. Move it away to go on."
+            ) from error
+    if not isinstance(contents, dict) or not isinstance(contents.get("version"), int):
+        raise ValueError(f"{path} has no format version, so no Checkpointer wrote it.")
+    if contents["version"] > VERSION:
+        raise ValueError(
+            f"{path} has format version {contents['version']}, newer than {VERSION}. "
+            "Upgrade olympus_obs to load it."
+        )
+    return contents
+
+
+def prune(folder: Path, keep_last: int, best: Collection[str]) -> None:
+    """Deletes our own files but the `best`, and the newest of the last `keep_last` positions."""
+    entries = entries_in(folder)
+    newest = {entry.position: entry for entry in entries if entry.resumable}
+    kept = sorted(newest.values())[-keep_last:]
+    for entry in entries:
+        if entry not in kept and entry.path.name not in best:
+            entry.path.unlink()
+    for path in folder.glob(f"*.pt{PARTIAL_SUFFIX}"):  # What a kill left.
+        if _NAME.fullmatch(path.stem):
+            path.unlink()
