@@ -1,0 +1,118 @@
+"""Event files for TensorBoard, kept in step with `metrics.jsonl`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+from ..problems import require
+from ..runs.info import flat_parameters
+from ..runs.rows import ROWS_FILE, Row, iter_rows
+from .tracked import as_text, encodable, numbers_and_texts
+from .writers import Writer
+
+_FILE_PREFIX = "events.out.tfevents."
+#: Records at the start of each file. After them, each row is one record.
+_PREAMBLE = 3
+#: A record's bytes before its event (a length, and a checksum of that) and after (a checksum).
+_HEAD, _TAIL = 12, 4
+
+
+class TensorBoardWriter(Writer):
+    """Writes to `tensorboard/<start of the run's id>` in the run's folder.
+
+    A resume starts a new event file that holds just the rows that the log kept. Marking the
+    restart would not do: it cannot bring back what a killed process had not flushed.
+    """
+
+    def __init__(self) -> None:
+        require("tensorboard.summary.writer.record_writer", "tensorboard")
+        require("tensorboard.plugins.hparams.summary_v2", "tensorboard")
+
+    def open(self, directory: Path, info: Mapping[str, Any], kept_rows: int) -> None:
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        folder = directory / "tensorboard" / info["id"][:8]
+        folder.mkdir(parents=True, exist_ok=True)
+        earlier = sorted(folder.glob(_FILE_PREFIX + "[0-9]" * 10))
+        # A running TensorBoard moves on only to a file whose name sorts later.
+        number = int(earlier[-1].suffix[1:]) + 1 if earlier else 1
+        self._file = (folder / f"{_FILE_PREFIX}{number:010}").open("xb")
+        self._records = RecordWriter(self._file)
+        self._write_preamble(info)
+        if kept_rows:
+            self._carry_over(islice(iter_rows(directory / ROWS_FILE), kept_rows), earlier)
+        self.flush()
+        for path in earlier:  # A running TensorBoard would wait for a deleted file for ever.
+            path.write_bytes(b"")
+
+    def write(self, row: Row) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        numbers, texts = numbers_and_texts(row)
+        summary = Summary()
+        for name, number in numbers.items():
+            summary.value.add(tag=name, simple_value=number)
+        for name, text in texts.items():
+            value = summary.value.add(tag=name)
+            value.metadata.plugin_data.plugin_name = "text"
+            value.tensor.dtype = "DT_STRING"
+            value.tensor.string_val.append(text.encode())
+        self._write_event(step=row["global_step"], summary=summary)
+
+    def flush(self) -> None:
+        self._file.flush()
+
+    def close(self, status: str) -> None:
+        self._file.close()
+
+    def _write_preamble(self, info: Mapping[str, Any]) -> None:
+        from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+
+        parameters = {
+            encodable(name): value if isinstance(value, int | float) else as_text(value)
+            for name, value in flat_parameters(info["parameters"]).items()
+        }
+        trial = encodable(f"{info['name']} {info['id'][:8]}")
+        self._write_event(file_version="brain.Event:2")
+        # Makes a running TensorBoard forget what it read from the earlier file.
+        self._write_event(step=0, session_log={"status": "START"})
+        self._write_event(summary=hparams_pb(parameters, trial) if parameters else {})
+
+    def _write_event(self, **fields: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def _carry_over(self, rows: Iterator[Row], earlier: list[Path]) -> None:
+        """A copied record keeps its wall time, and spares checksums that are slow in Python."""
+        with closing(_row_records(earlier[-1:])) as records:
+            for row in rows:
+                step, record = next(records, (None, b""))
+                if step == row["global_step"]:
+                    self._file.write(record)
+                else:
+                    self.write(row)
+
+
+def _row_records(paths: list[Path]) -> Generator[tuple[int, bytes], None, None]:
+    """Each row's step and bytes, up to where a kill or a power cut ended the file."""
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
+
+    for path in paths:
+        with path.open("rb") as file:
+            for index in count():
+                head = file.read(_HEAD)
+                if head[8:] != masked_crc32c(head[:8]).to_bytes(4, "little"):
+                    break
+                size = int.from_bytes(head[:8], "little")
+                body = file.read(size + _TAIL)
+                if len(body) < size + _TAIL or not any(body[size:]):
+                    break
+                if index >= _PREAMBLE:
+                    yield Event.FromString(body[:size]).step, head + body

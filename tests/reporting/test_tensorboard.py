@@ -1,0 +1,125 @@
+import math
+import shutil
+
+import pytest
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams import metadata as hparams
+from tensorboard.util.tensor_util import make_ndarray
+
+import olympus_obs as oo
+
+
+def observers(directory, *others, writer=None, **options):
+    logger = oo.Logger(directory, interval=2, writers=[writer or oo.TensorBoardWriter()])
+    return oo.ObserverList(oo.Loss(), logger, *others, **options)
+
+
+def train(obs, offset=0.0, crash_at=None):
+    with obs:
+        for _ in obs.epochs(3):
+            for _ in obs.batches(range(4)):
+                step = obs.clock.global_step + 1
+                if step == crash_at:
+                    raise InterruptedError
+                obs.record(loss=step + offset)
+
+
+def resumable(directory):
+    return observers(directory, oo.Checkpointer(directory, {}))
+
+
+def board(directory):
+    (folder,) = (directory / "tensorboard").iterdir()
+    return EventAccumulator(str(folder), size_guidance={"tensors": 0}).Reload()
+
+
+def curve(events, tag):
+    return [(e.step, make_ndarray(e.tensor_proto).item()) for e in events.Tensors(tag)]
+
+
+def logged(directory, kind):
+    return [(r["global_step"], r["loss"]) for r in oo.read_log(directory) if r["kind"] == kind]
+
+
+def test_values_and_parameters_arrive_with_kinds_apart(tmp_path):
+    train(observers(tmp_path, parameters={"optimizer": {"lr": 0.5}, "sizes": [1, 2], "x": None}))
+    events = board(tmp_path)
+    assert curve(events, "step/loss") == [(s, s - 0.5) for s in range(2, 13, 2)]
+    assert curve(events, "epoch/loss") == [(4, 2.5), (8, 6.5), (12, 10.5)]
+    assert curve(events, "epoch/epoch") == [(4, 1), (8, 2), (12, 3)]
+    content = events.PluginTagToContent("hparams")[hparams.SESSION_START_INFO_TAG]
+    parameters = hparams.parse_session_start_info_plugin_data(content).hparams
+    assert parameters["optimizer.lr"].number_value == 0.5
+    assert (parameters["sizes"].string_value, parameters["x"].string_value) == ("[1, 2]", "null")
+
+
+def test_every_kind_of_value_arrives(tmp_path):
+    obs = observers(tmp_path)
+    train(obs)
+    obs.publish(nan=math.nan, low=-math.inf, huge=1e300, good=True, note="é\udc80")
+    obs.publish(by_class=[0.5, 1], matrix=[[1, 2], [3, 4]], long=list(range(10_000)))
+    events = board(tmp_path)
+    last = {t: curve(events, t)[-1][1] for t in events.Tags()["tensors"] if "result/" in t}
+    assert math.isnan(last.pop("result/nan"))
+    assert len(last.pop("result/long")) == 5000
+    assert last == {
+        "result/epoch": 3,
+        "result/low": -math.inf,
+        "result/huge": math.inf,
+        "result/good": 1,
+        "result/note": "é\\udc80".encode(),
+        "result/by_class/0": 0.5,
+        "result/by_class/1": 1,
+        "result/matrix": b"[[1, 2], [3, 4]]",
+    }
+    assert set(events.PluginTagToContent("text")) == {"result/note", "result/matrix", "result/long"}
+    assert curve(events, "step/loss") == logged(tmp_path, "step")
+
+
+def test_a_resume_shows_each_step_once_also_in_a_running_tensorboard(tmp_path):
+    with pytest.raises(InterruptedError):
+        train(resumable(tmp_path), crash_at=11)
+    running = board(tmp_path)
+    before = running.Tensors("step/loss")
+    assert before[-1].step == 10
+    train(resumable(tmp_path), offset=100)
+    for events in (running.Reload(), board(tmp_path)):
+        assert curve(events, "step/loss") == logged(tmp_path, "step")
+        assert curve(events, "epoch/loss") == logged(tmp_path, "epoch")
+        assert curve(events, "step/loss")[3:5] == [(8, 7.5), (10, 109.5)]
+        assert events.Tensors("step/loss")[:4] == before[:4]
+
+
+@pytest.mark.parametrize("zeros", [False, True], ids=["cut", "zeroed"])
+@pytest.mark.parametrize("kept", [0, 0.1, 0.45, 0.5, 0.6])
+def test_a_resume_brings_back_what_was_not_flushed(tmp_path, kept, zeros):
+    with pytest.raises(InterruptedError):
+        train(resumable(tmp_path), crash_at=11)
+    (path,) = tmp_path.rglob("*tfevents*")
+    whole = path.read_bytes()
+    path.write_bytes(whole[: int(len(whole) * kept)].ljust(len(whole) * zeros, b"\0"))
+    train(resumable(tmp_path))
+    assert curve(board(tmp_path), "step/loss") == [(s, s - 0.5) for s in range(2, 13, 2)]
+
+
+def test_a_resume_rebuilds_deleted_events(tmp_path):
+    train(resumable(tmp_path))
+    shutil.rmtree(tmp_path / "tensorboard")
+    train(resumable(tmp_path))
+    assert curve(board(tmp_path), "epoch/loss") == [(4, 2.5), (8, 6.5), (12, 10.5)]
+
+
+def test_one_writer_keeps_trials_and_fresh_runs_apart(tmp_path):
+    writer = oo.TensorBoardWriter()
+    obs = observers(tmp_path, writer=writer)
+    for offset in (10, 20):
+        obs.new_trial({"offset": offset}, offset)
+        train(obs, offset)
+        obs.end_trial()
+    for offset in (10, 20):
+        assert curve(board(tmp_path / f"trial-{offset}"), "step/loss")[0] == (2, offset + 1.5)
+
+    for offset in (1, 2):
+        train(observers(tmp_path / "twice", writer=writer), offset)
+    runs = [EventAccumulator(str(p)).Reload() for p in tmp_path.glob("twice/tensorboard/*")]
+    assert sorted(curve(events, "epoch/loss")[0] for events in runs) == [(4, 3.5), (4, 4.5)]
