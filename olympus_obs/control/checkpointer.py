@@ -21,7 +21,7 @@ from ..problems import warn
 from ..runs.checkpoints import FOLDER, entries_in, file_name, read_checkpoint
 from ..runs.formatting import printable
 from .monitor import Monitor
-from .objects import Objects
+from .objects import Objects, gathered_by_first
 from .shelf import Shelf, newest_whole
 from .signals import Signals
 
@@ -242,7 +242,7 @@ class Checkpointer(Housed, Monitor):
             "objects": self._objects.unlike_first_rank(states, ranks) if ranks.size > 1 else {},
         }
         state = pack(observers.state_dict(), "The list", copy=False, host=True)
-        everyone = ranks.gather("gathering a checkpoint", (own, state))
+        everyone = gathered_by_first((own, state), ranks)
         return {
             "objects": states,
             "observers": joined_ranks([state for _, state in everyone]),

@@ -19,6 +19,7 @@ class Monitor(Observer):
 
     default_schedule: ClassVar[Mapping[str, float]] = {"epoch": 1}
     priority = -100
+    same_on_all_ranks = ("monitor",)
 
     def watch(self, monitor: str | None, mode: str | None, strict: bool) -> None:
         self.monitor, self.strict = monitor, strict

@@ -56,10 +56,20 @@ def _refuse_sharded(name: str, parts: Any) -> None:
         )
 
 
-def _checksum(state: Any) -> int:
+def _as_bytes(state: Any) -> bytes:
     buffer = io.BytesIO()
-    torch.save(pack(state, "", host=True), buffer)
-    return zlib.crc32(buffer.getbuffer())
+    torch.save(state, buffer)
+    return buffer.getvalue()
+
+
+def gathered_by_first(state: Any, ranks: Ranks) -> list[Any]:
+    """Every rank's `state` on rank 0, and its own on the others."""
+    if ranks.size == 1:
+        return [state]
+    # Plain pickling, as collectives do it, fails for some of torch's types.
+    others = ranks.gather("gathering a checkpoint", _as_bytes(state) if ranks.rank else b"")[1:]
+    loaded = (torch.load(io.BytesIO(data), "cpu", weights_only=True) for data in others)
+    return [state] if ranks.rank else [state, *loaded]
 
 
 class Objects:
@@ -90,12 +100,12 @@ class Objects:
     def unlike_first_rank(self, states: Mapping[str, Any], ranks: Ranks) -> dict[str, Any]:
         """The states that are this rank's own. Models and optimizers are the same on all."""
         own = {
-            name: _checksum(states[name])
+            name: zlib.crc32(_as_bytes(pack(states[name], name, copy=False, host=True)))
             for name, thing in self._objects.items()
             if not isinstance(thing, nn.Module | torch.optim.Optimizer)
         }
         first = ranks.gather("comparing objects", own)[0]
-        return {n: pack(states[n], n, host=True) for n in own if own[n] != first.get(n)}
+        return {name: states[name] for name in own if own[name] != first.get(name)}
 
     def check_fit(self, states: Mapping[str, Any], source: object) -> None:
         """Raises for the usual misfits, before anything is half loaded."""

@@ -14,6 +14,7 @@ from ..observers.loaders import samplers_of
 from ..observers.observer import Observer
 from ..observers.ranks import Ranks
 from ..observers.series import series_in
+from ..stats.accumulator import bytes_of
 
 
 def without_padding(loader: Any) -> Iterator[tuple[Any, str, Any]]:
@@ -44,7 +45,7 @@ class Shard:
         if not arrays:
             self.identity += zlib.crc32(ascii(batch).encode())
             return
-        columns = [a.detach().reshape(-1).cpu().contiguous().view(torch.uint8) for a in arrays]
+        columns = [bytes_of(array).cpu() for array in arrays]
         rows = torch.cat([column.reshape(len(arrays[0]), -1) for column in columns], 1).numpy()
         # Squared, since a checksum's bits are linear and swapped labels could cancel out.
         self.identity += sum(zlib.crc32(row) ** 2 for row in rows)

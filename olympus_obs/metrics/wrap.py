@@ -15,6 +15,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ..observers.batch import Batch, accelerator_of
+from ..observers.packing import pack
 from ..observers.results import plain
 from ..observers.series import Series, Window
 from ..observers.windowed import Windowed
@@ -29,6 +30,9 @@ class Parts(Accumulator):
 
     def __init__(self) -> None:
         self.parts: list[Part] = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"parts": pack(self.parts, "The wrapped metric's state", copy=False, host=True)}
 
 
 class _Library:
@@ -125,6 +129,7 @@ class Wrap(Windowed[Parts]):
             self.metric.to(device)
         summary = series.next(batch.clock)
         if summary is not self._live:
+            self._library.put(self._copied(self._library.take()))  # reset() works in place.
             self.metric.reset()
             if summary.parts:
                 self._library.put(self._copied(summary.parts[0]))

@@ -48,7 +48,8 @@ class Exchange:
             observer = member.observer
             schedule = {"epoch": observer.frequency_epoch, "batch": observer.frequency_batch}
             periods = {u: n for u, n in (schedule | dict(observer.triggers)).items() if n}
-            names = ", ".join([type(observer).__name__, *observer.modes()])
+            settings = [f"{n}={getattr(observer, n)!r}" for n in observer.same_on_all_ranks]
+            names = ", ".join([type(observer).__name__, *settings, *observer.modes()])
             described.append(f"{member.key} ({names}) every {periods}")
         self.ranks.signature = "; ".join([*described, f"sync_every={self.sync_every}"])
 

@@ -48,6 +48,8 @@ class Observer:
     independent_units: ClassVar[bool] = False
     #: If true, `value` is too much work to call for a progress bar.
     slow_to_read: ClassVar[bool] = False
+    #: Attributes that ranks compare at the start, since a difference would put them out of step.
+    same_on_all_ranks: ClassVar[tuple[str, ...]] = ()
 
     state: SimpleNamespace
     #: The list that holds this observer, from `append` on.

@@ -88,6 +88,13 @@ class Place:
         index, self._begun = self._begun, self._begun + 1
         loaders.set_epoch(loader, epoch + 1)
         saved = self._saved.pop(index, None)
+        if saved is not None and getattr(loader, "persistent_workers", False) and not self._warned:
+            self._warned = True
+            warn(
+                "The order of batches is restored, but randomness inside persistent workers "
+                "cannot be. For an exact resume with random transforms, set "
+                "persistent_workers=False."
+            )
         if saved is not None and self._target is not None and index == self._target[0]:
             return self._find_place(loader, index, saved, self._target[1])
         if saved is not None:
@@ -117,13 +124,6 @@ class Place:
 
     def _warm_up(self, loader: Any) -> None:
         """Gets over with the draws that only a loader's first iterator makes."""
-        if loader.persistent_workers and not self._warned:
-            self._warned = True
-            warn(
-                "The order of batches is restored, but randomness inside persistent workers "
-                "cannot be. For an exact resume with random transforms, set "
-                "persistent_workers=False."
-            )
         with untouched_random(loaders.generators_of(loader)):
             iter(loader)
 

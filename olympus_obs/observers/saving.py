@@ -88,7 +88,7 @@ class Saving:
 
     def _own_entries(self, state: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
         """This rank's entries; or another's, and true, if the state has none that fit."""
-        if not isinstance(state, Mapping) or not all(key in state for key in RESERVED_KEYS):
+        if not isinstance(state, Mapping) or not all(state.get(key) for key in RESERVED_KEYS):
             raise ValueError(
                 "This is not the state of an ObserverList: it is missing 'version' or 'clock'. "
                 "If it was saved with a prefix, take that off the keys."

@@ -30,13 +30,15 @@ class Windowed(Observer, Generic[A]):
 
     default_schedule: ClassVar[Mapping[str, float]] = {"batch": 1}
     independent_units = True
+    same_on_all_ranks: ClassVar[tuple[str, ...]] = ("label", "window")
     #: `"min"` or `"max"`, if one is better.
     better: str | None = None
 
     def __init__(self, name: str, window: Window) -> None:
         super().__init__()
         self.label = self.state.name = name
-        self.series: Series[A] = Series(self.empty, checked_window(type(self).__name__, window))
+        self.window = checked_window(type(self).__name__, window)
+        self.series: Series[A] = Series(self.empty, self.window)
         self.state.series = self.series
         self.batch = Batch(Clock(time.perf_counter))
 
@@ -76,7 +78,7 @@ class Windowed(Observer, Generic[A]):
 
     def value_since(self, reader: str) -> dict[str, Any]:
         # A window of the user's choosing holds in logs too, and so does their own `value`.
-        if self.series.window != "epoch" or type(self).value is not Windowed.value:
+        if self.window != "epoch" or type(self).value is not Windowed.value:
             return self.value()
         return self.values_of(self.series.take(reader))
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from ..observers.housed import Housed
+from ..observers.randomness import untouched_random
 from ..observers.results import Measurement
 from ..observers.schedule import checked_count
 from ..runs.formatting import printable
@@ -30,6 +31,7 @@ class Logger(Housed):
     default_schedule: ClassVar[Mapping[str, float]] = {"batch": 1, "epoch": 1, "trial": 1}
     independent_units = True
     priority = -200
+    same_on_all_ranks = ("interval", "by_epoch", "ignore_last")
 
     def __init__(
         self,
@@ -56,7 +58,11 @@ class Logger(Housed):
                 raise TypeError(f"Logger: a writer is an object with write(row), not {writer!r}.")
         self._destination = None
         if out_dir is not None:
-            self._destination = Destination(out_dir, out_suffix, keep_local, storage_options)
+            with untouched_random():  # The clients of cloud storage draw to spread their retries.
+                self._destination = Destination(out_dir, out_suffix, keep_local, storage_options)
+                self._destination.check(self.directory, self._copy_name())
+        elif not keep_local:
+            raise ValueError("Logger: keep_local=False needs an out_dir to copy the files to.")
         self._customs = customs.parse(custom_keys, interval, by_epoch)
         for custom in self._customs:
             setattr(self.state, f"custom {custom.label}", custom.series)
@@ -90,6 +96,9 @@ class Logger(Housed):
         description = {"name": self._name, "uid": trial and trial.uid, "parameters": parameters}
         description |= {"modes": self._modes(), "stop_reason": None, "seconds": None}
         fresh = self.state.id is None
+        if self._destination is not None and not fresh:
+            with untouched_random():
+                self._destination.restore(self.run_directory, self._copy_name(), self.state.id)
         self._book = Logbook(self.folder, self.state, self.console)
         self._book.open(description, self.writers)
         if fresh:
@@ -110,11 +119,15 @@ class Logger(Housed):
         book, self._book = self._book, None
         if book is None:
             return
-        observers, directory = self.observers, self.run_directory
+        observers = self.observers
         book.close(status, stop_reason=observers.stop_reason, seconds=observers.clock.seconds)
         if self._destination is not None and status != "failed":
-            name = self.directory.resolve().name / directory.relative_to(self.directory)
-            self._destination.upload(directory, name.as_posix())
+            with untouched_random():
+                self._destination.upload(self.run_directory, self._copy_name())
+
+    def _copy_name(self) -> str:
+        inside = self.run_directory.relative_to(self.directory)
+        return (self.directory.resolve().name / inside).as_posix()
 
     # The rows
 

@@ -66,6 +66,8 @@ class Relay(Direct):
         self._calls: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
         self._trouble: str | None = None
         self._warned = False
+        self._closing_name = f"olympus_obs closing writer {id(writer)}"
+        self._earlier = [t for t in threading.enumerate() if t.name == self._closing_name]
         self._thread = threading.Thread(target=self._work, name="olympus_obs writer", daemon=True)
         self._thread.start()
 
@@ -78,6 +80,7 @@ class Relay(Direct):
 
     def finish(self, status: str) -> None:
         self._calls.put(("close", (status,)))
+        self._thread.name = self._closing_name
         self._thread.join(PATIENCE_SECONDS)
         if self._thread.is_alive():
             self._trouble = self._trouble or f"did not finish in {PATIENCE_SECONDS:g} s"
@@ -89,6 +92,8 @@ class Relay(Direct):
             warn(f"{type(self.writer).__name__} {self._trouble}. The local logs are whole.")
 
     def _work(self) -> None:
+        for thread in self._earlier:  # The last trial may have given up waiting for this writer.
+            thread.join()
         method = ""
         while method != "close":
             method, args = self._calls.get()

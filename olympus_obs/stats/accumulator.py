@@ -88,6 +88,11 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float64 if has_float64(device) else torch.float32
 
 
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    # `contiguous` would leave the stride of a single element as it is.
+    return tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+
+
 def fetch(accumulators: Iterable[Accumulator]) -> None:
     """Brings all that these hold on a device to the host, in one transfer."""
     leaves = [leaf for each in accumulators for leaf in each.leaves() if leaf.remote]
@@ -95,7 +100,7 @@ def fetch(accumulators: Iterable[Accumulator]) -> None:
         return
     tensors = [tensor for leaf in leaves for tensor in leaf.remote]
     device = tensors[0].device
-    as_bytes = [t.to(device).contiguous().reshape(-1).view(torch.uint8) for t in tensors]
+    as_bytes = [bytes_of(tensor.to(device)) for tensor in tensors]
     buffer = torch.cat(as_bytes).cpu().numpy()
     start = 0
     for leaf in leaves:

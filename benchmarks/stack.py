@@ -1,0 +1,121 @@
+"""The demo's training loop, bare and with metrics, a progress bar and a log."""
+
+import argparse
+import contextlib
+import csv
+import io
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import contenders
+import ignite.engine
+import ignite.handlers
+import lightning
+import torch
+import torch.nn.functional as F
+from tabulate import tabulate
+from timing import prepare
+from torch.utils.data import DataLoader
+
+import olympus_obs as oo
+
+sys.path.append(str(Path(__file__).parent.parent / "docs/examples"))
+from digits import classifier, digits
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def bare(step, loader, epochs, directory):
+    for _ in range(epochs):
+        for x, y in loader:
+            step(x, y)
+
+
+def by_hand(step, loader, epochs, directory):
+    for _ in range(epochs):
+        contenders.by_hand(step, loader, 10)()
+
+
+def ours(step, loader, epochs, directory):
+    obs = oo.ObserverList(oo.Loss(), oo.Accuracy(), oo.Speed(), oo.Progress(), oo.Logger(directory))
+    for _ in obs.epochs(epochs):
+        for x, y in obs.batches(loader):
+            loss, logits = step(x, y)
+            obs.record(loss=loss, predictions=logits)
+
+
+def with_ignite(step, loader, epochs, directory):
+    engine = contenders.ignite_engine(step)
+    ignite.handlers.ProgressBar().attach(engine, output_transform=lambda output: output[0].item())
+    with open(Path(directory, "log.csv"), "w", buffering=1) as file:
+        engine.add_event_handler(
+            ignite.engine.Events.ITERATION_COMPLETED(every=10),
+            lambda: csv.writer(file).writerow(
+                [engine.state.iteration, engine.state.output[0].item()]
+            ),
+        )
+        engine.run(loader, epochs)
+
+
+def with_lightning(step, loader, epochs, directory):
+    lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=epochs,
+        logger=lightning.pytorch.loggers.CSVLogger(directory),
+        log_every_n_steps=10,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+    ).fit(contenders.Module(step), loader)
+
+
+def timed(loop, data, epochs):
+    def step(x, y):
+        logits = model(x)
+        loss = F.cross_entropy(logits, y)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss, logits
+
+    model = classifier()
+    optimizer = torch.optim.Adam(model.parameters(), 0.002)
+    loader = DataLoader(data, 32, shuffle=True)
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        contextlib.redirect_stderr(Terminal()),
+        contextlib.redirect_stdout(Terminal()),
+    ):
+        began = time.perf_counter()
+        loop(step, loader, epochs, directory)
+        return (time.perf_counter() - began) / epochs / len(loader)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--epochs", type=int, default=10)
+    args = parser.parse_args()
+    data = digits()[0]
+    loops = {"bare loop": bare, "olympus_obs": ours, "by hand, no bar or log": by_hand}
+    loops |= {"Ignite": with_ignite, "Lightning": with_lightning}
+    prepare()
+    times = {name: [] for name in loops}
+    for _ in range(args.rounds):
+        for name, loop in loops.items():
+            times[name].append(timed(loop, data, args.epochs))
+    rows = []
+    for name, own in times.items():
+        ratios = [a / b for a, b in zip(own, times["bare loop"], strict=True)]
+        rows.append((name, statistics.median(own) * 1e6, *statistics.quantiles(ratios)))
+    headers = "loop", "us a step", "ratio: lower quartile", "median", "upper quartile"
+    print(tabulate(rows, headers, floatfmt=("", ".0f", ".3f", ".3f", ".3f")))
+
+
+if __name__ == "__main__":
+    main()

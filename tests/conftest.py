@@ -1,0 +1,29 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.support import Timer
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    max_examples=40,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def timer():
+    return Timer()
+
+
+@pytest.fixture
+def device_waits(monkeypatch):
+    """For `tests.devices.Remote`: a list that grows at each wait for the device."""
+    waits = []
+    monkeypatch.setattr(torch.accelerator, "synchronize", waits.append)
+    return waits

@@ -1,0 +1,177 @@
+import math
+import subprocess
+import sys
+
+import optuna
+import pytest
+
+import olympus_obs as oo
+from tests.jobs import Killed
+from tests.support import ENVIRONMENT, Recorder
+
+
+def train(obs, losses):
+    for epoch in obs.epochs(len(losses)):
+        obs.record(loss=losses[epoch - 1])
+
+
+def summary(table):
+    return [(row["uid"], row["status"], row["best"], row["last"]) for row in table.rows]
+
+
+@pytest.mark.parametrize("labelled", ["before", "before and ended", "after"])
+def test_nothing_leaks_from_one_trial_into_the_next(labelled):
+    table, recorder = oo.TrialTable("loss"), Recorder()
+    obs = oo.ObserverList(
+        oo.Loss(window="global"), oo.EarlyStopping("loss", patience=1), table, recorder
+    )
+    for uid, losses in (("a", [1, 3, 0]), ("b", [8, 6])):
+        if labelled != "after":
+            obs.new_trial({"uid": uid}, uid)
+        train(obs, losses)
+        if labelled == "after":
+            obs.new_trial({"uid": uid}, uid)
+        elif labelled == "before and ended":
+            obs.end_trial()
+    assert (obs.value(), obs.clock.epoch, obs.should_stop) == ({"loss": 7}, 2, False)
+    assert summary(table) == [("a", "stopped", 1, 2), ("b", "complete", 7, 7)]
+    assert recorder.named("new_trial") == recorder.named("end_trial") == [1, 2]
+
+
+def test_the_table_ranks_and_shows_the_parameters_that_differ(timer):
+    table = oo.TrialTable("loss")
+    for uid, lr, losses in ((1, 0.1, [3, 2, 4]), ("<b>\x1b", 0.01, [1]), (3, 1.0, [math.nan, "x"])):
+        obs = oo.ObserverList(oo.Loss(), table, timer=timer)
+        obs.new_trial({"optimizer": {"lr": lr}, "seed": 0}, uid)
+        try:
+            for epoch in obs.epochs(len(losses)):
+                timer.advance(2)
+                obs.record(loss=losses[epoch - 1] + 0.0)
+        except TypeError:
+            pass
+    printed = []
+    table.report(print_fun=printed.append)
+    assert [" ".join(line.split()) for line in printed[0].splitlines() if "--" not in line] == [
+        "trial optimizer.lr best loss last status duration",
+        "<b>\\x1b 0.01000 1.000 1.000 complete 2 s",
+        "1 0.1000 2.000 4.000 complete 6 s",
+        "3 1.000 nan failed 4 s",
+    ]
+    assert table.best["parameters"] == {"optimizer": {"lr": 0.01}, "seed": 0}
+    assert "<b>" not in table._repr_html_()
+
+
+def test_each_uid_has_a_folder_of_its_own(tmp_path):
+    uids = ["../up", "a/b", "a_b", "A_B", "", "x" * 500, "\x00é", 7]
+    obs = oo.ObserverList(oo.Loss(), oo.Logger(tmp_path / "s"), oo.Checkpointer(tmp_path / "s", {}))
+    for number, uid in enumerate(uids):
+        obs.new_trial({"n": number}, uid)
+        train(obs, [number])
+    assert [path.name for path in tmp_path.iterdir()] == ["s"]
+    losses = [row["loss"] for path in tmp_path.glob("s/trial-*") for row in oo.read_log(path)]
+    assert sorted(losses) == list(range(len(uids)))
+    assert len(list(tmp_path.glob("s/trial-*/checkpoints/*.pt"))) == len(uids)
+
+
+def test_with_a_logger_a_label_after_training_raises(tmp_path):
+    obs = oo.ObserverList(oo.Logger(tmp_path))
+    train(obs, [1])
+    with pytest.raises(RuntimeError, match="before training"):
+        obs.new_trial({}, "late")
+
+
+def test_a_killed_search_goes_on_from_its_trial_and_step(tmp_path):
+    trained = []
+
+    def search(kill_at):
+        table = oo.TrialTable("loss", directory=tmp_path)
+        for uid in "abc":
+            pruning = oo.TrialReporter(lambda step, value, uid=uid: uid == "a", "loss")
+            obs = oo.ObserverList(oo.Loss(), table, pruning, oo.Checkpointer(tmp_path, {}))
+            obs.new_trial({}, uid)
+            for epoch in obs.epochs(3):
+                if (uid, epoch) == kill_at:
+                    raise Killed
+                trained.append(f"{uid}{epoch}")
+                obs.record(loss=epoch)
+
+    with pytest.raises(Killed):
+        search(("b", 3))
+    search(None)
+    assert trained == ["a1", "b1", "b2", "b3", "c1", "c2", "c3"]
+    assert summary(oo.TrialTable("loss", directory=tmp_path)) == [
+        ("a", "pruned", 1, 1),
+        ("b", "complete", 1, 3),
+        ("c", "complete", 1, 3),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("{", "damaged"), ("[]", "damaged"), ('{"version": 9}', "newer")]
+)
+def test_a_bad_file_of_the_table_is_named(tmp_path, text, message):
+    (tmp_path / "trials").mkdir()
+    (tmp_path / "trials/trial-a.json").write_text(text)
+    with pytest.raises(ValueError, match=f"trial-a.json.*{message}"):
+        oo.TrialTable("loss", directory=tmp_path).report()
+
+
+def test_a_pruned_optuna_trial_reports_once_a_step_and_ends_cleanly(tmp_path):
+    scores, recorder, table = (
+        iter([5.0, 0.9, 0.7, 0.6]),
+        Recorder(),
+        oo.TrialTable("validation_loss"),
+    )
+
+    def objective(trial):
+        validation = oo.Validation([0], step=lambda batch: {"loss": next(scores)})
+        pruning = oo.OptunaPruning(trial, "validation_loss")
+        obs = oo.ObserverList(validation, pruning, recorder, table, oo.Logger(tmp_path))
+        obs.new_trial(trial.params, trial.number)
+        obs.start_train()
+        validation.run()
+        train(obs, [1, 1, 1])
+        return 0
+
+    study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(lower=0.8))
+    study.optimize(objective, 1)
+    (trial,) = study.trials
+    assert (trial.state.name, trial.intermediate_values) == ("PRUNED", {1: 0.9, 2: 0.7})
+    assert (recorder.named("end_train"), summary(table)) == ([2], [(0, "pruned", 0.7, 0.7)])
+    rows = oo.read_log(tmp_path / "trial-0")
+    assert [row["validation_loss"] for row in rows if row["kind"] == "result"] == [5, 0.9, 0.7]
+
+
+WORKER = """
+import optuna, olympus_obs as oo
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+
+table = oo.TrialTable("loss", directory="search")
+
+def objective(trial):
+    x = trial.suggest_float("x", 0, 1)
+    obs = oo.ObserverList(oo.Loss(), table, oo.OptunaPruning(trial, "loss"), oo.Logger("search"))
+    obs.new_trial(trial.params, trial.number)
+    for epoch in obs.epochs(3):
+        obs.record(loss=trial.number % 2 + x / epoch)
+    return obs.value()["loss"]
+
+storage = JournalStorage(JournalFileBackend("journal.log"))
+pruner = optuna.pruners.ThresholdPruner(upper=1)
+optuna.load_study(study_name="s", storage=storage, pruner=pruner).optimize(objective, 10)
+"""
+
+
+def test_two_processes_fill_one_study_and_one_table(tmp_path):
+    backend = optuna.storages.journal.JournalFileBackend(str(tmp_path / "journal.log"))
+    study = optuna.create_study(study_name="s", storage=optuna.storages.JournalStorage(backend))
+    command = [sys.executable, "-c", WORKER]
+    workers = [subprocess.Popen(command, cwd=tmp_path, env=ENVIRONMENT) for _ in range(2)]
+    assert [worker.wait(120) for worker in workers] == [0, 0]
+    table = oo.TrialTable("loss", directory=tmp_path / "search")
+    rows = {
+        row["uid"]: (row["status"].upper(), row["last"], row["parameters"]) for row in table.rows
+    }
+    assert rows == {t.number: (t.state.name, t.value, t.params) for t in study.trials}
+    assert sorted(status for status, _, _ in rows.values()) == ["COMPLETE"] * 10 + ["PRUNED"] * 10
+    assert table.best["uid"] == study.best_trial.number

@@ -1,0 +1,155 @@
+import random
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import olympus_obs as oo
+from tests import jobs
+
+X, Y = torch.randn(11, 4), torch.arange(11) % 3
+
+
+def validated(task, loader, *metrics, **options):
+    obs = oo.ObserverList(oo.Validation(loader, *metrics, **options), task=task)
+    obs.end_epoch(1)
+    return obs.value()
+
+
+@pytest.mark.parametrize("form", ["tuple", "dict"])
+@pytest.mark.parametrize(
+    "holder", [lambda model: model, lambda model: SimpleNamespace(model=model)]
+)
+def test_values_equal_those_of_all_samples_at_once(form, holder):
+    model = nn.Sequential(nn.Linear(4, 3), nn.Dropout(0.5))
+    samples = [
+        (x, y) if form == "tuple" else {"image": x, "label": y} for x, y in zip(X, Y, strict=True)
+    ]
+    values = validated(holder(model), DataLoader(samples, 4), loss_fn=F.cross_entropy)
+    logits = model.eval()(X)
+    expected = F.cross_entropy(logits, Y).item(), (logits.argmax(1) == Y).sum().item() / 11
+    assert list(values) == ["validation_loss", "validation_accuracy"]
+    assert list(values.values()) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        F.cross_entropy,
+        nn.CrossEntropyLoss(torch.tensor([1.0, 5.0, 0.5])),
+        partial(F.cross_entropy, weight=torch.tensor([1.0, 5.0, 0.5])),
+        nn.CrossEntropyLoss(ignore_index=0),
+    ],
+)
+def test_padding_and_class_weights_count_as_in_one_big_batch(loss_fn):
+    logits, targets = torch.randn(6, 3, 5), torch.randint(3, (6, 5))
+    targets[:2] = targets[2:4, 1:] = getattr(loss_fn, "ignore_index", -100)
+    loader = DataLoader(TensorDataset(logits, targets), 2)
+    values = validated(nn.Identity(), loader, oo.Perplexity(), loss_fn=loss_fn)
+    assert values["validation_perplexity"] == pytest.approx(loss_fn(logits, targets).exp().item())
+
+
+def test_a_regression_gets_its_loss_and_no_accuracy():
+    values = validated(nn.Identity(), DataLoader(TensorDataset(X, X + 2), 4), loss_fn=F.mse_loss)
+    assert values == {"validation_loss": pytest.approx(4)}
+
+
+def test_a_users_observer_works_inside_and_starts_clean_each_time():
+    class Count(oo.Observer):
+        frequency_new_batch = 1
+
+        def on_end_batch(self, task, step, input=None, context=None):
+            assert not torch.is_grad_enabled()
+            self.state.count = getattr(self.state, "count", 0) + 1
+
+        def value(self):
+            return {"count": getattr(self.state, "count", 0)}
+
+    obs = oo.ObserverList(oo.Validation(range(3), Count(), step=lambda batch: {}, name="test"))
+    for _ in obs.epochs(2):
+        obs.record(loss=1)
+    assert obs.value() == {"test_count": 3}
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(25, [10, 20, 25]), (30, [10, 20, 30])])
+def test_the_last_steps_are_validated_once(steps, expected):
+    seen = []
+
+    def step(batch):
+        seen.append(obs.clock.global_step)
+        return {"loss": 1}
+
+    obs = oo.ObserverList(oo.Validation([0], step=step).every(global_step=10))
+    for _ in obs.steps(steps):
+        pass
+    assert seen == expected
+
+
+def test_steps_without_a_schedule_warns_at_the_start():
+    obs = oo.ObserverList(oo.Validation([0], step=lambda batch: {"loss": 1}))
+    with pytest.warns(oo.ObserverWarning, match="global_step"):
+        next(obs.steps(5))
+
+
+def test_validating_never_changes_the_weights():
+    def weights(*observers):
+        job = jobs.Job()
+        job.train(oo.ObserverList(*(make(job) for make in observers), task=job.model))
+        return job.weights()
+
+    def validation(job):
+        return oo.Validation(DataLoader(jobs.Noisy(10), 4, shuffle=True), loss_fn=F.cross_entropy)
+
+    often = weights(lambda job: validation(job).every(global_step=2))
+    assert weights() == weights(validation) == often
+
+
+def test_modes_and_generators_are_put_back_even_after_an_error():
+    def step(batch):
+        assert not any(module.training for module in model.modules())
+        return random.random() + np.random.rand() + torch.rand(1)
+
+    def states():
+        global_ones = random.getstate(), np.random.get_state()[1:3], torch.get_rng_state().tolist()
+        return repr(global_ones), generator.get_state().tolist()
+
+    model, generator = nn.Sequential(nn.Dropout(), nn.BatchNorm1d(2).eval()), torch.Generator()
+    before = states()
+    with pytest.raises(TypeError, match="Return a context"):
+        validated(model, DataLoader(range(4), shuffle=True, generator=generator), step=step)
+    assert states() == before
+    assert [module.training for module in model.modules()] == [True, True, False]
+
+
+def test_an_empty_or_exhausted_loader_is_named_and_the_last_values_stay():
+    obs = oo.ObserverList(oo.Validation(iter([(X, Y)])), task=nn.Linear(4, 3))
+    obs.end_epoch(1)
+    values = obs.value()
+    with pytest.raises(ValueError, match=r"Validation.*empty or exhausted"):
+        obs.end_epoch(2)
+    assert obs.value() == values != {}
+
+
+def test_what_is_missing_is_named_before_training():
+    with pytest.raises(ValueError, match="task=model"):
+        oo.ObserverList(oo.Validation([(X, Y)])).start_train()
+    with pytest.raises(ValueError, match="mean"):
+        oo.Validation([], loss_fn=nn.MSELoss(reduction="sum"))
+    with pytest.raises(TypeError, match="step="):
+        validated(nn.Identity(), [X])
+
+
+def test_batches_go_to_the_models_device():
+    devices = []
+
+    def step(batch):
+        devices.append(batch["x"][0].device.type)
+        return {"loss": 1}
+
+    validated(nn.Linear(4, 3, device="meta"), [{"x": [X]}], step=step)
+    assert devices == ["meta"]

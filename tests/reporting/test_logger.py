@@ -1,0 +1,210 @@
+import csv
+import json
+import math
+import threading
+
+import pytest
+import torch
+
+import olympus_obs as oo
+from olympus_obs.reporting import writers
+from tests.control.test_checkpointer import files_limited_to
+from tests.support import pair, python
+
+
+def train(obs, epochs=2, length=5):
+    """The loss is the number of the batch in the whole run."""
+    for _ in obs.epochs(epochs):
+        for _ in obs.batches(range(length)):
+            obs.record(loss=obs.clock.batches + 1, **pair([obs.clock.batch % 2], [1]))
+    return obs
+
+
+def logged(directory, *keys):
+    rows = oo.read_log(directory)
+    return [(r["kind"], r["global_step"], *(r.get(key) for key in keys or ["loss"])) for r in rows]
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ({}, [(2, 1.5), (4, 3.5), (7, 6), (9, 8.5)]),
+        ({"ignore_last": False}, [(2, 1.5), (4, 3.5), (5, 5), (7, 6.5), (9, 8.5), (10, 10)]),
+        ({"by_epoch": False}, [(2, 1.5), (4, 3.5), (6, 5.5), (8, 7.5), (10, 9.5)]),
+    ],
+)
+def test_step_rows_cover_their_interval_and_epoch_rows_their_epoch(tmp_path, options, steps):
+    train(oo.ObserverList(oo.Logger(tmp_path, 2, **options), oo.Loss()))
+    rows = logged(tmp_path)
+    assert [row[1:] for row in rows if row[0] == "step"] == steps
+    assert [row[1:] for row in rows if row[0] == "epoch"] == [(5, 3), (10, 8)]
+
+
+def test_two_loggers_and_every(tmp_path):
+    loggers = oo.Logger(tmp_path / "a", 2), oo.Logger(tmp_path / "b").every(global_step=3)
+    train(oo.ObserverList(oo.Loss(), *loggers), 1, 6)
+    assert [row[2] for row in logged(tmp_path / "a")] == [1.5, 3.5, 5.5, 3.5]
+    assert [row[2] for row in logged(tmp_path / "b")] == [2, 5, 3.5]
+
+
+def test_a_result_is_written_once_where_it_was_measured(tmp_path):
+    validation = oo.Validation([0], step=lambda batch: {"loss": 7}).every(global_step=3)
+    obs = oo.ObserverList(validation, oo.Logger(tmp_path, 2))
+    obs.publish(before=1)
+    train(obs, 1, 4).publish(test=0.5)
+    assert logged(tmp_path, "before", "validation_loss", "test") == [
+        ("result", 0, 1, None, None),
+        ("step", 2, None, None, None),
+        ("result", 3, None, 7, None),
+        ("step", 4, None, None, None),
+        ("epoch", 4, None, None, None),
+        ("result", 4, None, 7, None),
+        ("result", 4, None, None, 0.5),
+    ]
+    assert json.loads((tmp_path / "run.json").read_text())["status"] == "complete"
+
+
+def test_a_row_is_strict_json_and_on_disk_when_its_event_returns(tmp_path):
+    obs = oo.ObserverList(oo.Loss(), oo.Logger(tmp_path, 1))
+    obs.end_batch(1, None, {"loss": math.nan})
+    obs.publish(low=-math.inf, epoch=9, nested={"a": 1}, device=torch.device("cpu"))
+    lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
+    assert len([json.loads(line, parse_constant=pytest.fail) for line in lines]) == 2
+    step, result = oo.read_log(tmp_path)
+    assert math.isnan(step["loss"])
+    own = {"low": -math.inf, "epoch_": 9, "nested_a": 1, "device": "cpu"}
+    assert result == {"kind": "result", "global_step": 1, "epoch": 1} | own
+
+
+def test_custom_keys(tmp_path):
+    custom_keys = {
+        "loss": [
+            {"method_name": "max", "window_size": 3},
+            {"method_name": "mean", "window_size": "global", "log_name": "all"},
+            {"method_name": "min", "window_size": "epoch", "log_name": "least"},
+        ],
+        "accuracy": {"method_name": "mean", "window_size": 2, "log_name": "accuracy_2"},
+    }
+    train(
+        oo.ObserverList(oo.Loss(), oo.Accuracy(), oo.Logger(tmp_path, 5, custom_keys=custom_keys))
+    )
+    rows = logged(tmp_path, "loss", "all", "least", "accuracy", "accuracy_2")
+    assert rows[::2] == [("step", 5, 5, 3, 1, 0.4, 0.5), ("step", 10, 10, 5.5, 6, 0.4, 0.5)]
+
+
+@pytest.mark.parametrize(
+    ("custom_keys", "message"),
+    [
+        ({"a": {"log_name": "x"}, "b": {"log_name": "x"}}, "repeat the log_name 'x'"),
+        ({"loss": [{"method_name": "min"}, {"method_name": "max"}]}, "replace 'loss' twice"),
+        ({"step_time": {"method_name": "max"}}, "replace a timing"),
+        ({"loss": {"window_size": "epoch"}}, "by_epoch=True"),
+        ({"loss": {"method_name": "average"}}, "no method"),
+        ({"loss": {"window": 3}}, "window_size"),
+    ],
+)
+def test_bad_custom_keys_are_refused_at_construction(tmp_path, custom_keys, message):
+    with pytest.raises(ValueError, match=message):
+        oo.Logger(tmp_path, by_epoch=False, custom_keys=custom_keys)
+
+
+def test_text_lines(tmp_path, timer, capsys):
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.25)
+    logger = oo.Logger(tmp_path / "mine", 2, interval_exp_name=4, console=True)
+    shown = oo.LearningRate(optimizer), oo.Speed(), oo.Memory(), oo.Loss()
+    obs = oo.ObserverList(*shown, logger, timer=timer)
+    for _ in obs.epochs(10):
+        for _ in obs.batches(range(4)):
+            timer.advance(5)
+            obs.record(loss=1.5)
+    lines = [line[21:] for line in (tmp_path / "mine/train.log").read_text().splitlines()]
+    assert lines == capsys.readouterr().out.splitlines()
+    assert lines.count("run mine") == 11
+    assert lines[1].startswith("step    epoch 1/10 [2/4]  step 2  lr 0.2500")
+    for part in ("eta 0:03:10", "step_time 5 s", "data_time 0 s", "peak_memory", "loss 1.500"):
+        assert part in lines[1]
+
+
+def test_the_csv_keeps_late_columns_and_text_stays_text(tmp_path):
+    obs = train(oo.ObserverList(oo.Loss(), oo.Logger(tmp_path, 5, writers=[oo.CSVWriter()])), 1)
+    obs.publish(**{"=name": "=SUM(A1)", "text": 'a,"b"\nc\x1b', "low": -1})
+    with (tmp_path / "metrics.csv").open(newline="") as file:
+        assert list(csv.reader(file)) == [
+            ["kind", "global_step", "epoch", "loss", "'=name", "text", "low"],
+            ["step", "5", "1", "3.0", "", "", ""],
+            ["epoch", "5", "1", "3.0", "", "", ""],
+            ["result", "5", "1", "", "'=SUM(A1)", 'a,"b"\nc\x1b', "-1"],
+        ]
+    assert 'text a,"b"\\nc\\x1b' in (tmp_path / "train.log").read_text()
+
+
+def test_a_fresh_run_keeps_the_old_logs_apart(tmp_path):
+    for length in (3, 4):
+        train(oo.ObserverList(oo.Loss(), oo.Logger(tmp_path)), 1, length)
+    assert logged(tmp_path / "previous/1") == [("epoch", 3, 2)]
+    assert logged(tmp_path) == [("epoch", 4, 2.5)]
+
+
+def test_a_second_process_is_refused(tmp_path):
+    script = "import olympus_obs as oo; oo.ObserverList(oo.Logger('.')).start_train()"
+    with oo.ObserverList(oo.Loss(), oo.Logger(tmp_path, 1)) as obs:
+        obs.end_batch(1, None, {"loss": 1})
+        assert (
+            "Another process is running" in python("-c", script, cwd=tmp_path, check=False).stderr
+        )
+    assert logged(tmp_path) == [("step", 1, 1)]
+
+
+def test_a_full_disk_raises_names_the_file_and_leaves_whole_lines(tmp_path):
+    obs = oo.ObserverList(oo.Scalar("loss", name="x" * 100), oo.Logger(tmp_path, 1))
+    with files_limited_to(1000) as limit, pytest.raises(OSError, match=str(tmp_path)):
+        limit()
+        train(obs, 9)
+    assert all((tmp_path / n).read_text().endswith("\n") for n in ("metrics.jsonl", "train.log"))
+    assert len(oo.read_log(tmp_path)) > 3
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda data: b"\xef\xbb\xbf\r\n" + data.replace(b"\n", b"\r\n\r\n"),
+        lambda data: data.rstrip(),
+    ],
+)
+def test_a_log_that_an_editor_saved_goes_on(tmp_path, edit):
+    def build():
+        return oo.ObserverList(oo.Loss(), oo.Logger(tmp_path), oo.Checkpointer(tmp_path, {}))
+
+    train(build(), 2)
+    (tmp_path / "metrics.jsonl").write_bytes(edit((tmp_path / "metrics.jsonl").read_bytes()))
+    train(build(), 3)
+    assert logged(tmp_path) == [("epoch", 5, 3), ("epoch", 10, 8), ("epoch", 15, 13)]
+
+
+class Tracker:
+    def __init__(self, on_row):
+        self.on_row, self.steps = on_row, []
+
+    def write(self, row):
+        self.on_row(row)
+        self.steps.append(row["global_step"])
+
+
+def test_a_failing_tracker_costs_one_warning(tmp_path):
+    tracker = Tracker(lambda row: 1 / (row["global_step"] not in (3, 4)))
+    obs = oo.ObserverList(oo.Loss(), oo.Logger(tmp_path, 1, writers=[tracker]))
+    with pytest.warns(oo.ObserverWarning, match="Tracker failed.*ZeroDivisionError") as caught:
+        for step in obs.steps(10):
+            obs.record(loss=step)
+    assert (len(caught), len(logged(tmp_path))) == (1, 10)
+    assert tracker.steps == [1, 2, 5, 6, 7, 8, 9, 10]
+
+
+def test_a_stuck_tracker_stalls_neither_training_nor_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(writers, "PATIENCE_SECONDS", 0.01)
+    unstuck = threading.Event()
+    tracker = Tracker(lambda row: unstuck.wait(60))
+    with pytest.warns(oo.ObserverWarning, match="Tracker did not finish"):
+        train(oo.ObserverList(oo.Loss(), oo.Logger(tmp_path, 1, writers=[tracker])))
+    assert (tracker.steps, len(logged(tmp_path))) == ([], 12)
+    unstuck.set()
