@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import difflib
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T", bound=type)
@@ -22,3 +23,17 @@ def register(cls: T) -> T:
         )
     TYPES[cls.__name__] = lambda: cls
     return cls
+
+
+def nearest(name: object, names: Iterable[object], cutoff: float = 0.6) -> str | None:
+    """The valid name that `name` is most like, whatever its case."""
+    lowered = {str(each).lower(): str(each) for each in names}
+    matches = difflib.get_close_matches(str(name).lower(), lowered, 1, cutoff)
+    return lowered[matches[0]] if matches else None
+
+
+def suggestion(name: object, names: Iterable[object]) -> str:
+    """A sentence to follow the news that `name` is not among `names`."""
+    valid = sorted(map(str, names))
+    meant = nearest(name, valid)
+    return f"Did you mean {meant!r}?" if meant else f"Available: {', '.join(valid) or 'nothing'}."
