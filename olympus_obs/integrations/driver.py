@@ -1,0 +1,65 @@
+"""What it takes to drive a list from any framework's events."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..observers.batch import Blank
+from ..observers.observer_list import ObserverList
+
+
+def checked_list(caller: str, obs: Any) -> ObserverList:
+    if not isinstance(obs, ObserverList):
+        raise TypeError(f"{caller} needs an ObserverList, not a {type(obs).__name__}.")
+    return obs
+
+
+def context_of(results: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A step that gave no results adds nothing to the metrics, as under the wrappers."""
+    return results if results.keys() - {"update"} else Blank(results)
+
+
+class Driver:
+    """The list's clock numbers epochs and batches, since after a resume frameworks repeat some
+    of their events and leave out others. Their numbers only show that an epoch has changed.
+    """
+
+    def __init__(self, obs: ObserverList) -> None:
+        self._obs, self._clock = obs, obs.clock
+        self._their_epoch = 0
+
+    def start(
+        self, task: Any, goes_on: bool, epochs: int | None, length: int | None, steps: int | None
+    ) -> None:
+        obs, clock = self._obs, self._clock
+        if obs.task is None:
+            obs.task = task
+        clock.max_epochs, clock.max_steps = epochs or clock.max_epochs, steps or clock.max_steps
+        clock.epoch_length = length or clock.epoch_length
+        if goes_on and clock.position:
+            obs.resume_train(clock.epoch + 1)
+        else:
+            obs.start_train()
+        self._their_epoch = clock.epoch + 1
+
+    def reach_epoch(self, their_epoch: int) -> None:
+        """Ends an epoch that the framework has left without a word. They count from 1."""
+        if their_epoch > self._their_epoch:
+            self.end_epoch()
+        self._their_epoch = their_epoch
+
+    def start_epoch(self, their_epoch: int) -> None:
+        self.reach_epoch(their_epoch)
+        if not self._clock.epoch_open and not self._obs.should_stop:
+            self._obs.new_epoch(self._clock.epoch + 1)
+
+    def start_batch(self, input: Any) -> None:
+        self._obs.new_batch(self._clock.batch + 1, input)
+
+    def end_batch(self, input: Any, results: Mapping[str, Any]) -> None:
+        self._obs.end_batch(self._clock.batch + 1, input, context_of(results))
+
+    def end_epoch(self) -> None:
+        if self._clock.epoch_open or self._clock.batch:
+            self._obs.end_epoch(self._clock.epoch + 1, {})

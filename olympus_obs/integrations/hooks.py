@@ -1,0 +1,145 @@
+"""Base classes for hooks in the styles of Classy Vision and Detectron2."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from ..observers.observer import Observer
+from ..observers.observer_list import ObserverList
+from ..observers.packing import pack, unpack
+from ..problems import warn
+
+
+def _is_update(context: Any) -> bool:
+    return context is None or bool(context.get("update", True))
+
+
+def _warn_of_uncalled(hook: Observer, names: tuple[str, ...]) -> None:
+    noop = vars(ClassyHook)["_noop"]
+    if defined := [name for name in names if getattr(type(hook), name, noop) is not noop]:
+        warn(
+            f"{hook.name()} defines {', '.join(defined)}, which nothing calls: a list has no "
+            "event inside a step. Call it from your loop."
+        )
+
+
+class ClassyHook(Observer):
+    """A list calls its methods as this loop would. A phase is a training epoch.
+
+    on_start(task)                    # also after a resume
+    for epoch in ...:
+        on_phase_start(task)
+        for update in ...:
+            on_step(task)             # after the optimizer's step
+        on_phase_end(task)
+    on_end(task)
+    """
+
+    default_schedule: ClassVar[Mapping[str, float]] = {"batch": 1, "epoch": 1}
+    independent_units = True
+
+    def on_start(self, task: Any) -> None: ...
+    def on_phase_start(self, task: Any) -> None: ...
+    def on_step(self, task: Any) -> None: ...
+    def on_phase_end(self, task: Any) -> None: ...
+    def on_end(self, task: Any) -> None: ...
+
+    def _noop(self, *args: Any, **kwargs: Any) -> None:
+        """Classy Vision's hooks assign this to the methods that they do not need."""
+
+    def get_classy_state(self) -> dict[str, Any]:
+        """What a checkpoint holds of this hook: by default, `self.state`."""
+        return super().state_dict()
+
+    def set_classy_state(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = pack(self.get_classy_state(), f"The state of {self.name()}")
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.set_classy_state(unpack(state_dict))
+
+    def join(self, observers: ObserverList) -> Observer:
+        inner = ("on_sample", "on_forward", "on_loss_and_meter", "on_backward", "on_update")
+        _warn_of_uncalled(self, inner)
+        return super().join(observers)
+
+    def on_start_train(self, task: Any, step: int | None = None) -> None:
+        self.on_start(task)
+
+    def on_resume_train(self, task: Any, start_epoch: int) -> None:
+        self.on_start(task)
+
+    def on_start_epoch(self, task: Any, epoch: int) -> None:
+        self.on_phase_start(task)
+
+    def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
+        if _is_update(context):
+            self.on_step(task)
+
+    def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
+        self.on_phase_end(task)
+
+    def on_end_train(self, task: Any, step: int | None = None) -> None:
+        self.on_end(task)
+
+
+class HookBase(Observer):
+    """A list calls its methods as this loop would. A step is an update, with its micro-batches.
+
+    before_train()                    # also after a resume
+    for update in ...:
+        before_step()
+        ...
+        after_step()
+    after_train()                     # under `with obs:`, also after an exception
+    """
+
+    default_schedule: ClassVar[Mapping[str, float]] = {"batch": 1}
+
+    __training = False
+    __stepping = False
+
+    def before_train(self) -> None: ...
+    def before_step(self) -> None: ...
+    def after_step(self) -> None: ...
+    def after_train(self) -> None: ...
+
+    @property
+    def trainer(self) -> Any:
+        """The list's task."""
+        return self.observers.task if hasattr(self, "observers") else None
+
+    def join(self, observers: ObserverList) -> Observer:
+        _warn_of_uncalled(self, ("after_backward",))
+        self.__training = observers.run.running
+        return super().join(observers)
+
+    def on_start_train(self, task: Any, step: int | None = None) -> None:
+        self.__training, self.__stepping = True, False
+        self.before_train()
+
+    def on_resume_train(self, task: Any, start_epoch: int) -> None:
+        self.on_start_train(task)
+
+    def on_start_batch(self, task: Any, step: int, input: Any = None) -> None:
+        if not self.__stepping:
+            self.__stepping = True
+            self.before_step()
+
+    def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
+        if _is_update(context):
+            self.on_start_batch(task, step)  # A trigger on the clock sends no start.
+            self.__stepping = False
+            self.after_step()
+
+    def on_end_train(self, task: Any, step: int | None = None) -> None:
+        if self.__training:
+            self.__training = False
+            self.after_train()
+
+    def on_close_run(self, task: Any, status: str) -> None:
+        self.on_end_train(task)

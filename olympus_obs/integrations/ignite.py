@@ -1,0 +1,67 @@
+"""Driving a list from an Ignite engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from ..observers.observer_list import ObserverList
+from ..problems import require
+from .driver import Driver, checked_list
+
+if TYPE_CHECKING:
+    from ignite.engine import Engine
+
+_IGNITE_NAMES = {"y_pred": "predictions", "y": "targets"}
+
+
+def attach_ignite(
+    engine: Engine, obs: ObserverList, *, output_transform: Callable[[Any], Any] | None = None
+) -> None:
+    """Has `engine` send its events to `obs`, and terminate when that asks to stop.
+
+    The engine's output, after `output_transform`, is a context, a loss or `(y_pred, y)`.
+    """
+    events = require("ignite.engine", "ignite").Events
+    driver = Driver(checked_list("attach_ignite", obs))
+
+    def start() -> None:
+        state = engine.state
+        driver.start(engine, state.iteration > 0, state.max_epochs, state.epoch_length, None)
+        driver.reach_epoch(state.epoch + 1)
+
+    def end_batch() -> None:
+        output = engine.state.output
+        results = _results_in(output if output_transform is None else output_transform(output))
+        driver.end_batch(engine.state.batch, results)
+
+    def handle(engine: Engine, action: Callable[[], None]) -> None:
+        action()
+        if obs.should_stop and not engine.should_terminate:
+            engine.terminate()
+
+    for event, action in {
+        events.STARTED: start,
+        events.EPOCH_STARTED: lambda: driver.start_epoch(engine.state.epoch),
+        events.ITERATION_COMPLETED: end_batch,
+        events.EPOCH_COMPLETED: driver.end_epoch,
+    }.items():
+        engine.add_event_handler(event, handle, action)
+    # No stop here, or a batch would be counted that was never trained.
+    engine.add_event_handler(events.ITERATION_STARTED, lambda e: driver.start_batch(e.state.batch))
+    # A termination may skip COMPLETED. A handler for exceptions would make Ignite swallow them.
+    engine.add_event_handler(events.TERMINATE | events.COMPLETED, lambda: obs.end_train())
+
+
+def _results_in(output: Any) -> Mapping[str, Any]:
+    if isinstance(output, Mapping):
+        renamed = {ours: output[name] for name, ours in _IGNITE_NAMES.items() if name in output}
+        return renamed | dict(output)
+    if not isinstance(output, tuple | list):
+        return {} if output is None else {"loss": output}
+    if len(output) != 2:
+        raise TypeError(
+            f"attach_ignite cannot tell what an output of {len(output)} items holds. Pass an "
+            "output_transform that returns a context, such as {'loss': loss}."
+        )
+    return dict(zip(_IGNITE_NAMES.values(), output, strict=True))

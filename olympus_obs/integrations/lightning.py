@@ -1,0 +1,23 @@
+"""Driving a list from Lightning's Trainer."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..observers.observer_list import ObserverList
+from ..problems import require
+from .driver import checked_list
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+
+
+def lightning_callback(obs: ObserverList) -> Callback:
+    """A callback for `Trainer(callbacks=[...])`, whose checkpoints then hold the list's state.
+
+    What `training_step` returns is the context, and what validation logs is published.
+    """
+    require("lightning.pytorch", "lightning")
+    from .lightning_hooks import ObserverCallback
+
+    return ObserverCallback(checked_list("lightning_callback", obs))

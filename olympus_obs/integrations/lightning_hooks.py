@@ -1,0 +1,107 @@
+"""The class behind `lightning_callback`, apart because defining it imports Lightning."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from ..observers.observer_list import ObserverList
+from ..observers.saving import describe, joined_ranks
+from ..problems import warn
+from .driver import Driver
+
+
+def _limit(count: float | None) -> int | None:
+    """Lightning has three ways to say that there is none."""
+    return None if count is None or count < 0 or math.isinf(count) else int(count)
+
+
+class ObserverCallback(Callback):
+    def __init__(self, obs: ObserverList) -> None:
+        self._obs, self._driver = obs, Driver(obs)
+        self._fitting = False
+        self._updates = 0
+        self._validating_since = 0.0
+        self._logged: dict[str, Any] = {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._fitting = stage == "fit"
+
+    def _pass_on_stop(self, trainer: Trainer) -> None:
+        trainer.should_stop = trainer.should_stop or self._obs.should_stop
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        limits = map(_limit, (trainer.max_epochs, trainer.num_training_batches, trainer.max_steps))
+        self._driver.start(pl_module, trainer.global_step > 0, *limits)
+        self._driver.reach_epoch(trainer.current_epoch + 1)
+        self._pass_on_stop(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._driver.start_epoch(trainer.current_epoch + 1)
+        self._pass_on_stop(trainer)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        # After some resumes, Lightning begins an epoch without its hook.
+        self._driver.start_epoch(trainer.current_epoch + 1)
+        self._driver.start_batch(batch)
+        self._updates = trainer.global_step
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        given = outputs if isinstance(outputs, Mapping) else {"loss": outputs}
+        results = {key: value for key, value in given.items() if value is not None}
+        if "loss" in results and trainer.accumulate_grad_batches > 1:  # Lightning divided it.
+            results["loss"] = results["loss"] * trainer.accumulate_grad_batches
+        self._driver.end_batch(batch, results | {"update": trainer.global_step > self._updates})
+        self._pass_on_stop(trainer)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._logged = dict(trainer.callback_metrics)
+        self._obs.results.wait_for_device(read=False)
+        self._validating_since = self._obs.clock.timer()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._fitting or trainer.sanity_checking:
+            return
+        watch = self._obs.stopwatch  # Rates leave validation out, whoever runs it.
+        watch.now = self._obs.clock.timer()
+        watch.paused += watch.now - self._validating_since
+        # The dict also holds what training logged. A value logged anew is another tensor.
+        logged = trainer.callback_metrics.items()
+        if values := {name: value for name, value in logged if value is not self._logged.get(name)}:
+            self._obs.publish(**values)
+        self._pass_on_stop(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._driver.end_epoch()
+        self._pass_on_stop(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._obs.end_train()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        if self._obs.run.running:
+            self._obs.__exit__(type(exception), exception, exception.__traceback__)
+
+    @property
+    def state_key(self) -> str:
+        return f"olympus_obs:{self._obs.name}" if self._obs.name else "olympus_obs"
+
+    def state_dict(self) -> dict[str, Any]:
+        # Lightning asks every rank, and writes only the first one's answer.
+        return joined_ranks(self._obs.ranks.gather("a checkpoint", self._obs.state_dict()))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not self._fitting:  # Testing an earlier checkpoint must not wind the list back.
+            return
+        differences = self._obs.load_state_dict(state_dict, strict=False)
+        if any(differences.values()):
+            warn(f"The checkpoint was saved with other observers: {describe(differences)}.")

@@ -1,0 +1,76 @@
+"""Driving a list from an optimizer's steps, for a loop that cannot be edited."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+
+from ..observers.observer_list import ObserverList
+from .driver import checked_list, context_of
+
+Results = Callable[[], Mapping[str, Any]]
+
+
+class _Stopped(BaseException):
+    """Leaves the loop. It is no `Exception`, which loops catch to skip a bad batch."""
+
+
+class Attachment:
+    """`remove()` detaches. A `with` block also leaves the loop at a stop, and ends the run."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, obs: ObserverList, context: Results | None
+    ) -> None:
+        self._obs, self._context = obs, context
+        self._stepping = self._entered = False
+        self._hooks = [
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_step_post_hook(self._after_step),
+        ]
+
+    def _before_step(self, *_: Any) -> None:
+        self._stepping = True
+
+    def _after_step(self, *_: Any) -> None:
+        if self._stepping:  # A subclass that calls super().step() runs the hooks twice.
+            self._stepping = False
+            context = None if self._context is None else context_of(self._context())
+            self._obs.end_batch(self._obs.clock.batch + 1, None, context)
+        if self._entered and self._obs.should_stop:
+            raise _Stopped(self)
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def __enter__(self) -> Self:
+        self._entered = True
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        self.remove()
+        if isinstance(error, _Stopped):
+            self._obs.end_train()
+            return error.args[0] is self
+        self._obs.__exit__(kind, error, traceback)
+        return False
+
+
+def attach_optimizer(
+    optimizer: torch.optim.Optimizer, obs: ObserverList, *, context: Results | None = None
+) -> Attachment:
+    """Sends a batch to `obs` after each `optimizer.step()`, with what `context()` returns."""
+    optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate and Lightning wrap it.
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"attach_optimizer needs an optimizer, not a {type(optimizer).__name__}.")
+    if not checked_list("attach_optimizer", obs).run.running:
+        obs.clock.has_epochs = False  # Until epochs() says otherwise.
+    return Attachment(optimizer, obs, context)
