@@ -1,0 +1,173 @@
+"""A model with its loss, and a plain loop that trains it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from .control.checkpointer import Checkpointer
+from .metrics.inference import device_of, loss_weight, moved
+from .metrics.loss import Loss
+from .observers.observer import Observer
+from .observers.observer_list import ObserverList
+from .observers.schedule import checked_count
+from .reporting.logger import Logger
+from .reporting.progress import Progress
+
+
+class Task:
+    """Subclass it with `loss_fn`, and optionally `regularization` and `results`.
+
+    `fit` logs and checkpoints to `log_dir`, if there is one. `task_id` labels the run, and
+    defaults to the class's name.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        task_id: str | None = None,
+        log_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.model = model
+        self.task_id = type(self).__name__ if task_id is None else task_id
+        self.log_dir = None if log_dir is None else Path(log_dir)
+
+    def loss_fn(self, predictions: Any, targets: torch.Tensor) -> torch.Tensor:
+        """The mean loss over the targets."""
+        raise NotImplementedError(f"{type(self).__name__} needs loss_fn(predictions, targets).")
+
+    def regularization(self) -> torch.Tensor | None:
+        """A penalty on the weights, added once to each batch's loss for the gradient."""
+        return None
+
+    def results(self, predictions: Any, targets: torch.Tensor) -> Mapping[str, Any]:
+        """More for the context of a whole batch, such as numbers for `Scalar`."""
+        return {}
+
+    def fit(
+        self,
+        loader: Iterable[Any],
+        optimizer: torch.optim.Optimizer,
+        *observers: Observer,
+        epochs: int,
+        scheduler: Any = None,
+        shards: int = 1,
+        resume: bool = True,
+    ) -> ObserverList:
+        """Trains on batches `(x, targets)`, each in `shards` pieces, and returns the list.
+
+        `scheduler` is stepped after each epoch. Where a process group is up, the model is
+        trained with DistributedDataParallel.
+        """
+        shards, distributed = checked_count("Task.fit", "shards", shards), _is_distributed()
+        objects = {"model": self.model, "optimizer": optimizer}
+        objects |= {} if scheduler is None else {"scheduler": scheduler}
+        usual: list[Observer] = [Loss(), Progress()]
+        if self.log_dir is not None:
+            usual += [Logger(self.log_dir), Checkpointer(self.log_dir, objects, resume=resume)]
+        obs = ObserverList(
+            *(each for each in usual if type(each) not in map(type, observers)),
+            *observers,
+            task=self,
+            distributed=distributed,
+            parameters={"task_id": self.task_id, "epochs": epochs},
+        )
+        model = DistributedDataParallel(self.model) if distributed else self.model
+        model.train()
+        with obs:
+            for _ in obs.epochs(epochs):
+                for batch in obs.batches(loader):
+                    optimizer.zero_grad()
+                    context = self._backward(model, batch, shards)
+                    optimizer.step()
+                    obs.record(**context)
+                if scheduler is not None and not obs.should_stop:
+                    scheduler.step()
+        return obs
+
+    def _backward(self, model: nn.Module, batch: Any, shards: int) -> dict[str, Any]:
+        """Leaves the whole batch's gradient on the parameters, and returns its context."""
+        device = device_of(model)
+        batch = moved(batch, device)
+        pieces = _split(batch, shards)
+        weights = [self._weight(targets) for _, targets in pieces]
+        total, per_rank = sum(weights), _mean_over_ranks(sum(weights), device)
+        context: dict[str, Any] = {"loss": 0.0}
+        outputs = []
+        for number, ((x, targets), weight) in enumerate(zip(pieces, weights, strict=True), 1):
+            last = number == len(pieces)
+            waits = isinstance(model, DistributedDataParallel) and not last
+            with model.no_sync() if waits else nullcontext():  # type: ignore[operator]
+                output = model(x)
+                # A mean over nothing but padding is NaN, yet other ranks need this backward.
+                loss = self.loss_fn(output, targets) if weight else _zero_on_graph_of(output)
+                objective = loss * (weight / (per_rank or 1))
+                if last and (penalty := self.regularization()) is not None:
+                    objective = objective + penalty
+                    context["regularization"] = torch.as_tensor(penalty).detach()
+                objective.backward()
+            context["loss"] += loss.detach() * (weight / (total or 1))
+            outputs.append(tree_map_only(torch.Tensor, torch.Tensor.detach, output))
+        predictions = outputs[0] if len(outputs) == 1 else tree_map(_joined, *outputs)
+        targets = batch[1]
+        if not total or (targets.ndim > 1 and not targets.is_floating_point()):
+            context["tokens"] = total
+        context |= {"predictions": predictions, "targets": targets}
+        return context | dict(self.results(predictions, targets))
+
+    def _weight(self, targets: torch.Tensor) -> float:
+        weight = loss_weight(targets, self.loss_fn)
+        return len(targets) if weight is None else weight.item()
+
+
+def _is_distributed() -> bool:
+    if dist.is_available() and dist.is_initialized():
+        return True
+    if dist.is_available() and dist.is_torchelastic_launched() and os.environ["WORLD_SIZE"] != "1":
+        raise RuntimeError(
+            "Task.fit runs under torchrun with no process group. Call "
+            "torch.distributed.init_process_group() first, and use a DistributedSampler."
+        )
+    return False
+
+
+def _mean_over_ranks(weight: float, device: torch.device | None) -> float:
+    """DDP averages the ranks' gradients, whatever number of targets each one had."""
+    if not _is_distributed():
+        return weight
+    total = torch.tensor(weight, dtype=torch.float64, device=device)
+    dist.all_reduce(total)
+    return total.item() / dist.get_world_size()
+
+
+def _split(batch: Any, shards: int) -> list[Any]:
+    if not isinstance(batch, tuple | list) or len(batch) != 2 or not torch.is_tensor(batch[1]):
+        raise TypeError(
+            f"Task.fit takes batches (x, targets) with the targets in a tensor, not this "
+            f"{type(batch).__name__}. For other batches, write the loop with obs.batches()."
+        )
+    size, count = len(batch[1]), min(shards, len(batch[1]))
+    if count < 2:
+        return [batch]
+    if not all(torch.is_tensor(leaf) and leaf.shape[:1] == (size,) for leaf in tree_leaves(batch)):
+        raise ValueError(f"To be split into shards, x must be tensors of {size} rows, as targets.")
+    rows = [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
+    return [tree_map(lambda leaf, part=part: leaf[part], batch) for part in rows]
+
+
+def _joined(*parts: Any) -> Any:
+    return torch.cat(parts) if torch.is_tensor(parts[0]) and parts[0].ndim else parts[-1]
+
+
+def _zero_on_graph_of(output: Any) -> Any:
+    return sum(leaf.flatten()[:0].sum() for leaf in tree_leaves(output) if torch.is_tensor(leaf))
