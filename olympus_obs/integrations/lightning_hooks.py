@@ -69,9 +69,7 @@ class ObserverCallback(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._fitting or trainer.sanity_checking:
             return
-        watch = self._obs.stopwatch  # Rates leave validation out, whoever runs it.
-        watch.now = self._obs.clock.timer()
-        watch.paused += watch.now - self._validating_since
+        self._obs.stopwatch.pause_since(self._validating_since)
         # The dict also holds what training logged. A value logged anew is another tensor.
         logged = trainer.callback_metrics.items()
         if values := {name: value for name, value in logged if value is not self._logged.get(name)}:

@@ -14,20 +14,12 @@ from ..observers.windowed import Windowed
 from ..stats.accumulator import Accumulator
 from ..stats.scalars import Total
 from ..stats.tally import Tally
-from .labels import all_below, counted_among, labels_of, raise_faults, screened, within_top
+from .hits import Hits, put_off
+from .labels import counted_among, labels_of, raise_faults, screened, usual_labels, within_top
 from .shapes import as_tensor, on_host, scores_by_row
 
 _ANY_CLASS = 2**62
 _MACRO_CLASSES = 2**16
-
-
-class Hits(Accumulator):
-    __slots__ = ("counted", "on_device", "right")
-
-    def __init__(self) -> None:
-        self.right = self.counted = 0
-        #: Right, counted and faulty targets.
-        self.on_device = Total()
 
 
 class HitsByClass(Accumulator):
@@ -58,24 +50,25 @@ class Accuracy(Windowed[Any]):
         self.top_k = checked_count("Accuracy", "top_k", top_k)
         self.average = checked_choice("Accuracy", "average", average, ("micro", "macro"))
         self.ignore_index, self.class_dim, self.threshold = ignore_index, class_dim, threshold
-        self._may_be_plain = average == "micro" and (ignore_index is None or ignore_index < 0)
+        ignores_a_class = ignore_index is not None and ignore_index >= 0
+        self._usual = (top_k, abs(class_dim), average, ignores_a_class) == (1, 1, "micro", False)
         super().__init__(name or ("accuracy" if top_k == 1 else f"top{top_k}_accuracy"), window)
 
     def empty(self) -> Hits | HitsByClass:
         return Hits() if self.average == "micro" else HitsByClass()
 
     def update(self, batch: Batch, series: Series[Any]) -> None:
+        if self._usual and (labels := usual_labels(batch)):  # There is nothing to mask.
+            hits = series.next(batch.clock)
+            hits.right += int(np.count_nonzero(labels[0] == labels[1]))
+            hits.counted += len(labels[1])
+            return
         if self.top_k == 1:
             predicted, targets, classes = labels_of(batch, self.class_dim, self.threshold)
             right = predicted == targets
         else:
             right, targets, classes = self._within_top(batch)
         classes = classes or _ANY_CLASS
-        if self._may_be_plain and type(right) is np.ndarray and all_below(targets, classes):
-            hits = series.next(batch.clock)  # Nothing to ignore, so there is no mask to build.
-            hits.right += int(np.count_nonzero(right))
-            hits.counted += len(right)
-            return
         counted = counted_among(targets, self.ignore_index)
         if self.average == "macro":
             return self._update_by_class(batch, series, right, targets, counted, classes)
@@ -86,6 +79,12 @@ class Accuracy(Windowed[Any]):
         else:
             hits.right += int(np.count_nonzero(right & counted))
             hits.counted += int(np.count_nonzero(counted))
+
+    def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
+        batch = self.batch
+        own = context and context is batch.context and input is batch.input
+        if not (own and self._usual and put_off(batch, self.series)):
+            super().on_end_batch(task, step, input, context)
 
     def _within_top(self, batch: Batch) -> tuple[Any, Any, int]:
         scores, targets = scores_by_row(batch, self.class_dim)
@@ -119,6 +118,7 @@ class Accuracy(Windowed[Any]):
             counts = summary.tally.counts().reshape(-1, 2)
             counts = counts[counts.any(1)]
             return float(np.mean(counts[:, 1] / counts.sum(1))) if len(counts) else None
+        summary.catch_up()
         right, counted = summary.right, summary.counted
         if isinstance(more := summary.on_device.read(), np.ndarray):
             raise_faults(self, more[2], None)

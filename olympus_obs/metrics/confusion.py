@@ -14,7 +14,7 @@ from ..observers.windowed import Windowed
 from ..stats.accumulator import Accumulator, Array
 from ..stats.scalars import Total
 from ..stats.tally import Tally
-from .labels import all_below, counted_among, labels_of, raise_faults, screened
+from .labels import counted_among, labels_of, raise_faults, screened
 
 _AVERAGES = ("macro", "micro", "weighted", "binary", "none", None)
 
@@ -58,21 +58,19 @@ class _FromLabels(Windowed[Meetings]):
         raise NotImplementedError
 
     def update(self, batch: Batch, series: Series[Meetings]) -> None:
-        found = batch.shared and batch.shared.get(self._work)
-        if not found:
-            batch.shared[self._work] = found = self._codes_and_faults(batch)
+        shared = batch.sharing()
+        shared[self._work] = found = shared.get(self._work) or self._codes_and_faults(batch)
         meetings = series.next(batch.clock)
         meetings.tally.add(found[0])
         if found[1] is not None:
             meetings.faults.add(found[1])
 
     def _codes_and_faults(self, batch: Batch) -> tuple[Any, Any]:
-        predicted, targets, scored = labels_of(batch, self.class_dim, self.threshold)
+        predicted, targets, scored = labels = labels_of(batch, self.class_dim, self.threshold)
         classes, ignored = self.num_classes, self.ignore_index
         if scored not in (None, classes):
             raise BadBatch(f"has num_classes={classes}, but the scores are for {scored} classes.")
-        plain = scored and isinstance(targets, np.ndarray) and (ignored is None or ignored < 0)
-        if plain and all_below(targets, classes):
+        if labels is batch.labels and (ignored is None or ignored < 0):
             return self.codes(predicted, targets).reshape(-1), None
         counted = counted_among(targets, ignored)
         targets, faulty_targets = screened(targets, classes, counted, "target")

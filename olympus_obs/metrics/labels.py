@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..observers.batch import BadBatch, Batch
 from .shapes import Misfit, check_class_scores, is_floating, on_host, pair_of, same_shape
@@ -14,27 +15,38 @@ from .shapes import Misfit, check_class_scores, is_floating, on_host, pair_of, s
 Labels = tuple[Any, Any, int | None]
 
 _BLOCK = 2**18
+_WHOLE, _UNSIGNED = np.dtype(np.int64), np.dtype(np.uint64)
 
 
 def labels_of(batch: Batch, class_dim: int, threshold: float | None) -> Labels:
-    key = (class_dim, threshold)
-    if batch.shared is None:
-        batch.shared = {}
-    elif key in batch.shared:
-        return batch.shared[key]  # type: ignore[no-any-return]
-    batch.shared[key] = labels = _usual_labels(batch, class_dim) or _labels(batch, *key)
+    labels = usual_labels(batch) if abs(class_dim) == 1 else None
+    if labels is None:
+        shared = batch.sharing()
+        key = (class_dim, threshold)
+        shared[key] = labels = shared.get(key) or _labels(batch, class_dim, threshold)
     return labels
 
 
-def _usual_labels(batch: Batch, class_dim: int) -> Labels | None:
-    """`_labels` for CPU tensors `(N, C)` and `(N,)`, where its checks would cost the most."""
-    try:
-        scores, targets = batch.context["predictions"].detach().numpy(), batch.targets.numpy()
-        count, classes = scores.shape
-    except (LookupError, AttributeError, TypeError, ValueError, RuntimeError):
+def usual_labels(batch: Batch) -> Labels | None:
+    """`_labels` for CPU scores `(N, C)` whose targets `(N,)` are all classes; else None.
+
+    For a small batch, the general checks and masks cost several times the arg-max.
+    """
+    if (known := batch.labels) is not None:
+        return known  # type: ignore[no-any-return]
+    scores, targets = batch.context.get("predictions"), batch.targets
+    if not (type(scores) is type(targets) is Tensor and scores.is_cpu):
         return None
-    if scores.dtype.char in "fd" and targets.shape == (count,) and classes > 1 == abs(class_dim):
-        return scores.argmax(1), targets, classes
+    try:
+        scores, targets = scores.numpy(force=True), targets.numpy()
+        (count, classes), (same_count,) = scores.shape, targets.shape
+    except (TypeError, ValueError, RuntimeError):  # bfloat16, or other shapes.
+        return None
+    if count == same_count > 0 and targets.dtype is _WHOLE and scores.dtype.char in "fd":
+        unsigned = targets.view(_UNSIGNED)  # A negative target is then too large as well.
+        if unsigned.item(unsigned.argmax()) < classes > 1:
+            batch.labels = labels = scores.argmax(1), targets, classes
+            return labels
     return None
 
 
@@ -59,7 +71,7 @@ def _labels(batch: Batch, class_dim: int, threshold: float | None) -> Labels:
 
 def argmax(scores: Any, dim: int) -> Any:
     """As `torch.argmax`, which on the CPU is many times slower than NumPy's."""
-    if isinstance(scores, torch.Tensor) and not scores.is_cpu:
+    if isinstance(scores, Tensor) and not scores.is_cpu:
         return scores.argmax(dim)
     if scores.itemsize >= 4 or dim % scores.ndim == 0 or not len(scores):
         return on_host(scores).argmax(dim)
@@ -69,7 +81,7 @@ def argmax(scores: Any, dim: int) -> Any:
     return np.concatenate([on_host(block).argmax(dim) for block in blocks])
 
 
-def within_top(scores: torch.Tensor, targets: torch.Tensor, k: int) -> torch.Tensor:
+def within_top(scores: Tensor, targets: Tensor, k: int) -> Tensor:
     """For scores `(M, C)`. As in an arg-max, a NaN is greatest and a tie goes to the first."""
     targets = targets.long().clamp(0, scores.shape[1] - 1)[:, None]
     own = scores.gather(1, targets)
@@ -79,20 +91,12 @@ def within_top(scores: torch.Tensor, targets: torch.Tensor, k: int) -> torch.Ten
     return ahead.sum(1) < k
 
 
-def all_below(labels: Any, classes: int) -> bool:
-    """Whether a NumPy vector holds only int64 classes. One pass: unsigned, a negative is huge."""
-    if labels.dtype != np.int64 or not len(labels):
-        return False
-    unsigned = labels.view(np.uint64)
-    return unsigned.item(unsigned.argmax()) < classes  # type: ignore[no-any-return]
-
-
 def screened(labels: Any, classes: int, counted: Any, what: str) -> tuple[Any, Any]:
     """`labels` as int64 classes, and which of the `counted` ones were no class.
 
     On the host those raise at once. On a device the caller adds them up, and raises at a read.
     """
-    if isinstance(labels, torch.Tensor):
+    if isinstance(labels, Tensor):
         whole = labels.long().clamp(0, classes - 1)
         return whole, (whole != labels) & counted
     with np.errstate(invalid="ignore"):
@@ -107,7 +111,7 @@ def counted_among(targets: Any, ignore_index: int | None) -> Any:
     if ignore_index is None:
         return (targets == targets) | True
     # torch would wrap -100 around in uint8.
-    widen = isinstance(targets, torch.Tensor) and not targets.is_floating_point()
+    widen = isinstance(targets, Tensor) and not targets.is_floating_point()
     return (targets.long() if widen else targets) != ignore_index
 
 

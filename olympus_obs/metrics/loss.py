@@ -29,7 +29,27 @@ class Loss(Windowed[Mean]):
 
     def update(self, batch: Batch, series: Series[Mean]) -> None:
         loss = batch.number("loss")
-        series.next(batch.clock).add(loss, batch.size if batch.tokens is None else batch.tokens)
+        series.next(batch.clock).add(loss, batch.weight_of("loss"))
+
+    def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
+        """`update` for a CPU tensor without its five calls, which cost more than its sum."""
+        batch, series = self.batch, self.series
+        if (
+            context
+            and context is batch.context
+            and type(loss := context.get("loss")) is torch.Tensor
+            and loss.is_cpu
+            and not loss.ndim
+            and batch.tokens is None
+            and (size := batch.size)
+        ):
+            mean = (
+                series.open if series.ready_for == batch.clock.epoch else series.next(batch.clock)
+            )
+            mean.total.host += loss.item() * size
+            mean.weight.host += size
+        else:
+            super().on_end_batch(task, step, input, context)
 
     def compute(self, summary: Mean) -> Any:
         return summary.result()

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ..observers.observer import Observer
 from ..observers.observer_list import ObserverList
+from ..observers.results import Measurement
 from ..observers.series import Window
 from ..observers.windowed import Windowed
 from ..stats.accumulator import Accumulator
@@ -20,6 +22,18 @@ class Laps(Accumulator):
         self.batches = self.samples = 0
         self.seconds = self.data = 0.0
         self.tokens = Total()
+
+
+@dataclass(slots=True)
+class _Mark:
+    """Where the lap under way began."""
+
+    time: float = 0.0
+    data: float = 0.0
+    batches: int = 0
+    first: bool = True
+    #: Whether the laps so far are another process's.
+    stale: bool = False
 
 
 class Speed(Windowed[Laps]):
@@ -44,7 +58,7 @@ class Speed(Windowed[Laps]):
         super().__init__(name, window)
         self.flops_per_sample, self.peak_flops = flops_per_sample, peak_flops
         self.state.this_epoch, self.state.epoch_time = 0.0, None
-        self._stale = False  # The rates are another process's.
+        self._mark = _Mark()
 
     def empty(self) -> Laps:
         return Laps()
@@ -55,10 +69,9 @@ class Speed(Windowed[Laps]):
         return super().join(observers)
 
     def _start_lap(self) -> None:
-        watch, clock = self._watch, self._watch.clock
-        self._time = watch.began - watch.paused
-        self._batches, self._samples, self._data = clock.batches, clock.own_samples, watch.data
-        self._first = True
+        watch, mark = self._watch, self._mark
+        mark.time, mark.data = watch.began - watch.paused, watch.data
+        mark.batches, mark.first = watch.clock.batches, True
 
     def on_enter_loop(self, task: Any) -> None:
         self._start_lap()
@@ -67,39 +80,48 @@ class Speed(Windowed[Laps]):
         self._start_lap()
 
     def on_resume_train(self, task: Any, start_epoch: int) -> None:
-        self._stale = True
+        self._mark.stale = True
+
+    def on_start_epoch(self, task: Any, epoch: int) -> None:
+        if self._watch.clock.epoch_open:  # Or else this comes with the epoch's end.
+            self._start_lap()
+
+    def on_measurement(self, task: Any, measurement: Measurement) -> None:
+        if not self._watch.clock.batch:  # The loop's own validation, between epochs.
+            self._start_lap()
 
     def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
-        watch, batch = self._watch, self.batch
-        clock = batch.clock
-        done = clock.earlier_batches + clock.batch
-        if self._first:
-            if done <= watch.origin[1]:  # The run began only when this batch was over.
+        watch, batch, series, mark = self._watch, self.batch, self.series, self._mark
+        clock, batches = batch.clock, 1
+        if mark.first:
+            if clock.batches <= watch.origin[1]:  # The run began only when this batch was over.
                 return self._start_lap()
-            if self._stale:
-                self.series.clear()
-            self._first = self._stale = False
-        now, laps = watch.began - watch.paused, self.series.next(clock)
-        laps.seconds += now - self._time
-        laps.batches += done - self._batches
-        laps.samples += clock.own_samples - self._samples
-        laps.data += watch.data - self._data
+            if mark.stale:
+                series.clear()
+            mark.first = mark.stale = False
+        if self.throttled:  # This batch stands for all since the last.
+            batches, mark.batches = clock.batches - mark.batches, clock.batches
+        now = watch.began - watch.paused
+        laps = series.open if series.ready_for == clock.epoch else series.next(clock)
+        laps.seconds += now - mark.time
+        self.state.this_epoch += now - mark.time
+        laps.data += watch.data - mark.data
+        mark.time, mark.data = now, watch.data
+        laps.batches += batches
+        laps.samples += batch.size * batches
         if batch.tokens is not None:
-            laps.tokens.add(batch.tokens, done - self._batches)
-        self.state.this_epoch += now - self._time
-        self._time, self._batches = now, done
-        self._samples, self._data = clock.own_samples, watch.data
+            laps.tokens.add(batch.tokens, batches)
 
     def on_device_wait(self, task: Any, seconds: float) -> None:
-        if (laps := self.series.latest()) is not None and not self._first:
+        if (laps := self.series.latest()) is not None and not self._mark.first:
             laps.seconds += seconds
             self.state.this_epoch += seconds
-            self._time += seconds
+            self._mark.time += seconds
 
     def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
         now = self._watch.began - self._watch.paused
-        self.state.epoch_time = self.state.this_epoch + max(0.0, now - self._time)
-        self.state.this_epoch, self._time = 0.0, now
+        self.state.epoch_time = self.state.this_epoch + max(0.0, now - self._mark.time)
+        self.state.this_epoch, self._mark.time = 0.0, now
 
     def values_of(self, summary: Laps) -> dict[str, Any]:
         values: dict[str, Any] = {}

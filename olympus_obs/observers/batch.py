@@ -30,45 +30,27 @@ class BadBatch(Exception):
 class Batch:
     """A list has one, filled while the after-batch hooks run and empty otherwise."""
 
-    __slots__ = ("clock", "context", "input", "shared", "size", "targets", "tokens")
+    __slots__ = ("clock", "context", "input", "labels", "shared", "size", "targets", "tokens")
 
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
         self.input: Any = None
         self.context: Any = None
         self.targets: Any = None
-        #: For results that several observers need, such as an arg-max.
-        self.shared: Any = None
+        #: For results that several observers need: the usual arg-max, and a dict of others.
+        self.labels: Any = None
+        self.shared: dict[Any, Any] | None = None
         self.size = 0
         self.tokens: Number | None = None
 
     def fill(self, input: Any, context: Any) -> None:
-        targets = size = tokens = None
-        if context is not None:
-            try:
-                get = context.get
-            except AttributeError:
-                raise TypeError(
-                    f"The context must be a mapping, such as {{'loss': loss}}, "
-                    f"not a {type(context).__name__}."
-                ) from None
-            targets, size, tokens = get("targets"), get("batch_size"), get("tokens")
-        if targets is None and isinstance(input, _SEQUENCES) and len(input) > 1:
-            targets = input[1]
-        if size is not None:
-            size = int(_count("batch_size", size))
-        elif type(targets) is torch.Tensor and (shape := targets.shape):
-            size = shape[0]
-        else:
-            size = _default_size(targets, input, context)
-        self.tokens = tokens if tokens is None else _count("tokens", tokens)
-        self.size = size
-        self.input = input
-        self.context = context
-        self.targets = targets
+        self.input, self.context = input, context
+        self.targets, self.size, self.tokens, _ = describe(input, context)
 
-    def empty(self) -> None:
-        self.input = self.context = self.targets = self.shared = None
+    def sharing(self) -> dict[Any, Any]:
+        if self.shared is None:
+            self.shared = {}
+        return self.shared
 
     def item(self, key: str) -> Any:
         """`context[key]`; for `"targets"`, with its default."""
@@ -94,7 +76,30 @@ class Batch:
         return self.tokens if key == "loss" and self.tokens is not None else self.size
 
 
-_SEQUENCES = (tuple, list)
+def describe(input: Any, context: Any) -> tuple[Any, int, Number | None, bool]:
+    """A batch's targets, size and tokens, and whether it stepped the optimizer."""
+    try:
+        get = ({} if context is None else context).get
+    except AttributeError:
+        raise TypeError(
+            f"The context must be a mapping, such as {{'loss': loss}}, "
+            f"not a {type(context).__name__}."
+        ) from None
+    targets, size, tokens = get("targets"), get("batch_size"), get("tokens")
+    if targets is None and isinstance(input, (tuple, list)) and len(input) > 1:
+        targets = input[1]
+    if size is not None:
+        size = int(_count("batch_size", size))
+    elif type(targets) is torch.Tensor and (shape := targets.shape):
+        size = shape[0]
+    else:
+        size = _default_size(targets, input, context)
+    return (
+        targets,
+        size,
+        tokens if tokens is None else _count("tokens", tokens),
+        get("update", True),
+    )
 
 
 def as_number(key: str, value: Any) -> Number:
@@ -114,6 +119,8 @@ def as_number(key: str, value: Any) -> Number:
 
 
 def _count(key: str, value: Any) -> Number:
+    if type(value) is int and value >= 0:
+        return value
     try:
         count = as_number(key, value)
     except BadBatch as error:

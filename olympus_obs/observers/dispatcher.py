@@ -47,8 +47,10 @@ class Dispatcher:
         #: multiple of `stride`, and which crosses no trigger. Empty until `plan_batches`.
         self.usual: list[list[Call]] = []
         self.stride = _NEVER
+        self.starts_batches = True
 
     def plan_batches(self) -> None:
+        self.starts_batches = bool(self.hooks("start_batch"))
         self._after_batch = [
             (index, member.observer.frequency_new_batch, (_after(hook, event), member, event))
             for index, event in enumerate(BATCH_EVENTS)
@@ -108,7 +110,7 @@ class Dispatcher:
                 hook(*args)
             return
         watch, timer = self.watch, self.timer
-        watch.began = watch.now = timer()
+        watch.began = watch.now = began = timer()
         self.busy = True
         try:
             for hook, member, event in calls:  # noqa: B007 (the note below names them)
@@ -123,7 +125,7 @@ class Dispatcher:
         finally:
             self.busy = False
             if watch.device is None:
-                watch.paused += watch.now - watch.began
+                watch.paused += watch.now - began
             else:
                 watch.pause_on_device()
 

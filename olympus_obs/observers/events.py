@@ -8,8 +8,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 from ..problems import warn
-from .batch import Batch, Blank, accelerator_of
+from .batch import Batch, Blank, accelerator_of, describe
 from .dispatcher import Call, Dispatcher
 from .exchange import Exchange
 from .run import Body, Run
@@ -17,6 +19,9 @@ from .triggers import Triggers
 
 # How many of the three events were sent before the work.
 NOTHING, START, START_AND_NEW = 0, 1, 2
+
+_SEQUENCES, _DICTS = (tuple, list), (dict, Blank)
+_only_results = frozenset({"targets", "batch_size", "tokens", "update"}).isdisjoint
 
 
 class Events:
@@ -27,7 +32,7 @@ class Events:
         self.clock, self.watch = batch.clock, dispatcher.watch
         self._triggers, self._exchange = triggers, exchange
         self._warned: set[str] = set()
-        self._quiet_until: float = 0  # No trigger is due before this update.
+        self._quiet_until = 0  # No trigger is due before this update.
         self.reset()
 
     def reset(self) -> None:
@@ -70,49 +75,64 @@ class Events:
         if not self.run.smooth:
             self._prepare(step)
         self.sent, self._step, self.input = START, step, input
-        if self.dispatcher.hooks("start_batch"):
+        if self.dispatcher.starts_batches:
             self.dispatcher.send_due("start_batch", step, input)
 
     def close_batch(self) -> None:
         """Ends the open batch, if there is one, with what was recorded for it."""
         if self.sent:
-            context = Blank() if self.sent == START and not self.recorded else self.recorded
+            context = self.recorded or (Blank() if self.sent == START else None)
             self._data_seconds = None
-            self.end_batch(self._step, self.input, context, implied=True)
+            self.end_batch(self._step, self.input, context, True)
 
     def drop_batch(self) -> None:
         self.sent, self.input, self.recorded = NOTHING, None, None
 
-    def end_batch(self, step: int, input: Any, context: Any, implied: bool = False) -> None:
+    def end_batch(
+        self, step: int, input: Any = None, context: Any = None, implied: bool = False
+    ) -> None:
+        """Every batch comes through here, so the usual case calls nothing that it need not."""
         run = self.run
         if not run.smooth and not self._prepare_end(step, input, context, implied):
             return
         if sent := self.sent:
             input = self.input if input is None else input
-            self.drop_batch()
+            self.sent, self.input, self.recorded = NOTHING, None, None
             if self._data_seconds is not None:
-                self.watch.data += self._data_seconds
-                self.watch.shows_data, self.watch.now = True, self.clock.timer()
-        batch, clock, dispatcher = self.batch, self.clock, self.dispatcher
-        batch.fill(input, context)
-        clock.batch += 1
-        clock.own_samples += batch.size
-        if batch.tokens is not None:
-            clock.own_tokens.add(batch.tokens)
-        if context is None or context.get("update", True):
-            clock.global_step += 1
-            run.accumulating = False
+                self.watch.add_data(self._data_seconds)
+        clock, dispatcher = self.clock, self.dispatcher
+        # The two commonest batches are sized here, as `describe` would do it.
+        if input is None and context is None:
+            targets, size, tokens, update = None, 1, None, True
+        elif (
+            type(input) in _SEQUENCES
+            and (context is None or (type(context) in _DICTS and _only_results(context)))
+            and len(input) == 2
+            and type(targets := input[1]) is Tensor
+            and (shape := targets.shape)
+        ):
+            size, tokens, update = shape[0], None, True
         else:
-            run.accumulating = True
-        try:
-            if step % dispatcher.stride and clock.global_step < self._quiet_until:
-                calls = dispatcher.usual[sent]
-            else:
-                calls = self._due(step, sent)
-            if calls:
+            targets, size, tokens, update = describe(input, context)
+            if tokens is not None:
+                clock.own_tokens.add(tokens)
+        clock.batch += 1
+        clock.own_samples += size
+        if update:
+            clock.global_step += 1
+        run.accumulating = not update
+        if step % dispatcher.stride and clock.global_step < self._quiet_until:
+            calls = dispatcher.usual[sent]
+        else:
+            calls = self._due(step, sent)
+        if calls:
+            batch = self.batch
+            batch.input, batch.context, batch.targets = input, context, targets
+            batch.size, batch.tokens = size, tokens
+            try:
                 dispatcher.run(calls, (dispatcher.task, step, input, context))
-        finally:
-            batch.empty()
+            finally:
+                batch.input = batch.context = batch.targets = batch.labels = batch.shared = None
         if run.unsettled:
             run.settle(Body.BATCH)
 

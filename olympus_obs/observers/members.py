@@ -8,6 +8,7 @@ from typing import Any
 
 from ..stats.accumulator import Accumulator
 from .observer import Observer
+from .packing import pack, unpack
 from .schedule import checked_priority
 from .series import Series
 
@@ -22,7 +23,7 @@ class Snapshot:
         self._names = set(vars(observer.state))
         self._state: dict[str, Any] | Exception
         try:
-            self._state = observer.state_dict()
+            self._state = pack(observer.state_dict(), observer.name())
         except Exception as error:  # It only matters if the snapshot is ever needed.
             self._state = error
 
@@ -31,7 +32,7 @@ class Snapshot:
             raise self._state
         for name in set(vars(self._observer.state)) - self._names:
             delattr(self._observer.state, name)
-        self._observer.load_state_dict(self._state)
+        self._observer.load_state_dict(unpack(self._state))
 
 
 class Member:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import defaultdict
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -192,7 +193,10 @@ class Observer:
         options = dict(config)
         options.pop("type", None)
         every, priority = options.pop("every", None), options.pop("priority", None)
-        observer = cls(**options)
+        # What a class takes as `*metrics` comes as a list, after the arguments before it.
+        spec = inspect.getfullargspec(cls.__init__)
+        args = [options.pop(n) for n in spec.args[1:] if n in options and spec.varargs in options]
+        observer = cls(*args, *options.pop(spec.varargs or "", ()), **options)
         if priority is not None:
             observer.priority = priority
         return observer.every(**every) if every else observer

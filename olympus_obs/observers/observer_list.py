@@ -72,6 +72,10 @@ class ObserverList:
         parts: dict[str, Any] = {"run": run, "events": events, "results": results}
         parts |= {"triggers": triggers, "stopwatch": self.stopwatch}
         self._saving = Saving(members, clock, ranks, place, parts)
+        # These run at each step, where passing a call on is much of the cost.
+        for method, direct in (("end_batch", events.end_batch), ("record", self._wrappers.record)):
+            if getattr(type(self), method) is getattr(ObserverList, method):
+                setattr(self, method, direct)
         for observer in observers:
             self.append(observer)
 
@@ -217,7 +221,7 @@ class ObserverList:
 
     def record(self, **context: Any) -> None:
         """The results of the batch under way. They are read when its body is over."""
-        self._wrappers.record(context)
+        self._wrappers.record(**context)
 
     # Stopping
 

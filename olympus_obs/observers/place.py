@@ -148,6 +148,10 @@ class Place:
             return batches
         if not stateful:
             self._skip(loader, batches, taken)
+        elif hasattr(
+            loader, "use_stateful_dataloader"
+        ):  # Accelerate's shuffles at its first batch.
+            batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
         self._dispatcher.watch.restart(self._dispatcher.watch.clock.batches)
         self._dispatcher.send("place_restored")
         restore_random(at_resume, self.generators)

@@ -53,17 +53,18 @@ class Results:
         """All values; for a `reader`, as they were since it last asked."""
         self.wait_for_device(read=True)
         values: dict[str, Any] = {}
+        prefix, published = self.prefix, self._published
         for member in self._members.by_key.values():
             observer = member.observer
             if quick and observer.slow_to_read:
                 continue
             given = observer.value() if reader is None else observer.value_since(reader)
             for name, value in (given or {}).items():
-                label = f"{self.prefix}{name}"
-                if label in values or label in self._published:
+                label = f"{prefix}{name}"
+                if label in values or label in published:
                     raise self._clash(label)
                 values[label] = value if type(value) in _PLAIN else plain(value)
-        return values | plain(self._published) if self._published else values
+        return values | plain(published) if published else values
 
     def _clash(self, label: str, *others: str) -> ValueError:
         name = label.removeprefix(self.prefix)

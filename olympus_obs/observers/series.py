@@ -39,29 +39,31 @@ class Series(Generic[A]):
         self.clear()
 
     def clear(self) -> None:
-        # The window is _closed, then _recent, then _open.
+        # The window is _closed, then _recent, then open.
         self._closed = self._empty()
         self._recent: deque[A] = deque()
-        self._open = self._empty()
+        self.open = self._empty()
         self._filled = False
         self._epoch = 0
         self._span = 0  # The number of batches in a moving window.
         self._intervals = {reader: self._empty() for reader in self._intervals}
+        self._last_taker: str | None = None
         self._peers: A | None = None
         self._peers_age = 0
         # All ranks' window and intervals, merged in one order so that ranks agree to the bit.
         self._agreed: tuple[A, dict[str, A]] | None = None
-        self._ready_for: int | None = None
+        #: While `clock.epoch` is this, `next` would give `open` and do nothing else.
+        self.ready_for: int | None = None
 
     def next(self, clock: Clock) -> A:
         """The accumulator to which the current batch is added."""
-        if clock.epoch != self._ready_for:
+        if clock.epoch != self.ready_for:
             self._advance(clock)
-        return self._open
+        return self.open
 
     def latest(self) -> A | None:
         """The accumulator of the last batch, unless a reader has taken that."""
-        return self._open if self._filled else None
+        return self.open if self._filled else None
 
     def _advance(self, clock: Clock) -> None:
         self._agreed = None
@@ -77,7 +79,7 @@ class Series(Generic[A]):
             if self._peers_age >= span:
                 self._peers = None
         else:
-            self._ready_for = clock.epoch
+            self.ready_for = clock.epoch
         self._filled = True
 
     def _enter(self, epoch: int, span: int) -> None:
@@ -89,8 +91,9 @@ class Series(Generic[A]):
     def _cut(self) -> None:
         if not self._filled:
             return
-        piece, self._open = self._open, self._empty()
-        self._filled, self._ready_for = False, None
+        self._last_taker = None
+        piece, self.open = self.open, self._empty()
+        self._filled, self.ready_for = False, None
         for interval in self._intervals.values():
             interval.merge(piece)
         if self._span:
@@ -106,28 +109,32 @@ class Series(Generic[A]):
         return total
 
     def _own(self) -> A:
-        return self._merged((self._closed, *self._recent, self._open))
+        return self._merged((self._closed, *self._recent, self.open))
 
     def current(self) -> A:
         """The window, with other ranks' batches as of the last merge."""
         if self._agreed is not None:
             return self._agreed[0]
-        total = self._merged((self._peers, self._closed, *self._recent, self._open))
+        total = self._merged((self._peers, self._closed, *self._recent, self.open))
         fetch([total])
         return total
 
     def take(self, reader: str) -> A:
         """The batches since `reader` last asked; at its first call, none."""
-        self._cut()
-        own = self._intervals.get(reader) or self._empty()
-        self._intervals[reader] = self._empty()
+        if reader == self._last_taker and self._filled:  # Its interval is the open piece alone.
+            own, unused = self.open, self._intervals.pop(reader)
+            self._cut()
+        else:
+            self._cut()
+            own, unused = self._intervals.get(reader) or self._empty(), self._empty()
+        self._intervals[reader], self._last_taker = unused, reader
         return own if self._agreed is None else self._agreed[1].pop(reader, own)
 
     def accumulators(self) -> Iterator[A]:
-        yield from (self._closed, *self._recent, self._open, *self._intervals.values())
+        yield from (self._closed, *self._recent, self.open, *self._intervals.values())
 
     def share(self) -> Share:
-        intervals = {r: self._merged((i, self._open)) for r, i in self._intervals.items()}
+        intervals = {r: self._merged((i, self.open)) for r, i in self._intervals.items()}
         states = {reader: interval.state_dict() for reader, interval in intervals.items()}
         return Share(self._epoch, self._own().state_dict(), states)
 
@@ -143,7 +150,7 @@ class Series(Generic[A]):
             reader: self._merged(self._loaded(s.intervals.get(reader)) for s in shares)
             for reader in self._intervals
         }
-        self._agreed, self._ready_for = (self._merged(windows), intervals), None
+        self._agreed, self.ready_for = (self._merged(windows), intervals), None
 
     def redistribute(self, keeps_own: bool, takes_peers: bool) -> None:
         """After all ranks loaded one rank's state: each of its two parts goes to a single rank."""
@@ -178,7 +185,7 @@ class Series(Generic[A]):
         state = {
             "closed": self._closed.state_dict(),
             "recent": [piece.state_dict() for piece in self._recent],
-            "open": self._open.state_dict() if self._filled else None,
+            "open": self.open.state_dict() if self._filled else None,
             "intervals": {r: interval.state_dict() for r, interval in self._intervals.items()},
             "peers": None if self._peers is None else self._peers.state_dict(),
             "peers_age": self._peers_age,
@@ -192,11 +199,11 @@ class Series(Generic[A]):
         (state,) = saved
         self._closed = self._loaded(state["closed"])
         self._recent = deque(map(self._loaded, state["recent"]))
-        self._open, self._filled = self._loaded(state["open"]), state["open"] is not None
+        self.open, self._filled = self._loaded(state["open"]), state["open"] is not None
         self._intervals = {r: self._loaded(saved) for r, saved in state["intervals"].items()}
         self._peers = state["peers"] and self._loaded(state["peers"])
         self._peers_age, self._epoch, self._span = state["peers_age"], state["epoch"], state["span"]
-        self._agreed = self._ready_for = None
+        self._agreed = self.ready_for = self._last_taker = None
         if state["agreed"] is not None:
             window, intervals = state["agreed"]
             self._agreed = self._loaded(window), {r: self._loaded(i) for r, i in intervals.items()}

@@ -34,6 +34,15 @@ class Stopwatch:
         #: When this process began to train, and how many batches were over by then.
         self.origin = (self.now, 0)
 
+    def add_data(self, seconds: float) -> None:
+        self.data += seconds
+        self.shows_data, self.now = True, self.clock.timer()
+
+    def pause_since(self, then: float) -> None:
+        """For time outside the hooks that was no training either."""
+        self.now = self.clock.timer()
+        self.paused += self.now - then
+
     def restart(self, batches: int) -> None:
         self.now = self.clock.timer()
         self.origin = (self.now, batches)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -84,10 +83,10 @@ class Triggers:
                 trigger.memory = memories.get((member.key, unit), trigger.memory)
                 self.measured.append(trigger)
 
-    def next_step(self) -> float:
-        """The first update at which a `global_step` trigger is due."""
+    def next_step(self) -> int:
+        """The first update at which a `global_step` trigger may be due."""
         step = self._clock.global_step
-        return min((step + every - step % every for every, _ in self._stepped), default=math.inf)
+        return min([step + every - step % every for every, _ in self._stepped] or [step + 10**6])
 
     def due_by_step(self) -> list[Member]:
         step = self._clock.global_step

@@ -90,7 +90,7 @@ class Wrappers:
             events.close_epoch()
         self._begin()
         outer, stopping, watch, timer = run.body, run.stopping, events.watch, clock.timer
-        self._may_record = False
+        inner, self._may_record = Body.BATCH, False
         if stopping.halted:
             return
         with self._loop():
@@ -101,9 +101,16 @@ class Wrappers:
             asked = max(asked, watch.now)  # Skipping to a checkpoint is no wait for data.
             length = length_of(loader)
             clock.epoch_length = length and length + clock.batch - place.taken
-            for input in self._surviving_signals(inputs):
+            while True:
+                try:
+                    input = next(inputs)
+                except StopIteration:
+                    break
+                except Exception:
+                    self._exit_if_signalled()
+                    raise
                 watch.data += timer() - asked
-                run.body = Body.BATCH
+                run.body = inner
                 events.start_batch(clock.batch + 1, input)
                 try:
                     yield input
@@ -112,21 +119,17 @@ class Wrappers:
                     raise
                 place.taken += 1
                 self._finish_body(outer)
-                if stopping.halted or not run.running:
+                if not run.smooth and (stopping.halted or not run.running):
                     return
                 asked = timer()
         self.cut_short = False
         events.epoch_implied = outer == Body.NONE
 
-    def _surviving_signals(self, inputs: Iterator[T]) -> Iterator[T]:
+    def _exit_if_signalled(self) -> None:
         """A signal for the whole job kills the loader's workers too. The last step is whole."""
-        try:
-            yield from inputs
-        except Exception:
-            stop = self._run.stopping.agreed
-            if stop is not None and stop.urgent:
-                self._run.settle(Body.BATCH)
-            raise
+        stop = self._run.stopping.agreed
+        if stop is not None and stop.urgent:
+            self._run.settle(Body.BATCH)
 
     def steps(self, count: int) -> Iterator[int]:
         events, run, clock = self._events, self._run, self._clock
@@ -155,7 +158,7 @@ class Wrappers:
         elif self._run.unsettled:
             self._run.settle(Body.BATCH)
 
-    def record(self, context: dict[str, Any]) -> None:
+    def record(self, /, **context: Any) -> None:
         events = self._events
         if not events.sent:
             if self._run.body != Body.BATCH and not (self._may_record and self._run.body):
@@ -173,7 +176,7 @@ class Wrappers:
             )
         else:
             events.recorded |= context
-        if not context.get("update", True):
+        if "update" in context and not context["update"]:
             if len(events.recorded) == 1:
                 events.recorded = Blank(update=False)
             events.close_batch()

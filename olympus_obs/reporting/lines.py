@@ -34,5 +34,5 @@ def value_texts(values: Mapping[str, Any]) -> list[str]:
     return [
         f"{printable(name)} {format_value(name, value)}"
         for name, value in values.items()
-        if not isinstance(value, list | dict)
+        if not isinstance(value, (list, dict))
     ]

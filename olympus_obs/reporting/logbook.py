@@ -23,6 +23,11 @@ from .writers import Direct, connect
 TEXT_FILE = "train.log"
 
 
+@functools.lru_cache(1)
+def _stamp(second: int) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
+
+
 class Logbook:
     """`mark` is in the Logger's state: the run's `id`, and the `rows` and `lines` written."""
 
@@ -66,7 +71,7 @@ class Logbook:
             writer.send("write", dict(row))
 
     def say(self, line: str) -> None:
-        self._text.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {line}\n")
+        self._text.append(f"{_stamp(int(time.time()))}  {line}\n")
         self._mark.lines += 1
         if self._console:
             print_above_bars(line)

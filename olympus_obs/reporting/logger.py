@@ -18,7 +18,7 @@ from . import custom_keys as customs
 from .lines import position_of, value_texts
 from .logbook import Logbook
 
-_NUMBERS = (float, int)
+_NUMBERS, _POSITION = frozenset((float, int)), frozenset(POSITION_KEYS)
 
 
 class Logger(Housed):
@@ -202,10 +202,11 @@ class Logger(Housed):
         if step // self.interval_exp_name > state.named_at // self.interval_exp_name:
             state.named_at = step
             self._book.say(f"run {printable(self._name)}")
-        flat = _flat(values)
+        usual = _NUMBERS.issuperset(map(type, values.values())) and _POSITION.isdisjoint(values)
+        flat = values if usual else _flat(values)
         row: Row = {"kind": kind, "global_step": step, "epoch": epoch, **flat}
         if "eta" not in flat and kind != "result" and (eta := self.observers.stopwatch.eta()):
-            flat["eta"] = eta
+            flat = {**flat, "eta": eta}
         self._book.write(row, "  ".join([f"{kind:6}", position_of(clock), *value_texts(flat)]))
 
 

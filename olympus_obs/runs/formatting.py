@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
@@ -48,13 +50,16 @@ def format_bytes(count: float) -> str:
 
 def format_value(name: str, value: object) -> str:
     """One line for `value`. The end of `name` says whether it is a time or a size."""
-    if isinstance(value, bool) or not isinstance(value, int | float | list):
-        return printable(str(value))
+    if isinstance(value, (float, int)) and not isinstance(value, bool):
+        return formatter_of(name)(value)
     if isinstance(value, list):
         shown = ", ".join(format_value(name, item) for item in value[:8])
         return f"[{shown}, ...]" if len(value) > 8 else f"[{shown}]"
+    return printable(str(value))
+
+
+@functools.lru_cache(4096)
+def formatter_of(name: str) -> Callable[[float], str]:
     if name.endswith(("_time", "_eta")) or name == "eta":
-        return format_duration(value)
-    if name.endswith("_bytes"):
-        return format_bytes(value)
-    return format_number(value)
+        return format_duration
+    return format_bytes if name.endswith("_bytes") else format_number

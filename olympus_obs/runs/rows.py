@@ -30,7 +30,7 @@ _ENDING_BYTES = 2**14
 # JSON has no NaN or infinity, so they are written as text. Real text that looks like one of
 # them gains a backslash.
 _RESERVED = re.compile(r"\\*(NaN|-?Infinity)")
-_encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+_encode = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":")).encode
 
 
 def encode_row(row: Mapping[str, Any]) -> str:

@@ -57,10 +57,7 @@ def test_a_resume_from_accelerates_checkpoint(tmp_path):
     [
         {},
         {"use_seedable_sampler": True},
-        pytest.param(
-            {"use_stateful_dataloader": True},
-            marks=pytest.mark.xfail(reason="It shuffles only at its first batch.", strict=True),
-        ),
+        {"use_stateful_dataloader": True},
     ],
     ids=str,
 )

@@ -60,7 +60,7 @@ def test_top_k_is_what_repeated_argmax_gives(rows, target, k):
 def test_the_tuned_path_agrees_with_the_plain_one(rows):
     batch = Batch(oo.ObserverList().clock)
     batch.fill(None, pair(rows, [1] * len(rows)))
-    tuned, plain = labels._usual_labels(batch, 1), labels._labels(batch, 1, None)
+    tuned, plain = labels.usual_labels(batch), labels._labels(batch, 1, None)
     assert all(np.array_equal(a, b) for a, b in zip(tuned, plain, strict=True))
 
 
