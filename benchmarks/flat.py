@@ -19,7 +19,8 @@ began = time.perf_counter()
 import torch
 middle = time.perf_counter()
 import olympus_obs as oo
-oo.ObserverList, oo.Loss, oo.Accuracy, oo.Speed, oo.Progress, oo.Validation, oo.Logger, oo.Checkpointer
+oo.ObserverList, oo.Loss, oo.Accuracy, oo.Speed, oo.Progress
+oo.Validation, oo.Logger, oo.Checkpointer
 print(time.perf_counter() - middle, middle - began)
 """
 

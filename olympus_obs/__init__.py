@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from .registry import TYPES as _TYPES
 
 if _TYPE_CHECKING:
-    from . import integrations
+    import olympus_obs.integrations as integrations
+
     from .cli.figure import plot_runs
     from .config import load_config
     from .control.checkpointer import Checkpointer

@@ -41,7 +41,7 @@ def shuffled():
 
 
 class Job:
-    """Three epochs of five batches. `kill_at` counts batches; `seed` must not matter to a resume."""
+    """Three epochs of five batches. `kill_at` counts batches. A resume must undo `seed`."""
 
     def __init__(self, loader=shuffled, seed=0, kill_at=None, accumulate=1):
         seed_all(seed)

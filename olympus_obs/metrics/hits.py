@@ -38,9 +38,9 @@ class Hits(_Queue):
 
     def catch_up(self) -> None:
         if self.targets:
-            scores = np.frombuffer(self.scores, np.float32).reshape(len(self.targets), -1)
-            right = scores.argmax(1) == np.frombuffer(self.targets, np.uint8)
-            self.right += int(np.count_nonzero(right))
+            scores = np.ndarray((len(self.targets), self.classes), np.float32, self.scores)
+            right = scores.argmax(1).astype(np.uint8) == np.frombuffer(self.targets, np.uint8)
+            self.right += right.tobytes().count(1)
             self.counted += len(right)
             self.scores, self.targets = bytearray(), bytearray()
 

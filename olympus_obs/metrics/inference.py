@@ -60,7 +60,7 @@ def evaluating(models: Iterable[Any], all_ranks: bool) -> Iterator[None]:
     modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
     modes = [module.training for module in modules]
     parallel = [module for module in modules if isinstance(module, DistributedDataParallel)]
-    synced = [module for module in parallel if all_ranks and module.broadcast_buffers]
+    synced = [m for m in parallel if all_ranks and m.broadcast_buffers and m.modules_buffers]
     buffers = [(buffer, buffer.clone()) for module in synced for buffer in module.buffers()]
     with torch.no_grad(), changed((m, "require_forward_param_sync", False) for m in parallel):
         try:

@@ -70,7 +70,7 @@ class Validation(Observer):
             raise ValueError("Validation needs a batch's mean loss. Use reduction='mean'.")
         self.loader, self.loss_fn, self.model, self.step = loader, loss_fn, model, step
         self.label = name
-        gives_loss = any(isinstance(m, Loss) or getattr(m, "label", "") == "loss" for m in metrics)
+        gives_loss = any(type(m) is Loss or getattr(m, "label", "") == "loss" for m in metrics)
         if not metrics:
             metrics = (_LossIfAny(), _AccuracyIfAny())
         elif loss_fn is not None and not gives_loss:

@@ -7,6 +7,7 @@ as they were then, makes the iterator, skips, and puts them back as of the check
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -23,17 +24,18 @@ class _Pass:
     """One `batches()` call, from just before its iterator is made."""
 
     def __init__(self, loader: Any, previous: _Pass | None, random: dict[str, Any]) -> None:
-        self.loader = loader
+        # Held weakly, or its workers would live as long as the list.
+        self.loader = weakref.ref(loader) if isinstance(loader, DataLoader) else lambda: loader
         self.generators = loaders.generators_of(loader)
         self.random = random
         self.generators_at_start = [generator.get_state() for generator in self.generators]
         self.warm = loaders.has_live_workers(loader)
         # Whether the loop uses the last epoch's loader and generators again, or makes new ones.
-        self.same_loader = previous is None or previous.loader is loader
+        self.same_loader = previous is None or previous.loader() is loader
         self.same_generators = previous and previous.generators == self.generators
 
     def state_dict(self) -> dict[str, Any]:
-        stateful = loaders.keeps_own_state(self.loader)
+        loader: Any = self.loader()
         return {
             "random": self.random,
             "generators_at_start": self.generators_at_start,
@@ -42,7 +44,7 @@ class _Pass:
             "warm": self.warm,
             "same_loader": self.same_loader,
             "same_generators": self.same_generators,
-            "own": self.loader.state_dict() if stateful else None,
+            "own": loader.state_dict() if loaders.keeps_own_state(loader) else None,
         }
 
 

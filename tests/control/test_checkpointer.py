@@ -87,7 +87,7 @@ def test_a_torn_save_raises_and_leaves_the_earlier_file(tmp_path, background):
     run(tmp_path, 10, 10, model=Counter(100_000))
     (earlier,) = (tmp_path / "checkpoints").iterdir()
     before = earlier.read_bytes()
-    with files_limited_to(200_000) as limit, pytest.raises(OSError, match="step20.pt") as caught:
+    with files_limited_to(200_000) as limit, pytest.raises(OSError, match=r"step20\.pt") as caught:
         limit()
         run(tmp_path, 25, 10, model=Counter(100_000), keep_last=1, background=background)
     assert caught.value.errno == errno.EFBIG

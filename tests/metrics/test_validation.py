@@ -51,7 +51,8 @@ def test_padding_and_class_weights_count_as_in_one_big_batch(loss_fn):
     targets[:2] = targets[2:4, 1:] = getattr(loss_fn, "ignore_index", -100)
     loader = DataLoader(TensorDataset(logits, targets), 2)
     values = validated(nn.Identity(), loader, oo.Perplexity(), loss_fn=loss_fn)
-    assert values["validation_perplexity"] == pytest.approx(loss_fn(logits, targets).exp().item())
+    loss = loss_fn(logits, targets)
+    assert list(values.values()) == pytest.approx([loss.item(), loss.exp().item()])
 
 
 def test_a_regression_gets_its_loss_and_no_accuracy():

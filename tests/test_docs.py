@@ -1,0 +1,156 @@
+"""The code of the docs runs, their links lead somewhere, and the examples do what they say."""
+
+import gzip
+import json
+import os
+import re
+import runpy
+import shlex
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+
+import olympus_obs as oo
+from tests.cli.sample_runs import write_pair
+from tests.support import ENVIRONMENT, ROOT, python, untimed_log
+
+EXAMPLES = ROOT / "docs/examples"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+# What the README's reader has already.
+README_SETUP = """
+import torch, torch.nn.functional as F
+model = torch.nn.Linear(4, 3)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+loader = validation_loader = [(torch.randn(8, 4), torch.randint(3, (8,)))]
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda page: page.name
+)
+def test_a_pages_code_runs(page, folder):
+    script = [
+        "from olympus_obs.cli.main import main as _command",
+        README_SETUP * (page == PAGES[0]),
+    ]
+    if page.name == "command-line.md":
+        write_pair(folder / "runs")
+    for language, code in BLOCK.findall(page.read_text()):
+        if file := re.match(r"# file: (\S+)", code):
+            script.append(f"open({file[1]!r}, 'w').write({code!r})")
+        elif language == "python":
+            script.append(code)
+        for line in re.findall(
+            r"^olympus-obs (?!watch)([^|>\n]*)", code * (language == "sh"), re.M
+        ):
+            script.append(f"assert not _command({shlex.split(line, comments=True)})")
+    (folder / "page.py").write_text("\n".join(script))
+    assert "ObserverWarning" not in python("page.py", cwd=folder).stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
+def run_example(name, *args):
+    argv, sys.argv = sys.argv, [name, *map(str, args)]
+    try:
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    finally:
+        sys.argv = argv
+
+
+def final_state(directory):
+    model = torch.load(oo.Checkpointer(directory, {}).latest_path)["objects"]["model"]
+    return {name: tensor.tolist() for name, tensor in model.items()}, untimed_log(directory)
+
+
+def test_digits(folder, capsys):
+    run_example("digits.py", "--epochs", 10)
+    assert float(re.search(r"validation_accuracy +(\S+)", capsys.readouterr().out)[1]) > 0.9
+
+
+def test_fashion_mnist_reads_idx_files_and_checks_itself(folder, capsys):
+    pixels = np.random.default_rng(0).integers(0, 256, 150 * 28 * 28, np.uint8).tobytes()
+    for split in ("train", "t10k"):
+        (folder / f"{split}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + pixels))
+        labels = bytes(8) + bytes(range(10)) * 15
+        (folder / f"{split}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(labels))
+    run_example("fashion_mnist.py", folder)
+    assert "All 150 images at once" in capsys.readouterr().out
+
+
+def test_the_language_model_resumes_exactly(folder, monkeypatch):
+    def clip(*args):
+        if next(updates) == 25:
+            raise KeyboardInterrupt
+        return clip_grad_norm(*args)
+
+    updates, clip_grad_norm = iter(range(1000)), torch.nn.utils.clip_grad_norm_
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", clip)
+    with pytest.raises(KeyboardInterrupt):
+        run_example("language_model.py", "--run", "broken", "--steps", 30)
+    for run in ("broken", "whole"):
+        run_example("language_model.py", "--run", run, "--steps", 30)
+    assert next(updates) == 26 + 10 + 30
+    assert final_state(folder / "broken") == final_state(folder / "whole")
+
+
+@pytest.mark.parametrize(("name", "status"), [("grid", "stopped"), ("optuna", "pruned")])
+def test_searches(folder, capsys, name, status):
+    run_example(f"{name}_search.py")
+    printed = capsys.readouterr().out
+    assert re.match(r"trial +lr +width +best validation_loss", printed)
+    assert status in printed
+
+
+def test_torchrun_restarts_a_job_whose_rank_was_killed(folder):
+    def start(name):
+        options = [
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            "--nproc-per-node=2",
+            "--max-restarts=1",
+        ]
+        command = [sys.executable, "-m", "torch.distributed.run", *options, EXAMPLES / "ddp.py"]
+        command += ["--folder", name, "--epochs", "12"]
+        return subprocess.Popen(command, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True)
+
+    def finish(job):
+        try:
+            errors = job.communicate(timeout=150)[1]
+        finally:
+            job.terminate()
+        assert job.returncode == 0, errors
+        return errors
+
+    job, deadline = start("killed"), time.monotonic() + 120
+    while not any(folder.glob("killed/checkpoints/*epoch[2-9]*.pt")):
+        assert job.poll() is None and time.monotonic() < deadline
+        time.sleep(0.01)
+    ranks = subprocess.check_output(["pgrep", "-P", str(job.pid)]).split()
+    os.kill(int(ranks[-1]), signal.SIGKILL)
+    assert "Resuming after" in finish(job)
+    finish(start("whole"))
+    assert final_state(folder / "killed") == final_state(folder / "whole")
+    assert json.loads((folder / "killed/run.json").read_text())["status"] == "complete"

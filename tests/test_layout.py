@@ -1,0 +1,88 @@
+"""Imports run one way, and what is public stays as it is."""
+
+import ast
+import importlib.util
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import olympus_obs as oo
+from tests.support import ROOT, python
+
+PACKAGE = ROOT / "olympus_obs"
+ROWS = [
+    {"problems", "registry"},
+    {"stats"},
+    {"runs"},
+    {"observers"},
+    {"metrics", "control", "reporting"},
+    {"config", "task", "integrations"},
+    {"cli"},
+    {"__init__", "__main__"},
+]
+
+
+def imports_of(path):
+    package = ".".join(path.relative_to(ROOT).parent.parts)
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def test_each_row_imports_only_from_rows_above_it():
+    wrong = []
+    for path in PACKAGE.rglob("*.py"):
+        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        row = next(index for index, row in enumerate(ROWS) if part in row)
+        allowed = {part, "__version__"}.union(*ROWS[:row])
+        names = [name.split(".") for name in imports_of(path)]
+        wrong += [(path.name, n) for n in names if n[0] == "olympus_obs" and n[1] not in allowed]
+    assert wrong == []
+
+
+def test_the_bus_knows_no_built_in_by_name():
+    built_ins = {name for names in oo._BUILT_INS.values() for name in names} - {"Callback"}
+    trees = [ast.parse(path.read_text()) for path in (PACKAGE / "observers").glob("*.py")]
+    used = {
+        getattr(node, "id", getattr(node, "value", None)) for t in trees for node in ast.walk(t)
+    }
+    assert used & built_ins == set()
+
+
+def test_no_extra_is_imported_until_it_is_used():
+    script = "from olympus_obs import *; import sys; print(*sys.modules)"
+    loaded = set(python("-c", script).stdout.split())
+    extras = {"omegaconf", "matplotlib", "plotext", "optuna", "wandb", "mlflow", "tensorboard"}
+    assert loaded & (extras | {"lightning", "ignite", "fsspec", "torchmetrics"}) == set()
+
+
+def signature_of(function):
+    signature = inspect.signature(function)
+    parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    return str(signature.replace(parameters=parameters, return_annotation=signature.empty))
+
+
+def describe(name):
+    found = oo
+    for part in name.split("."):
+        found = getattr(found, part)
+    return name + signature_of(found) if callable(found) and name != "ObserverWarning" else name
+
+
+LINES = Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+@pytest.mark.parametrize("line", LINES, ids=lambda line: line.partition("(")[0])
+def test_public_names_and_signatures_stay(line):
+    assert describe(line.partition("(")[0]) == line
+
+
+def test_every_export_is_listed_and_in_the_reference():
+    exported = {*oo.__all__, *(f"integrations.{name}" for name in oo.integrations.__all__)}
+    assert exported <= {line.partition("(")[0] for line in LINES}
+    assert set(oo.__all__) <= set(re.findall(r"`(\w+)`", (ROOT / "docs/reference.md").read_text()))
