@@ -4,6 +4,7 @@ import ast
 import importlib.util
 import inspect
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -62,7 +63,9 @@ def test_no_extra_is_imported_until_it_is_used():
 
 
 def signature_of(function):
-    signature = inspect.signature(function)
+    signature = inspect.signature(
+        partial(function.__init__, None) if isinstance(function, type) else function
+    )
     parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
     return str(signature.replace(parameters=parameters, return_annotation=signature.empty))
 

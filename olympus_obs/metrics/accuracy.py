@@ -83,7 +83,7 @@ class Accuracy(Windowed[Any]):
     def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
         batch = self.batch
         own = context and context is batch.context and input is batch.input
-        if not (own and self._usual and put_off(batch, self.series)):
+        if not (own and self._usual and not self.series.span and put_off(batch, self.series)):
             super().on_end_batch(task, step, input, context)
 
     def _within_top(self, batch: Batch) -> tuple[Any, Any, int]:

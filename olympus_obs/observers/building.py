@@ -158,7 +158,7 @@ class _Builder:
 
 def _type_of(entry: Any, place: str) -> Any:
     if not isinstance(entry, dict) or not isinstance(entry.get("type"), str):
-        name = entry if isinstance(entry, str) else "Loss"
+        name = entry if isinstance(entry, str) else "ItsName"
         raise ValueError(f"{place} needs a type, as in {{type: {name}}}, but is {entry!r}.")
     if (name := entry["type"]) not in TYPES:
         raise ValueError(

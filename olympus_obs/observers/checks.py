@@ -19,6 +19,8 @@ _HOOKS = {
 }
 _SYNONYMS = {"begin": "start", "before": "start", "after": "end", "training": "train"}
 _SYNONYMS |= {"step": "batch", "iteration": "batch"}
+# Methods that passed, since reading signatures would be half of the cost of starting a trial.
+_fitting: set[tuple[str, object]] = set()
 
 
 def own_hook(observer: Observer, name: str) -> Callable[..., Any] | None:
@@ -61,6 +63,8 @@ def check_observer(observer: object) -> None:
 
 
 def _check_signature(owner: str, name: str, hook: Callable[..., Any]) -> None:
+    if inspect.ismethod(hook) and (name, hook.__func__) in _fitting:
+        return
     try:
         signature = inspect.signature(hook)
     except ValueError:  # Some functions written in C do not tell.
@@ -72,6 +76,8 @@ def _check_signature(owner: str, name: str, hook: Callable[..., Any]) -> None:
             f"{owner}.{name}{signature} cannot be called as {name}({', '.join(_HOOKS[name])}): "
             f"{error}."
         ) from None
+    if inspect.ismethod(hook):
+        _fitting.add((name, hook.__func__))
 
 
 @functools.cache

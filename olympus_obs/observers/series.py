@@ -45,7 +45,7 @@ class Series(Generic[A]):
         self.open = self._empty()
         self._filled = False
         self._epoch = 0
-        self._span = 0  # The number of batches in a moving window.
+        self.span = 0  # The number of batches in a moving window.
         self._intervals = {reader: self._empty() for reader in self._intervals}
         self._last_taker: str | None = None
         self._peers: A | None = None
@@ -83,10 +83,10 @@ class Series(Generic[A]):
         self._filled = True
 
     def _enter(self, epoch: int, span: int) -> None:
-        if (epoch, span) != (self._epoch, self._span):
+        if (epoch, span) != (self._epoch, self.span):
             self._cut()
             self._closed, self._recent, self._peers = self._empty(), deque(), None
-            self._epoch, self._span = epoch, span
+            self._epoch, self.span = epoch, span
 
     def _cut(self) -> None:
         if not self._filled:
@@ -96,7 +96,7 @@ class Series(Generic[A]):
         self._filled, self.ready_for = False, None
         for interval in self._intervals.values():
             interval.merge(piece)
-        if self._span:
+        if self.span:
             self._recent.append(piece)
         else:
             self._closed.merge(piece)
@@ -142,7 +142,7 @@ class Series(Generic[A]):
         """Takes every rank's `share()`, this one's among them."""
         # A rank that had no batch in this epoch still holds an earlier one.
         epoch = max(share.epoch for share in shares)
-        self._enter(epoch, self._span)
+        self._enter(epoch, self.span)
         windows = [self._loaded(s.window) if s.epoch == epoch else None for s in shares]
         self._peers = self._merged(windows[:rank] + windows[rank + 1 :])
         self._peers_age = 0
@@ -157,9 +157,9 @@ class Series(Generic[A]):
         parts = [(self._own(), keeps_own), (self._peers, takes_peers)]
         self._cut()
         intervals = self._intervals | (self._agreed[1] if self._agreed else {})
-        epoch, span = self._epoch, self._span
+        epoch, span = self._epoch, self.span
         self.clear()
-        self._epoch, self._span = epoch, span
+        self._epoch, self.span = epoch, span
         self._peers = self._merged(part for part, mine in parts if not mine)
         own = self._merged(part for part, mine in parts if mine)
         if span:
@@ -191,7 +191,7 @@ class Series(Generic[A]):
             "peers_age": self._peers_age,
             "agreed": agreed,
             "epoch": self._epoch,
-            "span": self._span,
+            "span": self.span,
         }
         return (state,)
 
@@ -202,7 +202,7 @@ class Series(Generic[A]):
         self.open, self._filled = self._loaded(state["open"]), state["open"] is not None
         self._intervals = {r: self._loaded(saved) for r, saved in state["intervals"].items()}
         self._peers = state["peers"] and self._loaded(state["peers"])
-        self._peers_age, self._epoch, self._span = state["peers_age"], state["epoch"], state["span"]
+        self._peers_age, self._epoch, self.span = state["peers_age"], state["epoch"], state["span"]
         self._agreed = self.ready_for = self._last_taker = None
         if state["agreed"] is not None:
             window, intervals = state["agreed"]

@@ -38,6 +38,29 @@ def test_nothing_leaks_from_one_trial_into_the_next(labelled):
     assert recorder.named("new_trial") == recorder.named("end_trial") == [1, 2]
 
 
+def test_a_state_that_an_observer_hands_out_uncopied_does_not_leak_either():
+    class Seen(oo.Observer):
+        frequency_new_batch = 1
+
+        def __init__(self):
+            self.steps = []
+
+        def on_end_batch(self, task, step, input=None, context=None):
+            self.steps.append(step)
+
+        def state_dict(self):
+            return {"steps": self.steps}
+
+        def load_state_dict(self, state_dict):
+            self.steps = state_dict["steps"]
+
+    obs = oo.ObserverList(seen := Seen())
+    for uid in range(3):
+        obs.new_trial({}, uid)
+        obs.end_batch(uid)
+        assert seen.steps == [uid]
+
+
 def test_the_table_ranks_and_shows_the_parameters_that_differ(timer):
     table = oo.TrialTable("loss")
     for uid, lr, losses in ((1, 0.1, [3, 2, 4]), ("<b>\x1b", 0.01, [1]), (3, 1.0, [math.nan, "x"])):

@@ -113,3 +113,14 @@ def test_bad_input_is_named_and_adds_nothing(context, error, message):
     with pytest.raises(error, match=f"Accuracy.*{message}"):
         feed(obs, context)
     assert obs.value() == {"accuracy": 1.0}
+
+
+@given(st.lists(st.tuples(tables, st.sampled_from([0, 1, 3, -100]), st.booleans()), max_size=6))
+def test_queued_batches_come_to_what_the_plain_path_gives(batches):
+    queued, plain = (oo.ObserverList(oo.Accuracy()) for _ in range(2))
+    for rows, target, wider in batches:
+        scores, targets = torch.tensor(rows).repeat(1, 1 + wider), torch.full([len(rows)], target)
+        feed(plain, pair(scores.double(), targets))
+        feed(queued, pair(scores, targets))
+        scores.zero_(), targets.zero_()
+    assert queued.value() == plain.value()

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import olympus_obs as oo
+from olympus_obs.observers.batch import describe
 from tests.support import Recorder, feed
 
 BATCH_STYLES = ["end", "new with context", "new then end", "new alone"]
@@ -199,3 +200,14 @@ def test_no_context_input_or_tensor_is_kept():
     references = weakref.ref(scores), weakref.ref(targets)
     del scores, targets
     assert [reference() for reference in references] == [None, None]
+
+
+@pytest.mark.parametrize("context", [None, {"loss": 1}, {"batch_size": 9}, {"targets": [1]}])
+@pytest.mark.parametrize(
+    "input",
+    [None, (0, torch.zeros(3)), [0, torch.zeros(())], (0, [1, 2]), (0, torch.zeros(0), 1), {}],
+)
+def test_the_tuned_sizing_of_a_batch_agrees_with_the_plain_one(input, context):
+    obs = oo.ObserverList()
+    obs.end_batch(1, input, context)
+    assert obs.clock.samples == describe(input, context)[1]

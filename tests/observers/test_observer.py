@@ -156,6 +156,8 @@ def test_state_is_a_copy_and_keeps_its_types():
 def test_from_config():
     scalar = oo.Scalar.from_config({"key": "x", "every": {"batch": 2}, "priority": "HIGH"})
     assert (scalar.key, scalar.frequency_batch, scalar.priority) == ("x", 2, 50)
+    validation = oo.Validation.from_config({"loader": [], "metrics": [scalar]})
+    assert list(validation.metrics) == [scalar]
 
 
 def test_report_prints_one_table_and_returns_the_values():

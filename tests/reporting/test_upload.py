@@ -135,6 +135,16 @@ def test_removed_logs_are_restored_for_their_own_run_only(tmp_path, remote):
     assert local_files(run) == before | {"train.log": b"newer\n"}
 
 
+def test_a_run_whose_logs_were_removed_goes_on_with_them(tmp_path, remote):
+    for epochs in (1, 2):
+        logger = oo.Logger(tmp_path / "a", out_dir=remote.url, keep_local=False)
+        obs = oo.ObserverList(oo.Loss(), logger, oo.Checkpointer(tmp_path / "a", {}))
+        for epoch in obs.epochs(epochs):
+            obs.record(loss=epoch)
+    rows = remote.files()["a/metrics.jsonl"].splitlines()
+    assert [json.loads(row)["loss"] for row in rows] == [1, 2]
+
+
 def test_a_failed_copy_raises_and_removes_nothing(tmp_path):
     run = lay_out(tmp_path / "a", **{"z/late.log": "text"})
     before = local_files(run)
@@ -177,6 +187,7 @@ def test_a_relative_out_dir_outlives_a_change_of_directory(tmp_path, monkeypatch
     ("options", "message"),
     [
         ({"out_dir": "nowhere://runs"}, "Protocol not known"),
+        ({"keep_local": False}, "needs an out_dir"),
         ({"out_dir": ""}, "out_dir is empty"),
         ({"out_dir": "file/runs"}, "cannot write to out_dir"),
         ({"out_dir": "zip://runs", "storage_options": {"mode": "?"}}, "storage_options"),
