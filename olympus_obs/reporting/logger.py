@@ -191,6 +191,8 @@ class Logger(Housed):
                 raise ValueError(
                     f"Logger: the log_name {custom.label!r} is a value's name already."
                 )
+            if reader is None and custom.label in values and custom.series.span:
+                continue  # An epoch's row covers the epoch, and not its last few batches.
             if (result := custom.series.current().result()) is not None:
                 values[custom.label] = result
         return values

@@ -90,6 +90,7 @@ def test_custom_keys(tmp_path):
     )
     rows = logged(tmp_path, "loss", "all", "least", "accuracy", "accuracy_2")
     assert rows[::2] == [("step", 5, 5, 3, 1, 0.4, 0.5), ("step", 10, 10, 5.5, 6, 0.4, 0.5)]
+    assert rows[1] == ("epoch", 5, 3, 3, 1, 0.4, 0.5)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,69 @@
+"""What each released format version stored still opens, whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import olympus_obs as oo
+from olympus_obs.cli.main import main
+from olympus_obs.observers import saving
+from olympus_obs.runs import checkpoints, info, trials
+from tests.formats import program
+from tests.ranks import on_ranks
+from tests.support import untimed, untimed_log
+
+VERSIONS = sorted(Path(__file__).parent.glob("v[0-9]*"))
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
+def stored(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "stored")
+
+
+def close(value):
+    """Another processor may round the last bits of a float32 in another way."""
+    if isinstance(value, dict):
+        return {key: close(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [close(item) for item in value]
+    return pytest.approx(value, rel=1e-4) if isinstance(value, float) else value
+
+
+def test_the_newest_format_has_a_folder():
+    newest = max(saving.VERSION, checkpoints.VERSION, info.FORMAT_VERSION, trials.VERSION)
+    assert {path.name for path in VERSIONS} == {f"v{n}" for n in range(1, newest + 1)}
+
+
+def test_a_killed_trial_goes_on_to_what_an_unbroken_one_gives(stored, tmp_path, capsys):
+    obs, weights, table = program.search(stored / "search")
+    assert "Resuming after epoch 2, batch 2, step 6" in capsys.readouterr().err
+    whole, whole_weights, _ = program.search(tmp_path / "whole")
+    assert [weights, untimed(obs.value())] == close([whole_weights, untimed(whole.value())])
+    assert untimed_log(stored / "search/trial-a") == close(untimed_log(tmp_path / "whole/trial-a"))
+    assert (table.best["status"], obs["TrialReporter"].state.reports) == ("complete", 3)
+
+
+def test_the_run_folder_and_the_table_are_read(stored, capsys):
+    run = stored / "search/trial-a"
+    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    assert oo.read_log(run) == rows
+    (score,) = [row["validation_loss"] for row in rows if row["kind"] == "result"]
+    (trial,) = oo.TrialTable("validation_loss", directory=run.parent).rows
+    assert (trial["uid"], trial["parameters"], trial["best"]) == ("a", {"lr": 0.1}, score)
+    assert not main(["show", str(run)])
+    assert f"{score:#.4g}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["classifying", "regressing"])
+def test_a_state_dict_goes_on(stored, name):
+    lists = program.metrics()
+    lists[name].load_state_dict(torch.load(stored / f"{name}.pt", weights_only=True))
+    resumed, whole = program.feed(lists, [4]), program.feed(program.metrics(), (1, 2, 3, 4))
+    assert untimed(resumed[name].value()) == close(untimed(whole[name].value()))
+
+
+def test_a_checkpoint_of_two_ranks_goes_on(stored):
+    assert on_ranks(2, program.count_on_ranks, stored / "ranks", 3) == [{"x": 33}] * 2
