@@ -316,3 +316,34 @@ def _subgroup(rank):
 
 def test_a_process_group_of_some_ranks():
     assert on_ranks(3, _subgroup) == [None, {"loss": 1.5}, {"loss": 1.5}]
+
+
+def _idle_in_a_later_epoch(rank):
+    runs = []
+    obs = shared(oo.Validation([0], step=lambda batch: runs.append(1) or {"loss": 1}))
+    for epoch in obs.epochs(3):
+        for _ in obs.batches(range(0 if rank == epoch - 2 else 2)):
+            pass
+    return len(runs)
+
+
+def test_a_rank_with_no_batch_in_an_epoch_still_validates():
+    assert on_ranks(2, _idle_in_a_later_epoch) == [3, 3]
+
+
+class _Graphs:
+    def __init__(self, rank):
+        self.x, self.itself = torch.full([4], float(rank)), self
+
+    def __repr__(self):
+        return "Graphs(x=[4])"
+
+
+def _shards_that_look_alike(rank):
+    loaders = [_Graphs(rank)], [([f"text {rank}"], torch.zeros(1))]
+    validations = [oo.Validation(loader, step=lambda batch: {"loss": rank}) for loader in loaders]
+    return [shared(validation) and validation.run() for validation in validations]
+
+
+def test_shards_are_told_apart_by_all_that_their_batches_hold():
+    assert on_ranks(2, _shards_that_look_alike) == [[{"validation_loss": 0.5}] * 2] * 2

@@ -90,7 +90,8 @@ class Monitor(Observer):
         ):
             raise ValueError(
                 f"{self.name()} monitors {self.monitor!r}, which nothing produces. Available: "
-                f"{', '.join(names) or 'nothing'}. If it comes later, pass strict=False."
+                f"{', '.join(names) or 'nothing'}. Publish it before end_epoch(); or if it comes "
+                "later, pass strict=False."
             )
 
     def on_close_run(self, task: Any, status: str) -> None:

@@ -35,6 +35,7 @@ class Accuracy(Windowed[Any]):
     """`average="macro"` is the mean over the classes that occur among the targets."""
 
     better = "max"
+    same_on_all_ranks = ("label", "window", "top_k", "average", "ignore_index", "threshold")
 
     def __init__(
         self,
@@ -52,6 +53,7 @@ class Accuracy(Windowed[Any]):
         self.ignore_index, self.class_dim, self.threshold = ignore_index, class_dim, threshold
         ignores_a_class = ignore_index is not None and ignore_index >= 0
         self._usual = (top_k, abs(class_dim), average, ignores_a_class) == (1, 1, "micro", False)
+        self._tuned = self._usual and type(self).update is Accuracy.update
         super().__init__(name or ("accuracy" if top_k == 1 else f"top{top_k}_accuracy"), window)
 
     def empty(self) -> Hits | HitsByClass:
@@ -83,7 +85,7 @@ class Accuracy(Windowed[Any]):
     def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
         batch = self.batch
         own = context and context is batch.context and input is batch.input
-        if not (own and self._usual and not self.series.span and put_off(batch, self.series)):
+        if not (own and self._tuned and not self.series.span and put_off(batch, self.series)):
             super().on_end_batch(task, step, input, context)
 
     def _within_top(self, batch: Batch) -> tuple[Any, Any, int]:

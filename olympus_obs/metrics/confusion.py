@@ -30,7 +30,7 @@ class Meetings(Accumulator):
 class _FromLabels(Windowed[Meetings]):
     default_name: ClassVar[str]
     slow_to_read = True
-    same_on_all_ranks = ("label", "window", "num_classes")
+    same_on_all_ranks = ("label", "window", "num_classes", "average", "ignore_index", "threshold")
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader
 
 from .shapes import is_floating
 
@@ -51,6 +52,23 @@ def changed(settings: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
     finally:
         for owner, name, value in reversed(before):
             setattr(owner, name, value)
+
+
+class OwnIterator:
+    """Some loaders keep their iterator: for persistent workers, or for `state_dict`.
+
+    If training uses the same loader, a pass through that iterator would end its epoch.
+    """
+
+    def __init__(self) -> None:
+        self._kept: Any = None
+
+    @contextmanager
+    def lent_to(self, loader: Any) -> Iterator[None]:
+        keeps = isinstance(loader, DataLoader) and "_iterator" in vars(loader)
+        with changed([(loader, "_iterator", self._kept)] if keeps else ()):
+            yield
+            self._kept = loader._iterator if keeps and loader.persistent_workers else None
 
 
 @contextmanager
@@ -94,13 +112,20 @@ def forward(model: Any, batch: Any) -> dict[str, Any]:
     return {"predictions": getattr(output, "logits", output), "targets": targets}
 
 
+def _options_of(loss_fn: Any) -> Any:
+    return getattr(loss_fn, "keywords", None) or getattr(loss_fn, "__dict__", {})
+
+
+def ignored_by(loss_fn: Any) -> Any:
+    return _options_of(loss_fn).get("ignore_index", -100)
+
+
 def loss_weight(targets: Any, loss_fn: Any) -> Any:
     """What a mean loss over integer targets was divided by; None for other targets."""
     if not isinstance(targets, torch.Tensor | np.ndarray) or is_floating(targets):
         return None
     targets = torch.as_tensor(targets).long()
-    options = getattr(loss_fn, "keywords", None) or getattr(loss_fn, "__dict__", {})
-    counted = targets != options.get("ignore_index", -100)
+    options, counted = _options_of(loss_fn), targets != ignored_by(loss_fn)
     weights = options.get("weight", getattr(loss_fn, "weight", None))
     by_class = isinstance(loss_fn, nn.CrossEntropyLoss | nn.NLLLoss) or "weight" in options
     if by_class and weights is not None:

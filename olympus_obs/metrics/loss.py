@@ -23,6 +23,7 @@ class Loss(Windowed[Mean]):
 
     def __init__(self, *, name: str = "loss", window: Window = "epoch") -> None:
         super().__init__(name, window)
+        self._tuned = type(self).update is Loss.update
 
     def empty(self) -> Mean:
         return Mean()
@@ -35,7 +36,8 @@ class Loss(Windowed[Mean]):
         """`update` for a CPU tensor without its five calls, which cost more than its sum."""
         batch, series = self.batch, self.series
         if (
-            context
+            self._tuned
+            and context
             and context is batch.context
             and type(loss := context.get("loss")) is torch.Tensor
             and loss.is_cpu

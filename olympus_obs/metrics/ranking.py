@@ -12,6 +12,7 @@ from ..observers.batch import BadBatch, Batch
 from ..observers.schedule import checked_choice
 from ..observers.series import Series, Window
 from ..observers.windowed import Windowed
+from ..problems import warn
 from ..stats.accumulator import Accumulator, Array
 from ..stats.samples import Samples
 from .labels import counted_among, raise_faults, screened
@@ -34,6 +35,7 @@ class _Ranking(Windowed[Scored]):
     default_name: ClassVar[str]
     better = "max"
     slow_to_read = True
+    same_on_all_ranks = ("label", "window", "average", "ignore_index")
 
     def __init__(
         self,
@@ -60,6 +62,12 @@ class _Ranking(Windowed[Scored]):
     def update(self, batch: Batch, series: Series[Scored]) -> None:
         scores, targets = pair_of(batch)
         if same_shape(scores.shape, targets.shape):
+            if self.state.columns is None and scores.ndim == 2 and scores.shape[1] > 1:
+                warn(
+                    f"{self.name()} ranks all of the {tuple(scores.shape)} scores together. If "
+                    "you mean that, flatten them. For classes, give targets of shape (N,); for a "
+                    "mean over several labels, Wrap a multi-label metric."
+                )
             scores, targets = on_host(scores).reshape(-1, 1), on_host(targets).reshape(-1)
         else:
             scores, targets = scores_by_row(batch, self.class_dim)

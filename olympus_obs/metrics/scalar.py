@@ -17,13 +17,16 @@ class Scalar(Windowed[Statistic]):
     Batches without the key are passed over, as a gradient's norm exists only at updates.
     """
 
+    same_on_all_ranks = ("label", "window", "key", "method")
+    fixed_state = ("name", "method")
+
     def __init__(
         self, key: str, method: str = "mean", window: Window = "epoch", *, name: str | None = None
     ) -> None:
-        self.key = key
+        self.key, self.method = key, method
         self._statistic = statistic(method, "Scalar")
         super().__init__(name or key, window)
-        self.state.seen = False
+        self.state.seen, self.state.method = False, method
         self._other_keys: list[str] = []
 
     def empty(self) -> Statistic:

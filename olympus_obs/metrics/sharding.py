@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
-from ..observers.batch import arrays_in
 from ..observers.loaders import samplers_of
 from ..observers.observer import Observer
 from ..observers.ranks import Ranks
@@ -40,19 +40,41 @@ class Shard:
     def see(self, batch: Any) -> None:
         if self._known:
             return
-        arrays = [torch.as_tensor(a) for a in arrays_in(batch) if a.ndim and _is_numeric(a)]
-        arrays = [array for array in arrays if len(array) == len(arrays[0]) and array.numel()]
-        if not arrays:
-            self.identity += zlib.crc32(ascii(batch).encode())
-            return
-        columns = [bytes_of(array).cpu() for array in arrays]
-        rows = torch.cat([column.reshape(len(arrays[0]), -1) for column in columns], 1).numpy()
+        columns: dict[int, list[torch.Tensor]] = {}
+        rows: list[Any] = []
+        for leaf in _leaves(batch, set()):
+            if not _is_numeric(leaf):
+                rows.append(ascii(leaf).encode())
+            elif (array := torch.atleast_1d(torch.as_tensor(leaf))).numel():
+                column = bytes_of(array).cpu().reshape(len(array), -1)
+                columns.setdefault(len(array), []).append(column)
+        rows += [row for each in columns.values() for row in torch.cat(each, 1).numpy()]
         # Squared, since a checksum's bits are linear and swapped labels could cancel out.
         self.identity += sum(zlib.crc32(row) ** 2 for row in rows)
 
 
-def _is_numeric(array: Any) -> bool:
-    return isinstance(array, torch.Tensor) or array.dtype.kind in "biuf"
+def _leaves(value: Any, seen: set[int]) -> Iterator[Any]:
+    """The data in containers and in the fields of objects, such as a batch of graphs."""
+    if isinstance(value, Mapping):
+        parts: Iterable[Any] = value.values()
+    elif isinstance(value, tuple | list):
+        parts = value
+    elif (
+        getattr(value, "__dict__", None) and not _is_numeric(value) and not isinstance(value, type)
+    ):
+        parts = () if id(value) in seen else vars(value).values()
+        seen.add(id(value))
+    else:
+        yield value
+        return
+    for part in parts:
+        yield from _leaves(part, seen)
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.layout == torch.strided
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
 
 
 def merge_shards(

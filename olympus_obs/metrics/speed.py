@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from ..observers.batch import Leftover
 from ..observers.observer import Observer
 from ..observers.observer_list import ObserverList
 from ..observers.results import Measurement
@@ -73,13 +74,14 @@ class Speed(Windowed[Laps]):
         mark.time, mark.data = watch.began - watch.paused, watch.data
         mark.batches, mark.first = watch.clock.batches, True
 
-    def on_enter_loop(self, task: Any) -> None:
+    def on_start_train(self, task: Any, step: int | None = None) -> None:
         self._start_lap()
 
     def on_place_restored(self, task: Any) -> None:
         self._start_lap()
 
     def on_resume_train(self, task: Any, start_epoch: int) -> None:
+        self._start_lap()
         self._mark.stale = True
 
     def on_start_epoch(self, task: Any, epoch: int) -> None:
@@ -107,7 +109,7 @@ class Speed(Windowed[Laps]):
         self.state.this_epoch += now - mark.time
         laps.data += watch.data - mark.data
         mark.time, mark.data = now, watch.data
-        laps.batches += batches
+        laps.batches += batches if batch.size or type(context) is not Leftover else 0
         laps.samples += batch.size * batches
         if batch.tokens is not None:
             laps.tokens.add(batch.tokens, batches)

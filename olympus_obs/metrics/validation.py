@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -15,7 +16,7 @@ from ..problems import warn
 from . import inference
 from .accuracy import Accuracy
 from .loss import Loss
-from .shapes import Misfit
+from .shapes import Misfit, is_floating
 from .sharding import Shard, merge_shards, without_padding
 
 
@@ -33,6 +34,8 @@ class _AccuracyIfAny(Accuracy):
         if hasattr(self.state, "unfit") or (has_loss and "predictions" not in batch.context):
             return
         try:
+            if has_loss and hasattr(batch.targets, "dtype") and is_floating(batch.targets):
+                raise Misfit("has no classes for targets.")
             super().update(batch, series)
         except Misfit:
             if not has_loss:
@@ -72,16 +75,26 @@ class Validation(Observer):
         self.label = name
         gives_loss = any(type(m) is Loss or getattr(m, "label", "") == "loss" for m in metrics)
         if not metrics:
-            metrics = (_LossIfAny(), _AccuracyIfAny())
+            metrics = (_LossIfAny(), _AccuracyIfAny(ignore_index=inference.ignored_by(loss_fn)))
         elif loss_fn is not None and not gives_loss:
             metrics = (Loss(), *metrics)
-        self.metrics = ObserverList(*metrics, name=name, distributed=False)
+        self.metrics = ObserverList(*metrics, name=name, distributed=False, timer=self._now)
+        self._iterator = inference.OwnIterator()
         self.state.values = {}
         self.state.position = None
         self.state.owed = False
 
+    def _now(self) -> float:
+        return self.observers.clock.timer() if hasattr(self, "observers") else time.perf_counter()
+
     def on_enter_loop(self, task: Any) -> None:
         self._model()
+        for metric in self.metrics:
+            if metric in self.observers:
+                raise ValueError(
+                    f"One {type(metric).__name__} is both in the list and in its Validation, "
+                    "which would mix their batches. Make an instance for each."
+                )
         scheduled = self.frequency_new_batch or self.triggers or not self.frequency_new_epoch
         if not self.observers.clock.has_epochs and not scheduled:
             warn(
@@ -130,6 +143,14 @@ class Validation(Observer):
         """Validates now, as before training. On several ranks, all must call it."""
         if not hasattr(self, "observers"):
             raise RuntimeError("Validation.run() needs it to be in an ObserverList.")
+        # As an event, so that the time is this observer's even when the loop asks for it.
+        self.observers.broadcast_event("turn_to_validate", self.observers.task, None, self)
+        self.observers.announce(self.state.values)
+        return self.value()
+
+    def on_turn_to_validate(self, task: Any, step: None, whose: Validation) -> None:
+        if whose is not self:
+            return
         observers, model = self.observers, self._model()
         observers.results.wait_for_device(read=False)
         shared = observers.ranks.size > 1
@@ -138,13 +159,12 @@ class Validation(Observer):
             untouched_random([*generators_of(self.loader), *observers.generators]),
             inference.evaluating([observers.task, model], shared),
             inference.changed(without_padding(self.loader) if shared else ()),
+            self._iterator.lent_to(self.loader),
             self.metrics,
         ):
             self._measure(model, shared)
-        self.state.values = values = self.metrics.value()
+        self.state.values = self.metrics.value()
         self.state.position, self.state.owed = observers.clock.position, False
-        observers.announce(values)
-        return self.value()
 
     def _measure(self, model: Any, shared: bool) -> None:
         observers, metrics = self.observers, self.metrics

@@ -19,6 +19,7 @@ from ..observers.packing import pack
 from ..observers.results import plain
 from ..observers.series import Series, Window
 from ..observers.windowed import Windowed
+from ..problems import warn
 from ..stats.accumulator import Accumulator
 
 # For each metric inside the wrapped one, its state by name.
@@ -41,6 +42,11 @@ class _Library:
 
     def take(self) -> Part:
         return [{name: getattr(member, name) for name in names} for member, names in self._members]
+
+    def holds(self, part: Part) -> bool:
+        """False after a `compute`, or after another observer has used the same metric."""
+        pairs = zip(self.take(), part, strict=True)
+        return all(held[name] is state[name] for held, state in pairs for name in held)
 
     def put(self, part: Part) -> None:
         for (member, _), state in zip(self._members, part, strict=True):
@@ -109,7 +115,7 @@ class Wrap(Windowed[Parts]):
         higher_is_better = getattr(metric, "higher_is_better", None)
         self.better = None if higher_is_better is None else "max" if higher_is_better else "min"
         self._device = torch.device("cpu")
-        self._live: Parts | None = None  # The accumulator whose part the metric holds.
+        self._warned = False
         super().__init__(name, window)
 
     def empty(self) -> Parts:
@@ -125,23 +131,28 @@ class Wrap(Windowed[Parts]):
     def update(self, batch: Batch, series: Series[Parts]) -> None:
         items = [batch.item(key) for key in self.keys]
         if (device := accelerator_of(items) or torch.device("cpu")) != self._device:
-            self._device, self._live = device, None
+            self._device = device
+            self._library.put(self._copied(self._library.take()))
             self.metric.to(device)
         summary = series.next(batch.clock)
-        if summary is not self._live:
+        if not (summary.parts and self._library.holds(summary.parts[0])):
             self._library.put(self._copied(self._library.take()))  # reset() works in place.
             self.metric.reset()
             if summary.parts:
                 self._library.put(self._copied(summary.parts[0]))
-        self._live = None
         self.metric.update(*self._copied(items))  # Many keep what they are given.
-        summary.parts, self._live = [self._library.take()], summary
+        summary.parts = [self._library.take()]
 
     def values_of(self, summary: Parts) -> dict[str, Any]:
         if not summary.parts:
             return {}
-        self._live = None
-        result = plain(self._library.compute(self._copied(summary.parts)))
+        try:
+            result = plain(self._library.compute(self._copied(summary.parts)))
+        except ValueError as error:  # How both libraries say that there is too little data.
+            if not self._warned:
+                self._warned = True
+                warn(f"{self.label} is left out while its metric cannot compute it: {error}")
+            return {}
         if isinstance(result, Mapping):
             return {f"{self.label}_{key}": value for key, value in result.items()}
         return {self.label: result}

@@ -16,6 +16,15 @@ class Blank(dict[str, Any]):
     """The context of a wrapper's body that recorded no results."""
 
 
+class Leftover(dict[str, Any]):
+    """What a step's body recorded after its last micro-batch, such as the gradient's norm.
+
+    It has no samples of its own, and weighs what those micro-batches did.
+    """
+
+    weight = 0
+
+
 class BadBatch(Exception):
     """What is wrong with a batch, worded to follow the name of the observer that found it."""
 
@@ -73,6 +82,8 @@ class Batch:
 
     def weight_of(self, key: str) -> Number:
         """What the batch counts for in a mean of `context[key]`."""
+        if type(self.context) is Leftover:
+            return self.context.weight
         return self.tokens if key == "loss" and self.tokens is not None else self.size
 
 
@@ -132,10 +143,18 @@ def _count(key: str, value: Any) -> Number:
 
 def _default_size(targets: Any, input: Any, context: Any) -> int:
     if input is None and targets is None:
-        return 0 if type(context) is Blank else 1
-    if isinstance(targets, list):
-        return len(targets)
-    return next((array.shape[0] for array in arrays_in((targets, input)) if array.ndim), 1)
+        return 0 if type(context) in (Blank, Leftover) else 1
+    if not isinstance(targets, list | tuple):
+        return _leading_size((targets, input), 1)
+    # Several targets come as a tensor each, as long as the input. Else there is an item a sample.
+    sizes = {t.shape[:1] for t in targets if isinstance(t, torch.Tensor)}
+    if len(sizes) == 1 and (size := sizes.pop()) and _leading_size(input, size[0]) == size[0]:
+        return size[0]
+    return len(targets)
+
+
+def _leading_size(value: Any, default: int) -> int:
+    return next((array.shape[0] for array in arrays_in(value) if array.ndim), default)
 
 
 def arrays_in(value: Any) -> Iterator[Any]:

@@ -37,6 +37,11 @@ def check_observer(observer: object) -> None:
             hint = f"Pass an instance: {observer.__name__}()."
         raise TypeError(f"{observer!r} is not an Observer. {hint}")
     owner = type(observer).__name__
+    if not hasattr(observer.state, "__dict__"):
+        raise TypeError(
+            f"{owner}.state is a {type(observer.state).__name__}, but has to stay a namespace. "
+            "Set its fields, as in self.state.count = 0."
+        )
     checked_priority(owner, observer.priority)
     periods = [checked_period(owner, u, getattr(observer, n)) for u, n in FREQUENCIES.items()]
     throttled = []

@@ -8,7 +8,7 @@ from typing import Any
 from ..stats.scalars import Total
 
 _COUNTS = ("epoch", "batch", "global_step", "earlier_batches", "own_samples")
-_COUNTS_OF_PEERS = ("peer_samples", "peer_tokens")
+_COUNTS_OF_PEERS = ("peer_samples", "peer_tokens", "behind")
 
 
 class Clock:
@@ -35,6 +35,8 @@ class Clock:
         self.own_tokens = Total()
         self.peer_samples = 0
         self.peer_tokens = 0
+        #: Batches that other ranks took while this one had none.
+        self.behind = 0
         self._seconds = 0.0
         self._origin: float | None = None
 
@@ -45,8 +47,11 @@ class Clock:
 
     @property
     def position(self) -> int:
-        """A number that changes whenever the model may have, even in a loop without batches."""
-        return self.batches or self.epoch
+        """A number that changes whenever the model may have, even in a loop without batches.
+
+        After a merge it is the same on all ranks, so it may decide whether they communicate.
+        """
+        return (self.batches + self.behind) or self.epoch
 
     @property
     def current_epoch(self) -> int:

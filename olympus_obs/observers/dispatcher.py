@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 from .checks import own_hook
@@ -132,6 +133,8 @@ class Dispatcher:
 
 def _after(hook: Callable[..., Any], event: str) -> Callable[..., Any]:
     """`hook`, taking the arguments of an after-batch hook."""
-    if event == "start_batch":
-        return lambda task, step, input, context: hook(task, step, input)
-    return hook
+    return partial(_without_context, hook) if event == "start_batch" else hook
+
+
+def _without_context(hook: Callable[..., Any], task: Any, step: int, input: Any, _: Any) -> None:
+    hook(task, step, input)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..problems import warn
@@ -41,6 +42,7 @@ class Events:
         self._step = 0
         self.input: Any = None
         self.recorded: dict[str, Any] | None = None
+        self._scalars: list[tuple[str, Tensor, Any]] = []
         self._data_seconds: float | None = None
         # The open epoch.
         self._epoch_sent = NOTHING
@@ -78,10 +80,37 @@ class Events:
         if self.dispatcher.starts_batches:
             self.dispatcher.send_due("start_batch", step, input)
 
+    def record(self, context: dict[str, Any]) -> None:
+        """Scalars count as they are now, since a loop may go on to `loss /= 4`.
+
+        On the CPU, noting the number is many times cheaper than a copy of the tensor.
+        """
+        if self.recorded is None:
+            self.recorded, self._scalars = context, []
+        elif repeated := self.recorded.keys() & context.keys():
+            raise ValueError(
+                f"record() got {', '.join(map(repr, sorted(repeated)))} twice for one batch. Give "
+                "each value its own name, or pass update=False to close a micro-batch."
+            )
+        else:
+            self.recorded |= context
+        for key, value in context.items():
+            if isinstance(value, Tensor) and value.numel() == 1:
+                if value.is_cpu:
+                    self._scalars.append((key, value, value.item()))
+                else:
+                    self.recorded[key] = value.detach().clone()
+
     def close_batch(self) -> None:
         """Ends the open batch, if there is one, with what was recorded for it."""
         if self.sent:
-            context = self.recorded or (Blank() if self.sent == START else None)
+            if (context := self.recorded) is None:
+                context = Blank() if self.sent == START else None
+            else:
+                for key, tensor, number in self._scalars:
+                    if tensor.item() != number:
+                        context[key] = torch.full_like(tensor, number)
+                self._scalars = []
             self._data_seconds = None
             self.end_batch(self._step, self.input, context, True)
 

@@ -21,6 +21,7 @@ class Flags(NamedTuple):
     seconds: float
     spent: dict[str, float]
     global_step: int
+    batches: int
     stop: Stop | None
     published: list[Measurement]
     shares: dict[tuple[str, str], Any]
@@ -66,6 +67,7 @@ class Exchange:
             clock.seconds,
             {member.key: member.seconds for member in self._members},
             clock.global_step,
+            clock.batches + clock.behind,
             self._stopping.requested,
             self._results.outbox,
             {key: each.share() for key, each in series.items()},
@@ -77,6 +79,7 @@ class Exchange:
         clock.peer_samples, clock.peer_tokens = samples - own.samples, tokens - own.tokens
         if merge:  # Ranks that took different numbers of batches fall into step again.
             clock.global_step = max(flags.global_step for flags in everyone)
+            clock.behind = max(flags.batches for flags in everyone) - clock.batches
         for flags in everyone:
             self._stopping.agree(flags.stop)
         self._results.receive([flags.published for flags in everyone])

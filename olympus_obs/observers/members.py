@@ -23,7 +23,7 @@ class Snapshot:
         self._names = set(vars(observer.state))
         self._state: dict[str, Any] | Exception
         try:
-            self._state = pack(observer.state_dict(), observer.name())
+            self._state = pack(observer.state_dict(), type(observer).__name__)
         except Exception as error:  # It only matters if the snapshot is ever needed.
             self._state = error
 

@@ -145,6 +145,7 @@ class ObserverList:
         """Starts a fresh run, or goes on from state that was just loaded."""
         if self.run.status not in ("new", "running"):
             self._reset()
+            self.clock.has_epochs = True
         self.run.begin()
 
     def resume_train(self, start_epoch: int) -> None:
@@ -220,7 +221,7 @@ class ObserverList:
         return self._wrappers.steps(checked_count("steps()", "n", n, least=0))
 
     def record(self, **context: Any) -> None:
-        """The results of the batch under way. They are read when its body is over."""
+        """The results of the batch under way. They are sent when its body is over."""
         self._wrappers.record(**context)
 
     # Stopping

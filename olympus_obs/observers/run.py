@@ -51,6 +51,7 @@ class Run:
         self.started = False
         #: Whether a wrapper was left early, and nothing has been heard since.
         self.left = False
+        self._left_at = 0.0
         self.trial: Trial | None = None
         self.trial_over = False
         self.body = Body.NONE
@@ -76,6 +77,7 @@ class Run:
         if self.running:
             if self.left:
                 self.left = False
+                self._dispatcher.watch.pause_since(self._left_at)
                 send("enter_loop")
             return
         if self.trial_over:
@@ -198,7 +200,10 @@ class Run:
     def leave(self) -> None:
         if self.running and not self.left:
             self.left, self.smooth = True, False
-            self._dispatcher.send_regardless("leave_loop")
+            try:
+                self._dispatcher.send_regardless("leave_loop")
+            finally:
+                self._left_at = self._clock.timer()
 
     def close(self, status: str) -> None:
         """Lets go of everything, and sends no event of the loop."""

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
-from .batch import BadBatch, Batch, Blank
+from .batch import BadBatch, Batch, Blank, Leftover
 from .clock import Clock
 from .observer import Observer
 from .schedule import checked_count
@@ -31,6 +31,8 @@ class Windowed(Observer, Generic[A]):
     default_schedule: ClassVar[Mapping[str, float]] = {"batch": 1}
     independent_units = True
     same_on_all_ranks: ClassVar[tuple[str, ...]] = ("label", "window")
+    #: Fields of `state` that say what is summed up. A state in which they differ is refused.
+    fixed_state: ClassVar[tuple[str, ...]] = ("name",)
     #: `"min"` or `"max"`, if one is better.
     better: str | None = None
 
@@ -67,7 +69,8 @@ class Windowed(Observer, Generic[A]):
         try:
             self.update(batch, self.series)
         except BadBatch as error:
-            raise error.blaming(self.name()) from None
+            if not (type(context) is Leftover and error.kind is KeyError):
+                raise error.blaming(self.name()) from None
 
     def values_of(self, summary: A) -> dict[str, Any]:
         result = self.compute(summary)
@@ -86,6 +89,8 @@ class Windowed(Observer, Generic[A]):
         return {self.label: self.better} if self.better else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        if (saved := state_dict.get("name", self.label)) != self.label:
-            raise ValueError(f"the saved state is of {saved!r}, not of {self.label!r}")
+        for field in self.fixed_state:
+            own = getattr(self.state, field)
+            if (saved := state_dict.get(field, own)) != own:
+                raise ValueError(f"the saved state is of {saved!r}, not of {own!r}")
         super().load_state_dict(state_dict)

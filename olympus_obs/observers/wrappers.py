@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from ..problems import warn
-from .batch import Blank
+from .batch import Blank, Leftover
 from .events import Events
 from .loaders import length_of
 from .place import Place
@@ -16,6 +16,9 @@ from .ranks import Ranks
 from .run import Body
 
 T = TypeVar("T")
+
+_RESULTS = frozenset({"loss", "predictions"})
+_IF_HELD = "If a break left a wrapper that a variable still holds, del that variable first."
 
 
 class Wrappers:
@@ -28,6 +31,9 @@ class Wrappers:
         #: Whether the latest `batches()` was left before its end.
         self.cut_short = False
         self._may_record = False  # An epoch's body that has no `batches()` is one batch.
+        # Once a body has closed a micro-batch: its input, and the samples that had results.
+        self._input: Any = None
+        self._weight = 0
 
     @contextmanager
     def _loop(self) -> Iterator[None]:
@@ -37,7 +43,7 @@ class Wrappers:
             yield
         except BaseException:
             self._run.body = outer if self._run.running else Body.NONE
-            self._run.smooth = False
+            self._run.smooth, self._input, self._weight = False, None, 0
             if self._events.sent and not self._events.recorded:
                 self._events.drop_batch()
             if outer == Body.NONE:
@@ -50,7 +56,8 @@ class Wrappers:
         if self._run.unsettled and self._run.body == Body.NONE:
             self._run.settle(Body.EPOCH)
 
-    def _say_if_finished(self, done: int, wanted: int, unit: str) -> None:
+    def _set_out(self, done: int, wanted: int, unit: str) -> None:
+        self._events.watch.restart(self._clock.batches)  # The ETA leaves out a pause before this.
         stop = self._run.stopping.in_force
         if self._clock.position and (stop or done >= wanted) and self._ranks.rank == 0:
             why = f"it was stopped ({stop.reason})" if stop else f"{done} {unit} are done"
@@ -58,9 +65,11 @@ class Wrappers:
 
     def epochs(self, count: int) -> Iterator[int]:
         events, run, clock = self._events, self._run, self._clock
+        if not clock.has_epochs:
+            clock.max_steps = None
         clock.max_epochs, clock.has_epochs = count, True
         self._begin()
-        self._say_if_finished(clock.epoch, count, "epochs")
+        self._set_out(clock.epoch, count, "epochs")
         with self._loop():
             while clock.epoch < count and run.running and not run.stopping.halted:
                 epoch = clock.epoch + 1
@@ -70,7 +79,8 @@ class Wrappers:
                 self._place.enter_epoch(clock.epoch)
                 run.body, self._may_record, self.cut_short = Body.EPOCH, True, False
                 yield epoch
-                run.body = Body.BATCH  # The whole body is over, so no save may point into it.
+                # The whole body is over, so no save may point into it.
+                run.body, self._input, self._weight = Body.BATCH, None, 0
                 events.close_batch()
                 run.body, self._may_record, self.cut_short = Body.NONE, False, False
                 if run.running and clock.epoch == epoch:  # The body called end_epoch().
@@ -84,10 +94,13 @@ class Wrappers:
         if run.body == Body.BATCH:
             raise RuntimeError(
                 "batches() cannot run inside the body of batches() or steps(). Use a plain "
-                "loop there, with record(update=False, ...) for each micro-batch."
+                f"loop there, with record(update=False, ...) for each micro-batch. {_IF_HELD}"
             )
-        if run.body == Body.NONE and events.epoch_implied and run.running:
-            events.close_epoch()
+        if run.body == Body.NONE and run.running:  # Outside epochs(), each call is an epoch.
+            if self.cut_short and (clock.batch or events.sent) and not run.stopping.halted:
+                events.epoch_implied = True
+            if events.epoch_implied:
+                events.close_epoch()
         self._begin()
         outer, stopping, watch, timer = run.body, run.stopping, events.watch, clock.timer
         inner, self._may_record = Body.BATCH, False
@@ -135,11 +148,11 @@ class Wrappers:
         events, run, clock = self._events, self._run, self._clock
         if run.body != Body.NONE:
             raise RuntimeError(
-                "steps() is for loops with no epochs. Inside epochs(), use batches()."
+                f"steps() is for loops with no epochs. Inside epochs(), use batches(). {_IF_HELD}"
             )
         clock.max_steps, clock.has_epochs = count, False
         self._begin()
-        self._say_if_finished(clock.global_step, count, "steps")
+        self._set_out(clock.global_step, count, "steps")
         with self._loop():
             while clock.global_step < count and run.running and not run.stopping.halted:
                 step = clock.global_step + 1
@@ -148,11 +161,14 @@ class Wrappers:
                 yield step
                 if clock.global_step < step and not events.sent:  # Only micro-batches so far.
                     events.start_batch(clock.batch + 1, None)
+                if self._weight and events.sent and _RESULTS.isdisjoint(events.recorded or ()):
+                    events.recorded = leftover = Leftover(events.recorded or {})
+                    leftover.weight = self._weight
                 self._finish_body(Body.NONE)
         events.end_train()
 
     def _finish_body(self, outer: Body) -> None:
-        self._run.body = outer
+        self._run.body, self._input, self._weight = outer, None, 0
         if self._events.sent:
             self._events.close_batch()
         elif self._run.unsettled:
@@ -166,20 +182,20 @@ class Wrappers:
                     "record() belongs in the body of batches() or steps(). Elsewhere, use "
                     "end_batch() for a batch's results, or publish() for other values."
                 )
-            events.start_batch(self._clock.batch + 1, None)
-        if events.recorded is None:
-            events.recorded = context
-        elif repeated := events.recorded.keys() & context.keys():
-            raise ValueError(
-                f"record() got {', '.join(map(repr, sorted(repeated)))} twice for one batch. Give "
-                "each value its own name, or pass update=False to close a micro-batch."
-            )
-        else:
-            events.recorded |= context
+            events.start_batch(self._clock.batch + 1, self._input)
+        if context:
+            events.record(context)
         if "update" in context and not context["update"]:
-            if len(events.recorded) == 1:
-                events.recorded = Blank(update=False)
-            events.close_batch()
+            self._close_micro_batch()
+
+    def _close_micro_batch(self) -> None:
+        events, samples = self._events, self._clock.own_samples
+        recorded, self._input = events.recorded or {}, events.input
+        if len(recorded) == 1:
+            events.recorded = Blank(update=False)
+        events.close_batch()
+        if not _RESULTS.isdisjoint(recorded):
+            self._weight += self._clock.own_samples - samples
 
 
 def warn_of_mid_epoch(batches: int) -> None:

@@ -51,9 +51,12 @@ class Progress(Observer):
             clock.max_steps = self.max_steps
         return super().join(observers)
 
+    @property
+    def _stream(self) -> TextIO:
+        return self.file or sys.stderr
+
     def on_enter_loop(self, task: Any) -> None:
         self._entered, self._shown = True, self._moment()
-        self._stream = self.file or sys.stderr
         self._interactive = is_interactive(self._stream)
         self._next = self._watch.now + (0 if self._interactive else _LINE_SECONDS)
         if self.observers.ranks.rank:

@@ -101,3 +101,9 @@ def test_bad_options_are_named():
         oo.Scalar("x", "avg")
     with pytest.raises(ValueError, match=r"Loss.*window"):
         oo.Loss(window=0)
+
+
+def test_the_state_of_another_method_is_refused():
+    state = feed(oo.ObserverList(oo.Scalar("x", "min")), {"x": 1}).state_dict()
+    with pytest.raises(ValueError, match="of 'min', not of 'max'"):
+        oo.ObserverList(oo.Scalar("x", "max")).load_state_dict(state)

@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as sk
@@ -191,3 +192,13 @@ def test_metrics_on_one_table_share_the_work(monkeypatch):
     obs = oo.ObserverList(oo.Precision(3), oo.Recall(3), oo.F1(3), oo.MeanIoU(3))
     obs.end_batch(1, None, pair(torch.eye(3), [0, 1, 2]))
     assert (len(calls), set(obs.value().values())) == (1, {1.0})
+
+
+def test_ranking_several_labels_together_warns():
+    with pytest.warns(oo.ObserverWarning, match="multi-label"):
+        assert value_of(oo.AUROC(), pair(torch.eye(3), torch.eye(3).long())) == {"auroc": 1}
+
+
+def test_a_wrapped_metric_with_too_little_data_leaves_its_key_out():
+    with pytest.warns(oo.ObserverWarning, match="r2 is left out"):
+        assert value_of(oo.Wrap(torchmetrics.R2Score(), "r2"), pair([1.0], [1.0])) == {}

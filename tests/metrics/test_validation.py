@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import torchmetrics
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import olympus_obs as oo
 from tests import jobs
@@ -154,3 +156,47 @@ def test_batches_go_to_the_models_device():
 
     validated(nn.Linear(4, 3, device="meta"), [{"x": [X]}], step=step)
     assert devices == ["meta"]
+
+
+def test_a_metric_that_is_also_in_the_outer_list_is_refused():
+    loss = oo.Loss()
+    with pytest.raises(ValueError, match="One Loss is both in the list and in its Validation"):
+        oo.ObserverList(loss, oo.Validation([0], loss, step=dict)).start_train()
+
+
+def test_two_wraps_of_one_metric_keep_their_own_sums():
+    metric, zeros = torchmetrics.MeanAbsoluteError(), torch.zeros(2)
+    validation = oo.Validation([(zeros, zeros)], oo.Wrap(metric, "mae"), model=nn.Identity())
+    obs = oo.ObserverList(oo.Wrap(metric, "mae"), validation.every(batch=2))
+    for step in (1, 2, 3):
+        obs.end_batch(step, (None, zeros), {"predictions": zeros + 1})
+    assert obs.value() == {"mae": 1, "validation_mae": 0}
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_validating_on_the_training_loader_leaves_its_place_alone(kind):
+    loader = kind(range(6), num_workers=1, persistent_workers=True)
+    obs = oo.ObserverList(oo.Validation(loader, step=lambda b: {"loss": b}).every(global_step=2))
+    assert [batch.item() for batch in obs.batches(loader)] == list(range(6))
+    assert obs.value() == {"validation_loss": 2.5}
+
+
+def test_a_run_that_the_loop_asks_for_is_no_training_time(timer):
+    validation = oo.Validation([0], oo.Speed(), step=lambda batch: timer.advance(5) or {})
+    obs = oo.ObserverList(oo.Speed(), validation.every(epoch=0), timer=timer)
+    for _ in obs.steps(2):
+        timer.advance(1)
+        validation.run()
+    assert (obs.value()["step_time"], obs.value()["validation_step_time"]) == (1, 5)
+    assert obs.costs()["Validation"]["seconds"] == 15
+
+
+def test_the_default_accuracy_follows_the_loss():
+    def validated(outputs, targets, loss_fn):
+        validation = oo.Validation([(outputs, targets)], loss_fn=loss_fn, model=nn.Identity())
+        oo.ObserverList(validation)
+        return validation.run().get("validation_accuracy")
+
+    padded = nn.CrossEntropyLoss(ignore_index=0)
+    assert validated(torch.eye(3)[[1, 2, 1, 1]], torch.tensor([1, 2, 0, 0]), padded) == 1
+    assert validated(torch.ones(4, 2), torch.rand(4), lambda p, y: F.mse_loss(p[:, 0], y)) is None

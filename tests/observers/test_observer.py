@@ -1,5 +1,6 @@
 """Users' own observers, and the list as a container."""
 
+import copy
 import dataclasses
 from collections import Counter, deque
 
@@ -207,3 +208,27 @@ def test_costs_say_where_the_time_went(timer):
         "Callback 8 s 20.0% 4 2 s",
         "total 40 s 100.0%",
     ]
+
+
+def test_an_observer_may_have_an_attribute_called_name():
+    observer = WorstLoss()
+    observer.name = "mine"
+    obs = oo.ObserverList(observer)
+    for loss in (2.0, 1.0):
+        obs.new_trial({}, loss)
+        obs.end_batch(1, None, {"loss": torch.tensor(loss)})
+    assert obs.value() == {"worst_loss": 1}
+
+
+def test_a_state_that_is_no_namespace_is_named():
+    observer = WorstLoss()
+    observer.state = {}
+    with pytest.raises(TypeError, match=r"WorstLoss\.state is a dict"):
+        oo.ObserverList(observer)
+
+
+def test_a_deep_copy_of_a_running_list_goes_its_own_way():
+    obs = oo.ObserverList(Recorder(), oo.Progress())
+    obs.end_batch(1)
+    (twin := copy.deepcopy(obs)).end_batch(2)
+    assert [each["Recorder"].named("start_batch") for each in (obs, twin)] == [[1], [1, 2]]

@@ -121,3 +121,82 @@ def test_nested_wrappers_are_refused():
     with pytest.raises(RuntimeError, match="update=False"):
         for _ in obs.steps(2):
             next(obs.batches([1]))
+
+
+def test_a_scalar_counts_as_it_was_when_recorded():
+    obs = oo.ObserverList(oo.Loss(), oo.Scalar("other"))
+    for _ in obs.steps(1):
+        for micro in range(4):
+            loss = torch.tensor(2.0, requires_grad=True) * 1
+            obs.record(loss=loss, update=micro == 3)
+            loss /= 4
+        obs.record(other=loss)
+        loss.zero_()
+    assert obs.value() == {"loss": 2, "other": 0.5}
+
+
+def test_micro_batches_of_one_input_weigh_the_same():
+    obs = oo.ObserverList(oo.Loss())
+    for _ in obs.batches([(None, torch.zeros(8))]):
+        obs.record(loss=1, update=False)
+        obs.record(loss=3)
+    assert obs.value() == {"loss": 2}
+
+
+def test_a_step_of_micro_batches_alone_may_record_more_after_them(timer):
+    obs = oo.ObserverList(oo.Loss(), oo.Scalar("norm"), oo.Speed(), timer=timer)
+    for step in obs.steps(2):
+        for _ in range(2):
+            timer.advance(1)
+            obs.record(loss=step, batch_size=step, update=False)
+        obs.record(norm=3 * step)
+    expected = {"loss": 10 / 6, "norm": 5, "step_time": 1, "samples_per_second": 1.5, "eta": 0}
+    assert (obs.value(), obs.clock.global_step, obs.clock.samples) == (expected, 2, 6)
+
+
+def test_batches_after_a_break_in_a_plain_range_are_a_new_epoch(timer):
+    sampler = torch.utils.data.DistributedSampler(range(20), 1, 0)
+    loader = torch.utils.data.DataLoader(range(20), 10, sampler=sampler)
+    obs, seen = oo.ObserverList(oo.Loss(), oo.Speed(), timer=timer), set()
+    for epoch in range(3):
+        for batch in obs.batches(loader):
+            timer.advance(2)
+            obs.record(loss=epoch)
+            seen.add(tuple(batch.tolist()))
+            break
+        timer.advance(100)
+    obs.end_train()
+    assert (len(seen), obs.value()["loss"], obs.value()["samples_per_second"]) == (3, 2, 5)
+
+
+def test_a_pause_after_a_break_is_no_part_of_the_eta(timer):
+    obs = oo.ObserverList(oo.Speed(), timer=timer)
+    for last in (5, 10):
+        timer.advance(1000)
+        for step in obs.steps(20):
+            timer.advance(1)
+            obs.record(batch_size=1)
+            if step == last:
+                break
+    assert obs.value() == {"step_time": 1, "samples_per_second": 1, "eta": 11}
+
+
+@pytest.mark.parametrize(
+    ("sample", "collate"),
+    [
+        (lambda i: (torch.zeros(3), (0, 1.0)), None),
+        (lambda i: (torch.zeros(3), "text"), None),
+        (
+            lambda i: (torch.zeros(3, 2), {"boxes": torch.zeros(i)}),
+            lambda b: [*zip(*b, strict=True)],
+        ),
+        (lambda i: (torch.zeros(3, 2), torch.zeros(i)), lambda b: [*zip(*b, strict=True)]),
+    ],
+)
+def test_nested_targets_are_counted_by_sample(sample, collate):
+    obs = oo.ObserverList()
+    for _ in obs.batches(
+        torch.utils.data.DataLoader([*map(sample, range(10))], 4, collate_fn=collate)
+    ):
+        pass
+    assert obs.clock.samples == 10
