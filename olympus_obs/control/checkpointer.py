@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
+import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,8 +21,9 @@ from ..observers.results import Measurement
 from ..observers.saving import describe, joined_ranks
 from ..observers.schedule import checked_count
 from ..problems import warn
-from ..runs.checkpoints import FOLDER, entries_in, file_name, read_checkpoint
+from ..runs.checkpoints import FOLDER, Damaged, entries_in, file_name, read_checkpoint
 from ..runs.formatting import printable
+from ..runs.info import jsonable
 from .monitor import Monitor
 from .objects import Objects, gathered_by_first
 from .shelf import Shelf, newest_whole
@@ -89,8 +93,10 @@ class Checkpointer(Housed, Monitor):
         """The checkpoint with the best monitored value, also of an earlier process."""
         self._shelf.wait()
         best = self.state.best
-        if self._claimed_for is None and (entries := entries_in(self._files)):
-            best = read_checkpoint(entries[-1].path)["best"]
+        for entry in reversed(entries_in(self._files)) if self._claimed_for is None else ():
+            with suppress(Damaged):
+                best = read_checkpoint(entry.path)["best"]
+                break
         return next(
             (path for _, name in best if (path := self._files / Path(name).name).exists()), None
         )
@@ -126,19 +132,36 @@ class Checkpointer(Housed, Monitor):
         assert self.folder is not None
         entries = entries_in(self._files)
         if self.resume and any(entry.resumable for entry in entries):
-            if may_restore:
-                return newest_whole(self._files)
-            raise RuntimeError(
-                f"{self._files} holds another run's checkpoints. To go on from them, use "
-                "epochs(), steps() or start_or_resume() in place of start_train(). To start "
-                "afresh, use another folder, or resume=False, which keeps them in previous/."
+            if not may_restore:
+                raise RuntimeError(
+                    f"{self._files} holds another run's checkpoints. To go on from them, use "
+                    "epochs(), steps() or start_or_resume() in place of start_train(). To start "
+                    "afresh, use another folder, or resume=False, which keeps them in previous/."
+                )
+            found = newest_whole(self._files)
+            if found is None or found[1]["trial"] == self._trial():
+                return found
+            warn(
+                f"{self.run_directory} holds a trial with other parameters: {found[1]['trial']}. "
+                "This one starts afresh, and the old files go to previous/."
             )
         self.folder.set_aside(entry.path for entry in entries)
         return None
 
+    def _trial(self) -> str | None:
+        """The trial's parameters, without the addresses that differ in each process."""
+        if (trial := self.observers.run.trial) is None:
+            return None
+        return re.sub(r" at 0x\w+", "", json.dumps(jsonable(trial.parameters), sort_keys=True))
+
     def _restore(self, path: Path, contents: dict[str, Any]) -> None:
         observers, clock = self.observers, self.observers.clock
         self._objects.check_fit(contents["objects"], path)
+        for name in self._objects.loaders_in_use():
+            warn(
+                f"An iterator of {name!r} was made before the checkpoint was loaded, so it starts "
+                "from the top. Call start_or_resume() before iter()."
+            )
         differences = observers.load_state_dict(contents["observers"], strict=False)
         differences["unexpected"] += self._objects.unused_among(contents["objects"])
         self._load_objects(path, contents)
@@ -153,16 +176,16 @@ class Checkpointer(Housed, Monitor):
             message = f"Resuming after {where}step {clock.global_step}, from {path}"
             print(printable(message), file=sys.stderr, flush=True)
 
-    def _load_objects(self, path: Path, contents: dict[str, Any]) -> None:
+    def _load_objects(self, path: Path, contents: dict[str, Any], but: Sequence[Any] = ()) -> None:
         rank = self.observers.ranks.rank if hasattr(self, "observers") else 0
         own = contents["ranks"][rank]["objects"] if rank < len(contents["ranks"]) else {}
         self._objects.check_fit(contents["objects"], path)
-        self._objects.load(contents["objects"] | own, path)
+        self._objects.load(contents["objects"] | own, path, but)
 
-    def on_place_restored(self, task: Any) -> None:
+    def on_place_restored(self, task: Any, placed: list[Any]) -> None:
         # The top of the epoch's body has run again, and may have stepped a scheduler.
         if self._restored is not None:
-            self._load_objects(self._restored, read_checkpoint(self._restored))
+            self._load_objects(self._restored, read_checkpoint(self._restored), placed)
             self._restored = None
 
     # Deciding to save
@@ -206,7 +229,8 @@ class Checkpointer(Housed, Monitor):
         stopped = observers.run.stopping.in_force is not None
         unsaved = stopped and clock.position and self._saved_at != (clock.epoch, clock.batch)
         if self._score is not None or (resumable and (self._due or unsaved)):
-            self._save(resumable, behind=self.background and not (stopped or self._ending))
+            unmoved = self._restored is not None and self._saved_at == (clock.epoch, clock.batch)
+            self._save(resumable, self.background and not (stopped or self._ending or unmoved))
 
     # Saving
 
@@ -214,6 +238,8 @@ class Checkpointer(Housed, Monitor):
         observers, clock, before = self.observers, self.observers.clock, self.state.best
         observers.sync("a checkpoint")
         self._shelf.check(wait=True)
+        if self.folder is not None:
+            self.folder.check_claim()
         self._serial += 1
         name = file_name(self._serial, clock.epoch, clock.batch, clock.global_step, resumable)
         score, self._score = self._score, None
@@ -232,6 +258,8 @@ class Checkpointer(Housed, Monitor):
             self.state.best = before
             raise
         if resumable:
+            if self._restored is not None:  # This file has taken its place, or the run moved on.
+                self._restored = job[0] if self._saved_at == (clock.epoch, clock.batch) else None
             self._due, self._trained, self._saved_at = False, True, (clock.epoch, clock.batch)
 
     def _contents(self, copy: bool) -> dict[str, Any]:
@@ -248,6 +276,7 @@ class Checkpointer(Housed, Monitor):
             "observers": joined_ranks([state for _, state in everyone]),
             "ranks": [own for own, _ in everyone],
             "best": self.state.best,
+            "trial": self._trial(),
         }
 
     # Holding and letting go

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import io
-import random
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.utils.data import DataLoader
 
 from ..observers.batch import arrays_in
 from ..observers.packing import pack, unpack
+from ..observers.randomness import Generator, set_state, state_of, untouched_random
 from ..observers.ranks import Ranks
 
-_GENERATORS = (torch.Generator, np.random.Generator, random.Random)
 _SHARDED = {"DTensor", "ShardedTensor", "FullyShardedDataParallel", "ZeroRedundancyOptimizer"}
 
 
@@ -27,25 +26,6 @@ def _unwrapped(thing: Any) -> Any:
         return _unwrapped(thing.module)
     inner = thing._modules.get("_orig_mod") if isinstance(thing, nn.Module) else None
     return thing if inner is None else _unwrapped(inner)
-
-
-def _state_of(thing: Any) -> Any:
-    if isinstance(thing, torch.Generator):
-        return thing.get_state()
-    if isinstance(thing, np.random.Generator):
-        return thing.bit_generator.state
-    return thing.getstate() if isinstance(thing, random.Random) else thing.state_dict()
-
-
-def _set_state(thing: Any, state: Any) -> None:
-    if isinstance(thing, torch.Generator):
-        thing.set_state(state)
-    elif isinstance(thing, np.random.Generator):
-        thing.bit_generator.state = state
-    elif isinstance(thing, random.Random):
-        thing.setstate(state)
-    else:
-        thing.load_state_dict(state)
 
 
 def _refuse_sharded(name: str, parts: Any) -> None:
@@ -79,20 +59,20 @@ class Objects:
         self._objects = {name: _unwrapped(thing) for name, thing in objects.items()}
         for name, thing in self._objects.items():
             stateful = hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
-            if not stateful and not isinstance(thing, _GENERATORS):
+            if not stateful and not isinstance(thing, Generator):
                 raise TypeError(
                     f"Checkpointer cannot save {name!r}, a {type(thing).__name__}. It needs "
                     "state_dict() and load_state_dict(), or to be a random generator."
                 )
             inner = [*thing.modules(), *thing.parameters()] if isinstance(thing, nn.Module) else []
             _refuse_sharded(name, [thing, *inner])
-        self.generators = [t for t in self._objects.values() if isinstance(t, torch.Generator)]
+        self.generators = [t for t in self._objects.values() if isinstance(t, Generator)]
 
     def states(self, copy: bool) -> dict[str, Any]:
         """With `copy`, in host memory of their own."""
         states = {}
         for name, thing in self._objects.items():
-            state = _state_of(thing)
+            state = state_of(thing) if isinstance(thing, Generator) else thing.state_dict()
             _refuse_sharded(name, arrays_in(state))
             states[name] = pack(state, f"The state of {name!r}", copy=copy, host=copy)
         return states
@@ -124,13 +104,27 @@ class Objects:
                     "was saved, use another folder, or pass resume=False."
                 )
 
-    def load(self, states: Mapping[str, Any], source: object) -> None:
+    def load(self, states: Mapping[str, Any], source: object, but: Collection[Any] = ()) -> None:
         for name, thing in self._objects.items():
+            state = unpack(states[name], copy=False)
             try:
-                _set_state(thing, unpack(states[name], copy=False))
+                if isinstance(thing, Generator):
+                    set_state(thing, state)
+                elif not any(thing is other for other in but):
+                    thing.load_state_dict(state)
+                    if isinstance(thing, DataLoader):
+                        # This makes its iterator, with a draw that an unbroken run would not have.
+                        with untouched_random(self.generators):
+                            thing.state_dict()  # type: ignore[attr-defined]
             except Exception as error:
                 error.add_note(f"{source} does not fit {name!r}. The file is left as it is.")
                 raise
+
+    def loaders_in_use(self) -> list[str]:
+        loaders = {n: t for n, t in self._objects.items() if isinstance(t, DataLoader)}
+        return [
+            name for name, loader in loaders.items() if vars(loader).get("_iterator") is not None
+        ]
 
     def unused_among(self, states: Mapping[str, Any]) -> list[str]:
         return [name for name in states if name not in self._objects]

@@ -12,6 +12,9 @@ from typing import Any
 
 from ..observers.observer_list import ObserverList
 
+# Seconds in which a repeat is no reason to hurry, since SLURM and torchrun may both send one.
+_GRACE = 10
+
 
 def checked_signal(given: int | str) -> signal.Signals:
     try:
@@ -28,6 +31,7 @@ class Signals:
         self._numbers = {signal.SIGTERM, *map(checked_signal, signals)}
         self._previous: dict[int, Any] = {}
         self._caught: int | None = None
+        self._caught_at = 0.0
 
     def catch(self, observers: ObserverList) -> None:
         if threading.current_thread() is threading.main_thread() and not self._previous:
@@ -44,17 +48,22 @@ class Signals:
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         observers = self._observers()
-        if observers is None or os.getpid() != self._process:  # An abandoned list, or a fork.
+        if observers is None or os.getpid() != self._process or self._overdue(observers):
             ours = signal.getsignal(number) == self._handle
             self.release()
             if ours:
                 signal.raise_signal(number)
             return
-        # SLURM and torchrun may both send it, so a second one is no reason to hurry.
+        if self._caught is None:
+            self._caught_at = observers.clock.timer()
         self._caught, self._chained = number, self._previous.get(number)
         if hasattr(signal, "SIGCHLD"):  # Or torch raises in mid-save that its workers are dead.
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         observers.request_stop(signal.Signals(number).name, error=SystemExit(128 + number))
+
+    def _overdue(self, observers: ObserverList) -> bool:
+        """A loop that sends no more events must not leave the process deaf."""
+        return self._caught is not None and observers.clock.timer() > self._caught_at + _GRACE
 
     def pass_on(self) -> None:
         """Runs the handler that the user had for the signal, if one was caught."""

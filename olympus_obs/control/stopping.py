@@ -94,12 +94,16 @@ class NaNGuard(Windowed[Mean]):
     def __init__(self) -> None:
         super().__init__("nan_guard", "global")
         self.state.checked_at = 0
+        self._raised = False
 
     def empty(self) -> Mean:
         return Mean()
 
     def update(self, batch: Batch, series: Series[Mean]) -> None:
         loss, weight = batch.number("loss"), batch.weight_of("loss")
+        if self._raised:  # The loop has dealt with it. Until now, every save would have raised.
+            self._raised = False
+            series.clear()
         if type(loss) is float and math.isfinite(loss):
             return
         series.next(batch.clock).add(loss, weight)
@@ -120,7 +124,7 @@ class NaNGuard(Windowed[Mean]):
     def _check(self, when: str) -> None:
         mean = self.series.current().result()
         if mean is not None and not math.isfinite(mean):
-            self.series.clear()
+            self._raised = True
             raise FloatingPointError(f"NaNGuard: the loss became {mean} {when}.")
 
     def value(self) -> dict[str, Any]:

@@ -55,9 +55,8 @@ class TrialTable(Observer):
     def rows(self) -> list[Row]:
         """In the order in which the trials began."""
         stored = read_trials(self.directory) if self.directory is not None else []
-        by_uid = {str(row["uid"]): row for row in stored} | self._rows
-        rows = [dict(row) for row in by_uid.values() if row["monitor"] == self.monitor]
-        return sorted(rows, key=lambda row: row["began"])
+        by_uid = {str(row["uid"]): row for row in stored if row["monitor"] == self.monitor}
+        return sorted(map(dict, (by_uid | self._rows).values()), key=lambda row: row["began"])
 
     def _ranked(self) -> list[Row]:
         rows = self.rows

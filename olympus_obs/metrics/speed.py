@@ -77,7 +77,7 @@ class Speed(Windowed[Laps]):
     def on_start_train(self, task: Any, step: int | None = None) -> None:
         self._start_lap()
 
-    def on_place_restored(self, task: Any) -> None:
+    def on_place_restored(self, task: Any, placed: list[Any]) -> None:
         self._start_lap()
 
     def on_resume_train(self, task: Any, start_epoch: int) -> None:

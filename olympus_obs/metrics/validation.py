@@ -143,6 +143,8 @@ class Validation(Observer):
         """Validates now, as before training. On several ranks, all must call it."""
         if not hasattr(self, "observers"):
             raise RuntimeError("Validation.run() needs it to be in an ObserverList.")
+        if self.observers.run.replaying:
+            return self.value()
         # As an event, so that the time is this observer's even when the loop asks for it.
         self.observers.broadcast_event("turn_to_validate", self.observers.task, None, self)
         self.observers.announce(self.state.values)

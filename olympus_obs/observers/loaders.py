@@ -44,6 +44,12 @@ def keeps_own_state(loader: Any) -> bool:
     return hasattr(loader, "load_state_dict") and getattr(loader, "use_stateful_dataloader", True)
 
 
+def stateful_samplers_of(loader: Any) -> list[Any]:
+    """Those that the loader's own state does not cover."""
+    samplers = [] if keeps_own_state(loader) else samplers_of(loader)
+    return [sampler for sampler in samplers if hasattr(sampler, "load_state_dict")]
+
+
 def has_live_workers(loader: Any) -> bool:
     """Whether persistent workers exist, so that a new iterator will draw no seed for them."""
     return bool(getattr(loader, "persistent_workers", False)) and loader._iterator is not None

@@ -260,8 +260,8 @@ class Observer:
     def on_safe_point(self, task: Any, resumable: bool) -> None:
         """An event and all that follows from it are over. Ask with `request_safe_point`."""
 
-    def on_place_restored(self, task: Any) -> None:
-        """A resumed `batches()` has found its place in the epoch."""
+    def on_place_restored(self, task: Any, placed: list[Any]) -> None:
+        """A resumed `batches()` has put these, its loader and samplers, where they were."""
 
     def on_values_merged(self, task: Any) -> None:
         """All values are on the host, and merged across ranks."""

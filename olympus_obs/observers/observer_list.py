@@ -63,7 +63,7 @@ class ObserverList:
         self._dispatcher = dispatcher = Dispatcher(members, self.stopwatch, task)
         self.results = results = Results(dispatcher, clock, name)
         triggers, place, stopping = Triggers(members, clock), Place(dispatcher), Stopping()
-        self.generators = place.generators
+        self.generators, self._place = place.generators, place
         sync_every = checked_count("ObserverList", "sync_every", sync_every)
         exchange = Exchange(ranks, clock, members, triggers, results, stopping, sync_every)
         self.run = run = Run(dispatcher, results, exchange, stopping, self._reset)
@@ -154,9 +154,15 @@ class ObserverList:
     def start_or_resume(self) -> Clock:
         """Restores the newest checkpoint if there is one. The loop goes on from the clock."""
         self.run.begin(may_restore=True)
-        if self.clock.batch and self.clock.has_epochs and not self.should_stop:
-            warn_of_mid_epoch(self.clock.batch)
-        return self.clock
+        clock = self.clock
+        if (
+            clock.batch
+            and clock.has_epochs
+            and not self.should_stop
+            and not self._place.resumes_in(clock.epoch)
+        ):
+            warn_of_mid_epoch(clock.batch)
+        return clock
 
     def end_train(self) -> None:
         self._events.end_train(close_epoch=not self._wrappers.cut_short)
@@ -250,8 +256,9 @@ class ObserverList:
 
     def publish(self, **values: Any) -> None:
         """Values that the loop measured itself. They count as a validation's do."""
-        self.results.publish(values, at_once=not self.run.shared)
-        self._settle_soon()
+        if not self.run.replaying:
+            self.results.publish(values, at_once=not self.run.shared)
+            self._settle_soon()
 
     def announce(self, values: Mapping[str, Any]) -> None:
         """For observers, on all ranks at once: these values of mine are a new measurement."""

@@ -6,18 +6,18 @@ as they were then, makes the iterator, skips, and puts them back as of the check
 
 from __future__ import annotations
 
+import copy
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from ..problems import warn
 from . import loaders
 from .dispatcher import Dispatcher
-from .randomness import capture_random, restore_random, untouched_random
+from .randomness import Generator, capture_random, restore_random, untouched_random
 
 
 class _Pass:
@@ -28,6 +28,9 @@ class _Pass:
         self.loader = weakref.ref(loader) if isinstance(loader, DataLoader) else lambda: loader
         self.generators = loaders.generators_of(loader)
         self.random = random
+        self.random_at_end: dict[str, Any] | None = None
+        samplers = loaders.stateful_samplers_of(loader)
+        self.samplers_at_start = [copy.deepcopy(sampler.state_dict()) for sampler in samplers]
         self.generators_at_start = [generator.get_state() for generator in self.generators]
         self.warm = loaders.has_live_workers(loader)
         # Whether the loop uses the last epoch's loader and generators again, or makes new ones.
@@ -38,6 +41,8 @@ class _Pass:
         loader: Any = self.loader()
         return {
             "random": self.random,
+            "random_at_end": self.random_at_end,
+            "samplers_at_start": self.samplers_at_start,
             "generators_at_start": self.generators_at_start,
             "generators": [generator.get_state() for generator in self.generators],
             "seeds": [generator.initial_seed() for generator in self.generators],
@@ -57,7 +62,7 @@ class Place:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         #: The loop's own generators, which are wound back with the global ones.
-        self.generators: list[torch.Generator] = []
+        self.generators: list[Generator] = []
         self._warned = False
         self.reset()
 
@@ -75,7 +80,7 @@ class Place:
     def enter_epoch(self, epoch: int) -> None:
         """At the top of an epoch's body, whose draws a resume in mid-epoch has to repeat."""
         if self._target is None or epoch != self._epoch:
-            self._random_at_epoch = capture_random(self.generators)
+            self._random_at_epoch, self._begun = capture_random(self.generators), 0
         elif self._random_at_epoch is not None:
             self._random_at_resume = capture_random(self.generators)
             restore_random(self._random_at_epoch, self.generators)
@@ -105,9 +110,16 @@ class Place:
             loader, self._passes.get(index), capture_random(self.generators)
         )
         if self._target is not None:  # This pass was over before the checkpoint.
+            if saved is not None and saved["random_at_end"] and self._random_at_resume:
+                restore_random(saved["random_at_end"], self.generators)
             return iter(())
         self.taken = 0
         return iter(loader)
+
+    def close(self) -> None:
+        """After a pass. What the body draws before the next one has to be drawn again too."""
+        if (current := self._passes.get(self._begun - 1)) is not None:
+            current.random_at_end = capture_random(self.generators)
 
     def _carry_over(self, loader: Any, saved: Mapping[str, Any]) -> None:
         """Makes `loader` what its saved twin was at the end of a pass."""
@@ -139,6 +151,9 @@ class Place:
             self._warm_up(loader)
         restore_random(saved["random"], self.generators)
         _set_generators(loader, saved["generators_at_start"])
+        samplers = loaders.stateful_samplers_of(loader)
+        for sampler, state in zip(samplers, saved["samplers_at_start"], strict=False):
+            sampler.load_state_dict(state)
         self._passes[index] = current = _Pass(loader, None, saved["random"])
         current.same_loader = saved["same_loader"]
         current.same_generators = saved["same_generators"]
@@ -150,12 +165,11 @@ class Place:
             return batches
         if not stateful:
             self._skip(loader, batches, taken)
-        elif hasattr(
-            loader, "use_stateful_dataloader"
-        ):  # Accelerate's shuffles at its first batch.
+        elif hasattr(loader, "use_stateful_dataloader"):
+            # Accelerate's shuffles at its first batch.
             batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
         self._dispatcher.watch.restart(self._dispatcher.watch.clock.batches)
-        self._dispatcher.send("place_restored")
+        self._dispatcher.send("place_restored", [loader, *samplers])
         restore_random(at_resume, self.generators)
         _set_generators(loader, saved["generators"])
         return batches

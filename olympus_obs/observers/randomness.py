@@ -1,4 +1,4 @@
-"""The global random generators: Python's, NumPy's, torch's and the accelerators'."""
+"""The random generators: Python's, NumPy's, torch's, the accelerators', and a loop's own."""
 
 from __future__ import annotations
 
@@ -10,10 +10,29 @@ from typing import Any
 import numpy as np
 import torch
 
+Generator = torch.Generator | np.random.Generator | random.Random
 
-def capture_random(generators: Iterable[torch.Generator] = ()) -> dict[str, Any]:
+
+def state_of(generator: Generator) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return generator.bit_generator.state
+
+
+def set_state(generator: Generator, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(state.cpu())
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.bit_generator.state = state
+
+
+def capture_random(generators: Iterable[Generator] = ()) -> dict[str, Any]:
     state: dict[str, Any] = {
-        "generators": [generator.get_state() for generator in generators],
+        "generators": [state_of(generator) for generator in generators],
         "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),
         "torch": torch.get_rng_state(),
@@ -26,9 +45,9 @@ def capture_random(generators: Iterable[torch.Generator] = ()) -> dict[str, Any]
     return state
 
 
-def restore_random(state: Mapping[str, Any], generators: Iterable[torch.Generator] = ()) -> None:
+def restore_random(state: Mapping[str, Any], generators: Iterable[Generator] = ()) -> None:
     for generator, saved in zip(generators, state["generators"], strict=False):
-        generator.set_state(saved.cpu())
+        set_state(generator, saved)
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"].cpu())
@@ -40,7 +59,7 @@ def restore_random(state: Mapping[str, Any], generators: Iterable[torch.Generato
 
 
 @contextmanager
-def untouched_random(generators: Collection[torch.Generator] = ()) -> Iterator[None]:
+def untouched_random(generators: Collection[Generator] = ()) -> Iterator[None]:
     """Whatever is drawn inside, globally or from `generators`, is drawn again afterwards."""
     state = capture_random(generators)
     try:

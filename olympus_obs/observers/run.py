@@ -56,6 +56,8 @@ class Run:
         self.trial_over = False
         self.body = Body.NONE
         self.accumulating = False
+        #: Whether a resumed epoch's body is doing again what it did before the checkpoint.
+        self.replaying = False
         # Two flags keep all of this off the path of an ordinary batch.
         self.smooth = False  # Nothing needs a look before the next batch.
         self.unsettled = False  # Something needs a look after this event.
@@ -170,6 +172,10 @@ class Run:
             self.smooth = False
             if stopping.in_force.error is not None and not self._ending:
                 self.end()
+
+    def pass_by(self) -> None:
+        """Inside an epoch's body, before the model moves on: no run could resume from here."""
+        self._dispatcher.send("safe_point", False)
 
     def end(self) -> None:
         stopping = self.stopping

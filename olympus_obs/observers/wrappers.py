@@ -47,6 +47,7 @@ class Wrappers:
             if self._events.sent and not self._events.recorded:
                 self._events.drop_batch()
             if outer == Body.NONE:
+                self._run.replaying = False
                 self._run.leave()
             raise
 
@@ -77,10 +78,11 @@ class Wrappers:
                     warn_of_mid_epoch(clock.batch)
                 events.start_epoch(epoch)
                 self._place.enter_epoch(clock.epoch)
+                run.replaying = clock.batch > 0 and self._place.resumes_in(clock.epoch)
                 run.body, self._may_record, self.cut_short = Body.EPOCH, True, False
                 yield epoch
                 # The whole body is over, so no save may point into it.
-                run.body, self._input, self._weight = Body.BATCH, None, 0
+                run.body, run.replaying, self._input, self._weight = Body.BATCH, False, None, 0
                 events.close_batch()
                 run.body, self._may_record, self.cut_short = Body.NONE, False, False
                 if run.running and clock.epoch == epoch:  # The body called end_epoch().
@@ -101,7 +103,15 @@ class Wrappers:
                 events.epoch_implied = True
             if events.epoch_implied:
                 events.close_epoch()
+        fresh = not run.started
         self._begin()
+        if fresh and clock.epoch:
+            warn(
+                f"The run goes on after epoch {clock.epoch}, but the loop around batches() does "
+                "not know. Use epochs(), or start its range from start_or_resume().epoch."
+            )
+        if run.body == Body.EPOCH and run.unsettled:
+            run.pass_by()
         outer, stopping, watch, timer = run.body, run.stopping, events.watch, clock.timer
         inner, self._may_record = Body.BATCH, False
         if stopping.halted:
@@ -110,7 +120,12 @@ class Wrappers:
             self.cut_short = True
             watch.shows_data = True
             asked = timer()
-            inputs = place.open(loader, clock.epoch)
+            try:
+                inputs = place.open(loader, clock.epoch)
+            except Exception:
+                self._exit_if_signalled(save=False)
+                raise
+            run.replaying = run.replaying and place.resumes_in(clock.epoch)
             asked = max(asked, watch.now)  # Skipping to a checkpoint is no wait for data.
             length = length_of(loader)
             clock.epoch_length = length and length + clock.batch - place.taken
@@ -120,7 +135,7 @@ class Wrappers:
                 except StopIteration:
                     break
                 except Exception:
-                    self._exit_if_signalled()
+                    self._exit_if_signalled(save=place.taken > 0)
                     raise
                 watch.data += timer() - asked
                 run.body = inner
@@ -129,20 +144,25 @@ class Wrappers:
                     yield input
                 except GeneratorExit:
                     place.taken += bool(events.recorded)
+                    place.close()
                     raise
                 place.taken += 1
                 self._finish_body(outer)
                 if not run.smooth and (stopping.halted or not run.running):
                     return
                 asked = timer()
+        place.close()
         self.cut_short = False
         events.epoch_implied = outer == Body.NONE
 
-    def _exit_if_signalled(self) -> None:
-        """A signal for the whole job kills the loader's workers too. The last step is whole."""
+    def _exit_if_signalled(self, *, save: bool) -> None:
+        """A signal for the whole job kills the loader's workers too."""
         stop = self._run.stopping.agreed
-        if stop is not None and stop.urgent:
-            self._run.settle(Body.BATCH)
+        if stop is not None and stop.error is not None and stop.urgent:
+            if save:
+                self._run.settle(Body.BATCH)  # It raises the error, unless an update is half done.
+            self._run.close(stop.status)
+            raise stop.error
 
     def steps(self, count: int) -> Iterator[int]:
         events, run, clock = self._events, self._run, self._clock

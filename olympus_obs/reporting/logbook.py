@@ -41,6 +41,11 @@ class Logbook:
         """Winds this run's logs back to the mark. Another run's are moved out of the way."""
         folder, mark = self._folder, self._mark
         self._info = read_info(folder.path) if mark.id else {}
+        if mark.id and self._info.get("id", mark.id) != mark.id:
+            warn(
+                f"Another run has logged to {folder.path} since the checkpoint. The log starts "
+                "anew from here, and the earlier ones are in previous/."
+            )
         if not mark.id or self._info.get("id", mark.id) != mark.id:
             folder.set_aside(folder.path / n for n in (INFO_FILE, ROWS_FILE, TEXT_FILE, CSV_FILE))
             self._info, mark.id, mark.rows, mark.lines = {}, uuid4().hex, 0, 0
@@ -64,6 +69,7 @@ class Logbook:
         write_info(self._folder.path, self._info)
 
     def write(self, row: Row, line: str) -> None:
+        self._folder.check_claim()
         self._rows.append(encode_row(row))
         self._mark.rows += 1
         self.say(line)
@@ -86,4 +92,5 @@ class Logbook:
                 closing.callback(writer.finish, status)
             closing.callback(self._rows.close)
             closing.callback(self._text.close)
-            self.describe(status=status, **changes)
+            if not self._folder.taken_over:
+                self.describe(status=status, **changes)

@@ -59,6 +59,7 @@ class RunFolder:
         self._run = run
         self._lock = filelock.FileLock(path / LOCK_FILE, thread_local=False)
         self._aside: Path | None = None
+        self.taken_over = False
 
     @classmethod
     def claim(cls, path: Path, run: object) -> RunFolder:
@@ -66,11 +67,17 @@ class RunFolder:
         folder = _claims.get(path)
         if folder is not None and folder._run is not run:
             folder.release()
-            folder = None
+            folder.taken_over, folder = True, None
         if folder is None:
             folder = _claims[path] = cls(path, run)
         folder.hold()
         return folder
+
+    def check_claim(self) -> None:
+        if self.taken_over:
+            raise RuntimeError(
+                f"Another ObserverList has taken over {self.path}. Give each list its own folder."
+            )
 
     def hold(self) -> None:
         """Makes sure that this run, and no other, may write here."""
@@ -78,10 +85,7 @@ class RunFolder:
             return
         import filelock
 
-        if _claims.get(self.path) is not self:
-            raise RuntimeError(
-                f"Another ObserverList has taken over {self.path}. Give each list its own folder."
-            )
+        self.check_claim()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ VERSION = 1
 
 def write_trial(directory: Path, row: Mapping[str, Any]) -> None:
     (directory / FOLDER).mkdir(parents=True, exist_ok=True)
-    with replacing(directory / FOLDER / f"{trial_name(row['uid'])}.json", sync=False) as file:
+    name = f"{trial_name(row['uid'])}.{zlib.crc32(ascii(row['monitor']).encode()):08x}.json"
+    with replacing(directory / FOLDER / name, sync=False) as file:
         file.write(json.dumps(jsonable({"version": VERSION, **row})).encode() + b"\n")
 
 

@@ -285,3 +285,45 @@ def test_a_signal_finishes_the_step_saves_once_and_exits(tmp_path, where, number
     train()
     assert trained == list(range(1, 10))
     assert [row["validation_loss"] for row in oo.read_log(tmp_path)] == [7, 9]
+
+
+def test_a_score_from_the_top_of_an_epoch_keeps_the_weights_that_it_measured(tmp_path):
+    model = Counter()
+    checkpointer = oo.Checkpointer(tmp_path, {"model": model}, monitor="score", mode="min")
+    obs = oo.ObserverList(checkpointer)
+    for epoch in obs.epochs(3):
+        obs.publish(score=abs(epoch - 2))
+        for _ in obs.batches(range(4)):
+            model.steps += 1
+    checkpointer.load_best()
+    assert model.steps[0] == 4
+
+
+def test_the_best_is_found_although_the_newest_is_damaged(tmp_path):
+    _, old, _ = run(tmp_path, 15, body=publishing({5: 1, 10: 2}), monitor="score", mode="min")
+    old.latest_path.write_bytes(b"")
+    assert oo.Checkpointer(tmp_path, {}).best_path == old.best_path is not None
+
+
+def test_ending_the_run_after_a_nan_saves_nothing(tmp_path):
+    obs = oo.ObserverList(oo.NaNGuard(), oo.Checkpointer(tmp_path, {}))
+    with pytest.raises(FloatingPointError):
+        obs.end_batch(1, None, {"loss": math.nan})
+    with pytest.raises(FloatingPointError):
+        obs.end_train()
+    assert obs["Checkpointer"].latest_path is None
+
+
+@pytest.mark.parametrize("make", [oo.Logger, lambda path: oo.Checkpointer(path, {})])
+def test_a_list_whose_folder_was_taken_over_writes_no_more(tmp_path, make):
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    old, new = (oo.ObserverList(make(tmp_path)) for _ in range(2))
+    old.start_train()
+    new.start_train()
+    before = files()
+    with pytest.raises(RuntimeError, match="taken over"), old:
+        old.end_epoch(1)
+    assert files() == before
+    new.end_train()

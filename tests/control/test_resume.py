@@ -1,6 +1,7 @@
 """A run that is killed and started again equals one that was not."""
 
 import contextlib
+import random
 
 import numpy as np
 import pytest
@@ -118,6 +119,76 @@ class TwoPasses(Job):
                     obs.record(**self.step(obs, x, y))
 
 
+class OrderFromOtherGenerators(Job):
+    def objects(self):
+        seed = torch.initial_seed()
+        self.numpy, self.python = np.random.default_rng(seed), random.Random(seed)
+        return super().objects() | {"numpy": self.numpy, "python": self.python}
+
+    def train(self, obs):
+        for _ in obs.epochs(2):
+            for _ in range(2):
+                order = self.python.sample(self.numpy.permutation(18).tolist(), 18)
+                order = torch.tensor(order)[torch.randperm(18)].tolist()
+                for x, y in obs.batches(DataLoader(Noisy(18), 4, sampler=order)):
+                    obs.record(**self.step(obs, x, y))
+
+
+class CountingSampler:
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(np.random.default_rng(self.passes).permutation(18).tolist())
+
+    def __len__(self):
+        return 18
+
+    def state_dict(self):
+        return {"passes": self.passes}
+
+    def load_state_dict(self, state):
+        self.passes = state["passes"]
+
+
+class SamplerAmongTheObjects(Job):
+    def objects(self):
+        self.loader = DataLoader(Noisy(18), 4, sampler=CountingSampler())
+        return super().objects() | {"sampler": self.loader.sampler}
+
+
+class LoaderAmongTheObjects(Job):
+    def objects(self):
+        self.loader = StatefulDataLoader(Noisy(18), 4, shuffle=True)
+        return super().objects() | {"loader": self.loader}
+
+
+class LoaderUnderSteps(LoaderAmongTheObjects):
+    def train(self, obs):
+        stream = (batch for _ in range(4) for batch in self.loader)
+        for _ in obs.steps(15):
+            obs.record(**self.step(obs, *next(stream)))
+
+
+class MeasuringAtTheTopOfTheEpoch(Job):
+    def train(self, obs):
+        for epoch in obs.epochs(3):
+            obs.publish(score=epoch)
+            obs["Validation"].run()
+            for x, y in obs.batches(self.loader):
+                obs.record(**self.step(obs, x, y))
+
+
+class PlainRange(Job):
+    def train(self, obs):
+        for epoch in range(obs.start_or_resume().epoch + 1, 4):
+            for x, y in obs.batches(self.loader):
+                obs.record(**self.step(obs, x, y))
+            self.scheduler.step()
+            obs.end_epoch(epoch)
+        obs.end_train()
+
+
 class Breaking(Job):
     def train(self, obs):
         for _ in obs.epochs(4):
@@ -140,7 +211,12 @@ class NoEpochs(Job):
 
 @pytest.mark.parametrize("kills", [[3], [5, 6], [7, 10, 11], [13]])
 @pytest.mark.parametrize(
-    "job_class", [SchedulerOnValidation, WorkAtTheTopOfTheEpoch, TwoPasses, Breaking, NoEpochs]
+    "job_class",
+    [
+        *(SchedulerOnValidation, WorkAtTheTopOfTheEpoch, TwoPasses, Breaking, NoEpochs, PlainRange),
+        *(OrderFromOtherGenerators, SamplerAmongTheObjects, LoaderAmongTheObjects),
+        *(LoaderUnderSteps, MeasuringAtTheTopOfTheEpoch),
+    ],
 )
 def test_other_shapes_of_loop(tmp_path, job_class, kills):
     assert_exact(tmp_path, kills, job_class=job_class)
@@ -258,3 +334,49 @@ def test_a_grad_scaler_and_a_compiled_model(tmp_path):
 
     run("a", 3, seed=0)
     assert run("a", 6, seed=1) == run("b", 6, seed=0)
+
+
+def test_a_measurement_between_the_restore_and_the_loop(tmp_path):
+    class Checking(Job):
+        def train(self, obs):
+            if obs.start_or_resume().global_step:
+                obs.publish(checked=1)
+            super().train(obs)
+
+    assert outcome(tmp_path / "a", [8], job_class=Checking)[0] == outcome(tmp_path / "b")[0]
+
+
+def test_a_loop_that_cannot_know_of_the_resume_is_warned(tmp_path):
+    def run():
+        loader = StatefulDataLoader(range(2))
+        with oo.ObserverList(oo.Checkpointer(tmp_path, {"loader": loader})) as obs:
+            iter(loader)
+            return list(obs.batches(range(2)))
+
+    run()
+    with pytest.warns(oo.ObserverWarning) as caught:
+        run()
+    first, second = (
+        str(warning.message) for warning in caught if warning.category is oo.ObserverWarning
+    )
+    assert "iterator of 'loader' was made before" in first
+    assert "the loop around batches() does not know" in second
+
+
+def test_an_epoch_that_was_begun_again_keeps_its_place(tmp_path):
+    def run(obs, kill_at):
+        for _ in obs.epochs(1):
+            for batch in obs.batches(range(5)):
+                if batch == kill_at:
+                    return
+                seen.append(batch)
+
+    def observers():
+        return oo.ObserverList(oo.Checkpointer(tmp_path, {}).every(global_step=1))
+
+    seen, obs = [], observers()
+    run(obs, 1)
+    with pytest.warns(oo.ObserverWarning, match="1 batches into an epoch"):
+        run(obs, 2)
+    run(observers(), None)
+    assert seen == [0, 0, 1, 2, 3, 4]

@@ -198,3 +198,27 @@ def test_two_processes_fill_one_study_and_one_table(tmp_path):
     assert rows == {t.number: (t.state.name, t.value, t.params) for t in study.trials}
     assert sorted(status for status, _, _ in rows.values()) == ["COMPLETE"] * 10 + ["PRUNED"] * 10
     assert table.best["uid"] == study.best_trial.number
+
+
+def test_a_uid_that_comes_again_with_other_parameters_starts_afresh(tmp_path):
+    def trial(loss):
+        obs = oo.ObserverList(oo.Loss(), oo.Logger(tmp_path), oo.Checkpointer(tmp_path, {}))
+        obs.new_trial({"loss": loss, "schedule": object()}, 0)
+        train(obs, [loss])
+        return obs.value()["loss"]
+
+    assert trial(1) == trial(1) == 1
+    with pytest.warns(oo.ObserverWarning, match="other parameters"):
+        assert trial(2) == 2
+    assert [row["loss"] for row in oo.read_log(tmp_path / "trial-0/previous/1")] == [1]
+
+
+def test_tables_of_two_values_share_a_directory(tmp_path):
+    def tables():
+        return [oo.TrialTable(name, "min", tmp_path) for name in ("a", "b")]
+
+    obs = oo.ObserverList(*tables())
+    obs.new_trial({}, 0)
+    for _ in obs.epochs(1):
+        obs.publish(a=1, b=2)
+    assert [table.best["best"] for table in tables()] == [1, 2]

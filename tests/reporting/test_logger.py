@@ -209,3 +209,12 @@ def test_a_stuck_tracker_stalls_neither_training_nor_its_end(tmp_path, monkeypat
         train(oo.ObserverList(oo.Loss(), oo.Logger(tmp_path, 1, writers=[tracker])))
     assert (tracker.steps, len(logged(tmp_path))) == ([], 12)
     unstuck.set()
+
+
+def test_a_resume_that_finds_another_runs_log_says_so(tmp_path):
+    state = train(oo.ObserverList(oo.Logger(tmp_path)), 1).state_dict()
+    train(oo.ObserverList(oo.Logger(tmp_path)), 1)
+    obs = oo.ObserverList(oo.Logger(tmp_path))
+    obs.load_state_dict(state)
+    with pytest.warns(oo.ObserverWarning, match="Another run has logged"):
+        train(obs, 2)
