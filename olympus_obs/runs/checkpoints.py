@@ -1,17 +1,18 @@
 """The files in `checkpoints/`: their names, and writing and reading them safely.
 
-A file is what `torch.save` writes, a zip archive, with a checksum of all that comes before it
-as the archive's comment. `torch.load` checks nothing, so a flipped bit would load unnoticed.
+A file is what `torch.save` writes: a zip archive, whose records have checksums. Its comment is
+a checksum of the rest, headers and all, which passes over large records so as not to read them
+back. `torch.load` checks nothing, so a flipped bit would load unnoticed.
 """
 
 from __future__ import annotations
 
 import os
 import re
+import struct
 import zipfile
 import zlib
 from collections.abc import Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -26,6 +27,8 @@ _NAME = re.compile(r"(\d{6,})-(epoch\d+-batch\d+-step\d+)(-unresumable)?\.pt")
 _TAG = b"olympus_obs crc32 "
 _COMMENT_BYTES = len(_TAG) + 8
 _BLOCK = 2**20
+_LARGE_RECORD = 2**16
+_HEADER_BYTES = 30  # A record's. It ends with the lengths of the two fields that follow it.
 
 
 class Damaged(Exception):
@@ -57,42 +60,50 @@ def write_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
         _save({"version": VERSION, **contents}, file)
         file.seek(-2, os.SEEK_END)
         file.write(_COMMENT_BYTES.to_bytes(2, "little"))
-        file.flush()
         size = file.tell()
-        with ThreadPoolExecutor(1) as pool:  # The disk works while we add up.
-            synced = pool.submit(os.fsync, file.fileno())
-            comment = _comment_for(file, size)
-            synced.result()
+        file.write(bytes(_COMMENT_BYTES))
+        comment = _comment_for(file, zipfile.ZipFile(file), size)
+        file.seek(size)
         file.write(comment)
 
 
 def _save(contents: Mapping[str, Any], file: BinaryIO) -> None:
+    had_checksums = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
     try:
         torch.save(contents, file)
     except RuntimeError as error:  # Closing the archive fails too, and hides the cause.
         if isinstance(error.__context__, OSError):
             raise error.__context__ from None
         raise
+    finally:
+        torch.serialization.set_crc32_options(had_checksums)
 
 
-def _comment_for(file: BinaryIO, size: int) -> bytes:
-    file.seek(0)
-    checksum = 0
-    for start in range(0, size, _BLOCK):
-        checksum = zlib.crc32(file.read(min(_BLOCK, size - start)), checksum)
+def _comment_for(file: BinaryIO, archive: zipfile.ZipFile, size: int) -> bytes:
+    gaps = []
+    for record in archive.infolist():
+        if record.compress_size > _LARGE_RECORD:
+            file.seek(record.header_offset + _HEADER_BYTES - 4)
+            start = record.header_offset + _HEADER_BYTES + sum(struct.unpack("<HH", file.read(4)))
+            gaps.append((start, start + record.compress_size))
+    checksum = done = 0
+    for start, end in (*sorted(gaps), (size, size)):
+        file.seek(done)
+        for block in range(done, min(start, size), _BLOCK):
+            checksum = zlib.crc32(file.read(min(_BLOCK, start - block)), checksum)
+        done = end
     return _TAG + b"%08x" % checksum
 
 
 def _is_whole(file: BinaryIO) -> bool:
-    size = max(0, file.seek(0, os.SEEK_END) - _COMMENT_BYTES)
-    file.seek(size)
-    comment = file.read()
-    if comment.startswith(_TAG):
-        return comment == _comment_for(file, size)
-    try:  # Someone saved it again with torch.save. Its records have checksums of their own.
-        with zipfile.ZipFile(file) as archive:
-            return not archive.comment and archive.testzip() is None
-    except zipfile.BadZipFile:
+    size = file.seek(0, os.SEEK_END) - _COMMENT_BYTES
+    try:
+        archive = zipfile.ZipFile(file)
+        # There is no comment if someone saved it again with torch.save.
+        framed = not archive.comment or archive.comment == _comment_for(file, archive, size)
+        return framed and archive.testzip() is None
+    except Exception:  # A wrong bit in the directory can make zipfile raise almost anything.
         return False
 
 

@@ -126,10 +126,15 @@ def test_a_damaged_file_falls_back_and_all_damaged_is_an_error(tmp_path):
 
 
 def test_any_flipped_bit_is_found(tmp_path):
-    path = run(tmp_path, 1)[1].latest_path
+    torch.serialization.set_crc32_options(False)
+    try:
+        path = run(tmp_path, 1, model=Counter(20_000))[1].latest_path
+        assert not torch.serialization.get_crc32_options()
+    finally:
+        torch.serialization.set_crc32_options(True)
     whole = path.read_bytes()
     assert zipfile.ZipFile(path).testzip() is None
-    for position in [*range(0, len(whole), 97), *range(len(whole) - 130, len(whole))]:
+    for position in [*range(0, len(whole), 97), *range(len(whole) - 1200, len(whole))]:
         flipped = bytearray(whole)
         flipped[position] ^= 1 << position % 8
         path.write_bytes(flipped)
