@@ -44,7 +44,7 @@ def checkpoints(root):
         "Checkpointer": lambda: ours(False),
         "Checkpointer, background": lambda: ours(True),
     }
-    show("A checkpoint of 200 MB holds the loop up", race(entrants, 9)[0], unit=("ms", 1e3))
+    show("A checkpoint of 200 MB holds the loop up", race(entrants, 25)[0], unit=("ms", 1e3))
     clean()
 
 

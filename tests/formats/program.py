@@ -4,6 +4,7 @@ import contextlib
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import torchmetrics
@@ -15,12 +16,20 @@ from tests.jobs import Killed, seed_all
 from tests.ranks import on_ranks
 
 
+def noise(*shape):
+    return torch.tensor(np.random.randn(*shape), dtype=torch.float32)
+
+
 def search(directory, kill_at=None):
-    """One trial of three epochs of four batches. Gives the list, the weights and the table."""
+    """One trial of three epochs of four batches. Gives the list, the weights and the table.
+
+    All draws are from NumPy's global generator, whose numbers are the same in every version.
+    """
     seed_all(0)
-    x = torch.randn(16, 4)
+    x = noise(16, 4)
     data = TensorDataset(x, x[:, :3].argmax(1))
-    model = nn.Sequential(nn.Dropout(0.2), nn.Linear(4, 3))
+    model = nn.Linear(4, 3, bias=False)
+    model.weight.data = noise(3, 4)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
     objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
@@ -36,18 +45,17 @@ def search(directory, kill_at=None):
         task=model,
     )
     obs.new_trial({"lr": 0.1}, "a")
-    loader = DataLoader(data, 4, shuffle=True)
     for _ in obs.epochs(3):
-        for x, y in obs.batches(loader):
+        for x, y in obs.batches(DataLoader(data, 4, sampler=np.random.permutation(16).tolist())):
             if obs.clock.global_step == kill_at:
                 raise Killed
-            loss = F.cross_entropy(logits := model(x), y)
+            loss = F.cross_entropy(logits := model(x + noise(4) / 10), y)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             obs.record(loss=loss, predictions=logits)
         scheduler.step()
-    return obs, model[1].weight.flatten().tolist(), table
+    return obs, model.weight.flatten().tolist(), table
 
 
 def metrics():
