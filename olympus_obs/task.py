@@ -91,7 +91,7 @@ class Task:
                     context = self._backward(model, batch, shards)
                     optimizer.step()
                     obs.record(**context)
-                if scheduler is not None and not obs.should_stop:
+                if scheduler is not None:
                     scheduler.step()
         return obs
 

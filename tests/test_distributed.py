@@ -1,6 +1,7 @@
 import contextlib
 import io
 import signal
+import warnings
 
 import numpy as np
 import pytest
@@ -347,3 +348,52 @@ def _shards_that_look_alike(rank):
 
 def test_shards_are_told_apart_by_all_that_their_batches_hold():
     assert on_ranks(2, _shards_that_look_alike) == [[{"validation_loss": 0.5}] * 2] * 2
+
+
+def _own_buffers(rank, directory, epochs):
+    norm, x = nn.BatchNorm1d(1, momentum=0.5), torch.tensor([[1.0], [3.0]]) + rank
+    validation = oo.Validation(
+        [rank], step=lambda batch: {"loss": norm.running_mean[0]}, model=norm
+    )
+    obs = shared(validation, oo.Checkpointer(directory, {"norm": norm}))
+    for _ in obs.epochs(epochs):
+        norm(x)
+    return norm.running_mean.item(), obs.value()["validation_loss"]
+
+
+def test_ranks_resume_with_their_own_buffers_and_validate_with_the_firsts(tmp_path):
+    on_ranks(2, _own_buffers, tmp_path, 1)
+    assert on_ranks(2, _own_buffers, tmp_path, 2) == [(1.5, 1.5), (2.25, 1.5)]
+
+
+def _what_cannot_be_exact(rank, directory):
+    obs = shared(oo.Checkpointer(directory, {}, monitor="score", mode="max"))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for step in obs.steps(10):
+            if step == 5:
+                obs.publish(score=1)
+        state = [feed(shared(oo.Loss()), {"loss": rank}).state_dict()]
+        dist.broadcast_object_list(state)
+        shared(oo.Loss()).load_state_dict(state[0])
+    validation = oo.Validation(
+        [0], oo.F1(3, ["macro", "micro"][rank]), step=lambda _: pair([0], [0])
+    )
+    with pytest.raises(RuntimeError, match="average='micro'"):
+        shared(validation) and validation.run()
+    return " ".join(str(warning.message) for warning in caught)
+
+
+def test_a_late_best_an_unmerged_state_and_unlike_validations_are_told(tmp_path):
+    first, second = on_ranks(2, _what_cannot_be_exact, tmp_path)
+    assert "multiples of sync_every" in first
+    assert "Call obs.sync() before you save it" in second
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_of_one_process_keeps_validation_results(tmp_path):
+    saved, loaded = (oo.ObserverList(oo.Validation([0], step=lambda _: {"loss": 3})) for _ in "ab")
+    saved.end_epoch(1)
+    dcp.save({"obs": saved}, checkpoint_id=tmp_path)
+    dcp.load({"obs": loaded}, checkpoint_id=tmp_path)
+    assert loaded.value() == {"validation_loss": 3}

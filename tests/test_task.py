@@ -175,3 +175,19 @@ def run_one_rank(folder):
 
 if __name__ == "__main__":
     run_one_rank(Path(sys.argv[1]))
+
+
+def test_a_stop_as_the_loader_ends_loses_no_step_of_the_scheduler(tmp_path):
+    class Loader:
+        def __iter__(self):
+            yield torch.zeros(2, 4), torch.zeros(2).long()
+            stopper.observers.request_stop("")
+
+    for _ in range(2):
+        model, stopper = nn.Linear(4, 3), oo.Observer()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        Tagger(model, log_dir=tmp_path).fit(
+            Loader(), optimizer, stopper, epochs=2, scheduler=scheduler
+        )
+    assert scheduler.last_epoch == 2

@@ -98,7 +98,10 @@ class Comparison:
         modes = {run.modes.get(key) for run in self._runs if key in run.history.last}
         # One run's best beside another's last would favour the first.
         use_best = not self._last and modes in ({"min"}, {"max"})
-        found = [(r.history.best if use_best else r.history.last).get(key) for r in self._runs]
+        # A value that was never finite has no best, and shows as it last was.
+        found = [
+            (r.history.last | (r.history.best if use_best else {})).get(key) for r in self._runs
+        ]
         cells = [Cell(None if reading is None else reading.value, key) for reading in found]
         header = f"{'best' if use_best else 'last'} {key}"
         return _Column(header, cells, descending=modes - {None} == {"max"})

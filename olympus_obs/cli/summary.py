@@ -22,7 +22,7 @@ def facts(run: Run) -> dict[str, Any]:
         "start_time": run.info.get("start_time"),
         "run_time": run.seconds,
         "epoch": run.history.epoch,
-        "global_step": run.history.global_step,
+        "global_step": run.info.get("global_step") or run.history.global_step,
     }
 
 

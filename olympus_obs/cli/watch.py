@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 from ..runs.finding import find_runs
 from ..runs.info import INFO_FILE
 from ..runs.rows import Row
-from ..runs.run import FINAL, RUNNING, UNCONFIRMED, UNKNOWN, Run, read_standing
+from ..runs.run import RUNNING, UNCONFIRMED, UNKNOWN, Run, read_standing
 
 
 class View(Protocol):
@@ -42,13 +43,13 @@ class Watcher:
     @property
     def is_over(self) -> bool:
         """A stopped, failed or killed run may be resumed, and a search may start another trial."""
-        return self._alone and self.run.status in FINAL
+        return self._alone and self.run.is_final
 
     def poll(self) -> None:
         if not self._alone and not self.is_live:
-            directory = _current(find_runs(self._path))
-            if directory != self.run.directory:
-                self.run = self._view.open(directory)
+            with suppress(ValueError, FileNotFoundError):  # The trials' logs may have been moved.
+                if (directory := _current(find_runs(self._path))) != self.run.directory:
+                    self.run = self._view.open(directory)
         # The status is read before the rows, so a run seen to be over is shown to its last row.
         if not self.run.refresh():
             self.run = self._view.open(self.run.directory)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..runs.formatting import format_value
 from ..runs.rows import Row
-from ..runs.run import FINAL, RUNNING, UNCONFIRMED, UNKNOWN, Run
+from ..runs.run import RUNNING, UNCONFIRMED, UNKNOWN, Run
 from . import console, terminal_plot
 from .keys import awaited, headlines, numeric_keys
 from .panels import arrange, wanted
@@ -57,7 +57,7 @@ def frame(run: Run, keys: Sequence[str] | None, width: int, height: int) -> list
     heading = [run.name, run.standing, f"step {history.global_step:,}"]
     if history.epoch:
         heading.insert(2, f"epoch {history.epoch:,}")
-    if run.status not in (RUNNING, UNCONFIRMED, UNKNOWN, *FINAL):
+    if run.status not in (RUNNING, UNCONFIRMED, UNKNOWN) and not run.is_final:
         heading.append("waiting for a resume; Ctrl-C leaves")
     values = [
         f"{key} {format_value(key, history.last[key].value)}"

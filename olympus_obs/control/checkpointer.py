@@ -102,13 +102,15 @@ class Checkpointer(Housed, Monitor):
         )
 
     def load_best(self) -> Path:
-        """Loads the best checkpoint into `objects`, and leaves the list as it is."""
+        """Loads rank 0's best checkpoint into `objects`, and leaves the list as it is."""
         if (path := self.best_path) is None:
             raise FileNotFoundError(
                 f"{self._files} has no best checkpoint. There is one once monitor= has had a "
                 "finite measurement."
             )
-        self._load_objects(path, read_checkpoint(path))
+        states = read_checkpoint(path)["objects"]
+        self._objects.check_fit(states, path)
+        self._objects.load(states, path)
         return path
 
     # Restoring
@@ -177,10 +179,9 @@ class Checkpointer(Housed, Monitor):
             print(printable(message), file=sys.stderr, flush=True)
 
     def _load_objects(self, path: Path, contents: dict[str, Any], but: Sequence[Any] = ()) -> None:
-        rank = self.observers.ranks.rank if hasattr(self, "observers") else 0
+        rank = self.observers.ranks.rank
         own = contents["ranks"][rank]["objects"] if rank < len(contents["ranks"]) else {}
-        self._objects.check_fit(contents["objects"], path)
-        self._objects.load(contents["objects"] | own, path, but)
+        self._objects.load(self._objects.with_own(contents["objects"], own), path, but)
 
     def on_place_restored(self, task: Any, placed: list[Any]) -> None:
         # The top of the epoch's body has run again, and may have stepped a scheduler.
@@ -210,12 +211,17 @@ class Checkpointer(Housed, Monitor):
 
     def on_score(self, score: float) -> None:
         best = self.state.best
-        if not self.keep_best or self._measured_at not in (None, self.observers.clock.global_step):
+        worst = best[-1][0] if best and len(best) >= self.keep_best else None
+        if not self.keep_best or not self.beats(score, worst):
             return
-        if self.beats(score, best[-1][0] if len(best) >= self.keep_best else None):
-            if self.beats(score, self._score):
-                self._score = score
+        if self._measured_at in (None, self.observers.clock.global_step):
+            self._score = score if self.beats(score, self._score) else self._score
             self.observers.request_safe_point()
+        elif self.observers.ranks.rank == 0:
+            warn(
+                f"A best {self.monitor} reached the other ranks after the weights had moved on, "
+                "so they are not saved. Publish at multiples of sync_every, or use Validation."
+            )
 
     def on_end_train(self, task: Any, step: int | None = None) -> None:
         clock = self.observers.clock

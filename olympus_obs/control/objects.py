@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import zlib
 from collections.abc import Collection, Mapping
@@ -78,14 +79,27 @@ class Objects:
         return states
 
     def unlike_first_rank(self, states: Mapping[str, Any], ranks: Ranks) -> dict[str, Any]:
-        """The states that are this rank's own. Models and optimizers are the same on all."""
-        own = {
-            name: zlib.crc32(_as_bytes(pack(states[name], name, copy=False, host=True)))
-            for name, thing in self._objects.items()
-            if not isinstance(thing, nn.Module | torch.optim.Optimizer)
-        }
+        """What is this rank's own. Parameters and optimizers are the same on all."""
+        parts = {}
+        for name, thing in self._objects.items():
+            if isinstance(thing, nn.Module):
+                buffers = (key for key, _ in thing.named_buffers() if key in states[name])
+                parts[name] = {key: states[name][key] for key in buffers}
+            elif not isinstance(thing, torch.optim.Optimizer):
+                parts[name] = states[name]
+        parts = pack(parts, "The objects", copy=False, host=True)
+        own = {name: zlib.crc32(_as_bytes(part)) for name, part in parts.items()}
         first = ranks.gather("comparing objects", own)[0]
-        return {name: states[name] for name in own if own[name] != first.get(name)}
+        return {name: parts[name] for name in own if own[name] != first.get(name)}
+
+    def with_own(self, states: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+        """Rank 0's `states`, with what `unlike_first_rank` gave another rank put in."""
+        joined = {**states, **own}
+        for name in own:
+            if isinstance(self._objects.get(name), nn.Module):
+                joined[name] = copy.copy(states[name])
+                joined[name].update(own[name])
+        return joined
 
     def check_fit(self, states: Mapping[str, Any], source: object) -> None:
         """Raises for the usual misfits, before anything is half loaded."""

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ..observers.batch import Blank
 from ..observers.observer_list import ObserverList
+
+# A task that a framework gave, unlike the user's own, gives way to that of the next run.
+_given_tasks: WeakKeyDictionary[ObserverList, int] = WeakKeyDictionary()
 
 
 def checked_list(caller: str, obs: Any) -> ObserverList:
@@ -33,8 +37,8 @@ class Driver:
         self, task: Any, goes_on: bool, epochs: int | None, length: int | None, steps: int | None
     ) -> None:
         obs, clock = self._obs, self._clock
-        if obs.task is None:
-            obs.task = task
+        if obs.task is None or id(obs.task) == _given_tasks.get(obs):
+            obs.task, _given_tasks[obs] = task, id(task)
         clock.max_epochs, clock.max_steps = epochs or clock.max_epochs, steps or clock.max_steps
         clock.epoch_length = length or clock.epoch_length
         if goes_on and clock.position:

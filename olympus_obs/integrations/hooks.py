@@ -19,8 +19,8 @@ def _warn_of_uncalled(hook: Observer, names: tuple[str, ...]) -> None:
     noop = vars(ClassyHook)["_noop"]
     if defined := [name for name in names if getattr(type(hook), name, noop) is not noop]:
         warn(
-            f"{hook.name()} defines {', '.join(defined)}, which nothing calls: a list has no "
-            "event inside a step. Call it from your loop."
+            f"{type(hook).__name__} defines {', '.join(defined)}, which nothing calls: a list "
+            "has no event inside a step. Call it from your loop."
         )
 
 
@@ -56,7 +56,7 @@ class ClassyHook(Observer):
         super().load_state_dict(state_dict)
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = pack(self.get_classy_state(), f"The state of {self.name()}")
+        state: dict[str, Any] = pack(self.get_classy_state(), f"The state of {type(self).__name__}")
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -100,6 +100,7 @@ class HookBase(Observer):
 
     default_schedule: ClassVar[Mapping[str, float]] = {"batch": 1}
 
+    __trainer: Any = None
     __training = False
     __stepping = False
 
@@ -110,8 +111,13 @@ class HookBase(Observer):
 
     @property
     def trainer(self) -> Any:
-        """The list's task."""
-        return self.observers.task if hasattr(self, "observers") else None
+        """The list's task, unless the hook was given another."""
+        own = self.__trainer
+        return self.observers.task if own is None and hasattr(self, "observers") else own
+
+    @trainer.setter
+    def trainer(self, trainer: Any) -> None:
+        self.__trainer = trainer
 
     def join(self, observers: ObserverList) -> Observer:
         _warn_of_uncalled(self, ("after_backward",))

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
+from ..observers.ranks import Ranks
 from .shapes import is_floating
 
 _TARGET_KEYS = ("targets", "target", "labels", "label", "y")
@@ -21,7 +23,10 @@ _USE_STEP = "For any other kind, pass step=, a function from a batch to its cont
 
 
 def model_of(task: Any) -> Any:
-    runs = isinstance(task, nn.Module) and type(task).forward is not nn.Module.forward
+    unwritten = (nn.Module.forward.__qualname__, "LightningModule.forward")
+    runs = (
+        isinstance(task, nn.Module) and getattr(task.forward, "__qualname__", "") not in unwritten
+    )
     found = task if runs else getattr(task, "model", task)
     return found if callable(found) else None
 
@@ -65,25 +70,30 @@ class OwnIterator:
 
     @contextmanager
     def lent_to(self, loader: Any) -> Iterator[None]:
-        keeps = isinstance(loader, DataLoader) and "_iterator" in vars(loader)
-        with changed([(loader, "_iterator", self._kept)] if keeps else ()):
+        own = {"_iterator": self._kept, "_initial_iter_for_state_dict": False}
+        names = own.keys() & vars(loader) if isinstance(loader, DataLoader) else ()
+        with changed((loader, name, own[name]) for name in names):
             yield
-            self._kept = loader._iterator if keeps and loader.persistent_workers else None
+            self._kept = loader._iterator if names and loader.persistent_workers else None
 
 
 @contextmanager
-def evaluating(models: Iterable[Any], all_ranks: bool) -> Iterator[None]:
+def evaluating(models: Iterable[Any], ranks: Ranks) -> Iterator[None]:
     """Eval mode without gradients. In it DDP does not communicate, so ranks need not keep step."""
     roots = [model for model in models if isinstance(model, nn.Module)]
     modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
     modes = [module.training for module in modules]
     parallel = [module for module in modules if isinstance(module, DistributedDataParallel)]
-    synced = [m for m in parallel if all_ranks and m.broadcast_buffers and m.modules_buffers]
-    buffers = [(buffer, buffer.clone()) for module in synced for buffer in module.buffers()]
+    synced = [m for m in parallel if ranks.size > 1 and m.broadcast_buffers and m.modules_buffers]
+    # The loop may hold the DDP wrapper where it cannot be seen from here.
+    norms = [m for m in modules if ranks.size > 1 and not parallel and isinstance(m, _NormBase)]
+    buffers = [(buffer, buffer.clone()) for m in (*synced, *norms) for buffer in m.buffers()]
     with torch.no_grad(), changed((m, "require_forward_param_sync", False) for m in parallel):
         try:
             for wrapper in synced:  # All validate the model that rank 0 saves.
                 wrapper._sync_buffers()
+            if norms:
+                _take_first_ranks([buffer for buffer, _ in buffers], ranks)
             for root in roots:
                 root.eval()
             yield
@@ -94,6 +104,12 @@ def evaluating(models: Iterable[Any], all_ranks: bool) -> Iterator[None]:
                 root.train(modes[modules.index(root)])
             for module, mode in zip(modules, modes, strict=True):
                 module.training = mode
+
+
+def _take_first_ranks(buffers: list[torch.Tensor], ranks: Ranks) -> None:
+    first = ranks.on_first("sharing batch statistics", lambda: [b.tolist() for b in buffers])
+    for buffer, values in zip(buffers, first, strict=True):
+        buffer.data.copy_(buffer.new_tensor(values))
 
 
 def forward(model: Any, batch: Any) -> dict[str, Any]:

@@ -80,7 +80,7 @@ class Validation(Observer):
             metrics = (Loss(), *metrics)
         self.metrics = ObserverList(*metrics, name=name, distributed=False, timer=self._now)
         self._iterator = inference.OwnIterator()
-        self.state.values = {}
+        self.state.values = ()  # Pairs, since torch.distributed.checkpoint loads no new key.
         self.state.position = None
         self.state.owed = False
 
@@ -147,7 +147,7 @@ class Validation(Observer):
             return self.value()
         # As an event, so that the time is this observer's even when the loop asks for it.
         self.observers.broadcast_event("turn_to_validate", self.observers.task, None, self)
-        self.observers.announce(self.state.values)
+        self.observers.announce(dict(self.state.values))
         return self.value()
 
     def on_turn_to_validate(self, task: Any, step: None, whose: Validation) -> None:
@@ -159,13 +159,13 @@ class Validation(Observer):
         self.metrics.task = observers.task
         with (
             untouched_random([*generators_of(self.loader), *observers.generators]),
-            inference.evaluating([observers.task, model], shared),
+            inference.evaluating([observers.task, model], observers.ranks),
             inference.changed(without_padding(self.loader) if shared else ()),
             self._iterator.lent_to(self.loader),
             self.metrics,
         ):
             self._measure(model, shared)
-        self.state.values = self.metrics.value()
+        self.state.values = tuple(self.metrics.value().items())
         self.state.position, self.state.owed = observers.clock.position, False
 
     def _measure(self, model: Any, shared: bool) -> None:
@@ -182,7 +182,7 @@ class Validation(Observer):
             observers.broadcast_event("side_work", observers.task, self.label, done, total)
         if shared:
             metrics.results.wait_for_device(read=True)
-            point = f"{self.label} of {', '.join(type(m).__name__ for m in metrics)}"
+            point = f"{self.label} of {metrics.ranks.signature}"
             done = merge_shards(observers.ranks, point, metrics, shard, done)
         if not done:
             raise ValueError(

@@ -42,6 +42,10 @@ def check_observer(observer: object) -> None:
             f"{owner}.state is a {type(observer.state).__name__}, but has to stay a namespace. "
             "Set its fields, as in self.state.count = 0."
         )
+    if not callable(observer.value):
+        raise TypeError(
+            f"{owner}.value hides the method value(). Give that attribute another name."
+        )
     checked_priority(owner, observer.priority)
     periods = [checked_period(owner, u, getattr(observer, n)) for u, n in FREQUENCIES.items()]
     throttled = []

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from .randomness import untouched_random
+
 
 def length_of(loader: Any) -> int | None:
     try:
@@ -40,8 +42,8 @@ def set_epoch(loader: Any, epoch: int) -> None:
 
 
 def keeps_own_state(loader: Any) -> bool:
-    # Accelerate's loaders always have the methods, and a flag for whether they work.
-    return hasattr(loader, "load_state_dict") and getattr(loader, "use_stateful_dataloader", True)
+    # Accelerate's state misses an epoch's order, and starts again after its last batch.
+    return hasattr(loader, "load_state_dict") and not hasattr(loader, "use_stateful_dataloader")
 
 
 def stateful_samplers_of(loader: Any) -> list[Any]:
@@ -50,9 +52,20 @@ def stateful_samplers_of(loader: Any) -> list[Any]:
     return [sampler for sampler in samplers if hasattr(sampler, "load_state_dict")]
 
 
-def has_live_workers(loader: Any) -> bool:
-    """Whether persistent workers exist, so that a new iterator will draw no seed for them."""
+def is_warm(loader: Any) -> bool:
+    """Whether it is past a first iterator that draws otherwise than later ones do.
+
+    Persistent workers get their seed only once, and Accelerate makes a stateful loader's first
+    iterator in advance.
+    """
+    if getattr(loader, "use_stateful_dataloader", False):
+        return not loader._initial_iter_for_state_dict
     return bool(getattr(loader, "persistent_workers", False)) and loader._iterator is not None
+
+
+def warm_up(loader: Any) -> None:
+    with untouched_random(generators_of(loader)):
+        iter(getattr(loader, "base_dataloader", loader))
 
 
 def unloaded_batches(loader: Any, batches: Iterator[Any]) -> Iterator[Any] | None:

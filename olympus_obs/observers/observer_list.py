@@ -51,7 +51,7 @@ class ObserverList:
         distributed: Any = None,
         sync_every: int = 10,
         timer: Callable[[], float] = time.perf_counter,
-        parameters: Mapping[str, Any] | None = None,
+        parameters: Any = None,
     ) -> None:
         self.name = name
         self.parameters = parameters

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from ..problems import warn
 from . import loaders
 from .dispatcher import Dispatcher
-from .randomness import Generator, capture_random, restore_random, untouched_random
+from .randomness import Generator, capture_random, restore_random
 
 
 class _Pass:
@@ -32,7 +32,7 @@ class _Pass:
         samplers = loaders.stateful_samplers_of(loader)
         self.samplers_at_start = [copy.deepcopy(sampler.state_dict()) for sampler in samplers]
         self.generators_at_start = [generator.get_state() for generator in self.generators]
-        self.warm = loaders.has_live_workers(loader)
+        self.warm = loaders.is_warm(loader)
         # Whether the loop uses the last epoch's loader and generators again, or makes new ones.
         self.same_loader = previous is None or previous.loader() is loader
         self.same_generators = previous and previous.generators == self.generators
@@ -47,6 +47,7 @@ class _Pass:
             "generators": [generator.get_state() for generator in self.generators],
             "seeds": [generator.initial_seed() for generator in self.generators],
             "warm": self.warm,
+            "warm_now": loaders.is_warm(loader),
             "same_loader": self.same_loader,
             "same_generators": self.same_generators,
             "own": loader.state_dict() if loaders.keeps_own_state(loader) else None,
@@ -127,19 +128,14 @@ class Place:
         if saved["same_loader"]:
             if stateful:
                 loader.load_state_dict(saved["own"])
-            if isinstance(loader, DataLoader) and (stateful or loader.persistent_workers):
-                self._warm_up(loader)
+            if isinstance(loader, DataLoader) and (stateful or saved["warm_now"]):
+                loaders.warm_up(loader)
         same = saved["same_generators"]
         if same is None:  # After one epoch, a generator made anew shows only by its seed.
             seeds = [generator.initial_seed() for generator in loaders.generators_of(loader)]
             same = stateful or seeds == saved["seeds"]
         if same:
             _set_generators(loader, saved["generators"])
-
-    def _warm_up(self, loader: Any) -> None:
-        """Gets over with the draws that only a loader's first iterator makes."""
-        with untouched_random(loaders.generators_of(loader)):
-            iter(loader)
 
     def _find_place(
         self, loader: Any, index: int, saved: Mapping[str, Any], taken: int
@@ -148,7 +144,7 @@ class Place:
         self._target = self._random_at_resume = None
         stateful = saved["own"] is not None and loaders.keeps_own_state(loader)
         if saved["warm"] and not stateful:
-            self._warm_up(loader)
+            loaders.warm_up(loader)
         restore_random(saved["random"], self.generators)
         _set_generators(loader, saved["generators_at_start"])
         samplers = loaders.stateful_samplers_of(loader)
@@ -165,9 +161,6 @@ class Place:
             return batches
         if not stateful:
             self._skip(loader, batches, taken)
-        elif hasattr(loader, "use_stateful_dataloader"):
-            # Accelerate's shuffles at its first batch.
-            batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
         self._dispatcher.watch.restart(self._dispatcher.watch.clock.batches)
         self._dispatcher.send("place_restored", [loader, *samplers])
         restore_random(at_resume, self.generators)

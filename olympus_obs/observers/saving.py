@@ -124,9 +124,15 @@ class Saving:
     def _redistribute(self, saved_ranks: int, keys: list[str]) -> None:
         rank, size = self._ranks.rank, self._ranks.size
         roles = rank == 0, rank == min(1, size - 1)
-        for key in keys:
-            for series in series_in(self._members.by_key[key].observer.state).values():
-                series.redistribute(*roles)
+        states = (self._members.by_key[key].observer.state for key in keys)
+        everything = [series for state in states for series in series_in(state).values()]
+        if rank and saved_ranks == size and any(s.is_ahead_of_the_ranks for s in everything):
+            warn(
+                "This is another rank's state, so it lacks this rank's batches since the last "
+                "merge. Call obs.sync() before you save it."
+            )
+        for series in everything:
+            series.redistribute(*roles)
         self._clock.redistribute(*roles)
         self._place.redistribute(saved_ranks / size)
         if rank == 0 and saved_ranks != size:

@@ -62,6 +62,8 @@ def checked_priority(owner: str, priority: Any) -> Any:
 
 
 def checked_count(owner: str, name: str, count: Any, least: int = 1) -> int:
+    if isinstance(count, float) and count.is_integer():  # As 1e3 is.
+        count = int(count)
     if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < least:
         raise ValueError(f"{owner}: {name} must be a whole number from {least} up, not {count!r}.")
     return int(count)

@@ -152,6 +152,11 @@ class Series(Generic[A]):
         }
         self._agreed, self.ready_for = (self._merged(windows), intervals), None
 
+    @property
+    def is_ahead_of_the_ranks(self) -> bool:
+        """Whether it has had a batch since the last merge."""
+        return self._agreed is None and self._filled
+
     def redistribute(self, keeps_own: bool, takes_peers: bool) -> None:
         """After all ranks loaded one rank's state: each of its two parts goes to a single rank."""
         parts = [(self._own(), keeps_own), (self._peers, takes_peers)]

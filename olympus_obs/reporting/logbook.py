@@ -18,7 +18,7 @@ from ..runs.journal import Journal
 from ..runs.rows import ROWS_FILE, Row, encode_row
 from .bar import print_above_bars
 from .csv_writer import CSV_FILE
-from .writers import Direct, connect
+from .writers import Direct, connect, finish
 
 TEXT_FILE = "train.log"
 
@@ -88,8 +88,7 @@ class Logbook:
     def close(self, status: str, **changes: Any) -> None:
         """Closes everything, whatever fails."""
         with ExitStack() as closing:
-            for writer in self._writers:
-                closing.callback(writer.finish, status)
+            closing.callback(finish, self._writers, status)
             closing.callback(self._rows.close)
             closing.callback(self._text.close)
             if not self._folder.taken_over:

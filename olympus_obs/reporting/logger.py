@@ -88,13 +88,13 @@ class Logger(Housed):
     def _open(self) -> None:
         assert self.folder is not None
         observers, trial = self.observers, self.observers.run.trial
-        parameters = observers.parameters or {}
-        if trial is not None and trial.parameters is not None:
-            own = jsonable(trial.parameters)
-            parameters = {**parameters, **(own if isinstance(own, dict) else {"parameters": own})}
+        parameters: dict[str, Any] = {}
+        for given in map(jsonable, (observers.parameters, trial and trial.parameters)):
+            if given is not None:
+                parameters |= given if isinstance(given, dict) else {"parameters": given}
         self._name = self.directory.resolve().name + (f"/{trial.uid}" if trial else "")
         description = {"name": self._name, "uid": trial and trial.uid, "parameters": parameters}
-        description |= {"modes": self._modes(), "stop_reason": None, "seconds": None}
+        description |= {"modes": self._modes(), **dict.fromkeys(self._ending())}
         fresh = self.state.id is None
         if self._destination is not None and not fresh:
             with untouched_random():
@@ -119,11 +119,14 @@ class Logger(Housed):
         book, self._book = self._book, None
         if book is None:
             return
-        observers = self.observers
-        book.close(status, stop_reason=observers.stop_reason, seconds=observers.clock.seconds)
+        book.close(status, **self._ending())
         if self._destination is not None and status != "failed":
             with untouched_random():
                 self._destination.upload(self.run_directory, self._copy_name())
+
+    def _ending(self) -> dict[str, Any]:
+        reason, clock = self.observers.stop_reason, self.observers.clock
+        return {"stop_reason": reason, "seconds": clock.seconds, "global_step": clock.global_step}
 
     def _copy_name(self) -> str:
         inside = self.run_directory.relative_to(self.directory)

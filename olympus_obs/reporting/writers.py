@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import queue
+import sys
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -54,8 +57,8 @@ class Direct:
         if (bound := getattr(self.writer, method, None)) is not None:
             bound(*args)
 
-    def finish(self, status: str) -> None:
-        self.send("close", status)
+    def wait(self, deadline: float) -> None:
+        """Until it has closed."""
 
 
 class Relay(Direct):
@@ -70,18 +73,22 @@ class Relay(Direct):
         self._earlier = [t for t in threading.enumerate() if t.name == self._closing_name]
         self._thread = threading.Thread(target=self._work, name="olympus_obs writer", daemon=True)
         self._thread.start()
+        if threading.current_thread() is threading.main_thread():  # Another may outlive that.
+            _open.add(self)
 
     def send(self, method: str, *args: Any) -> None:
+        if method == "close":
+            _open.discard(self)
+            self._thread.name = self._closing_name
         if method != "write" or self._calls.qsize() < BACKLOG:
             self._calls.put((method, args))
         else:
             self._trouble = self._trouble or f"is {BACKLOG:,} rows behind, so it misses some"
         self._tell()
 
-    def finish(self, status: str) -> None:
-        self._calls.put(("close", (status,)))
-        self._thread.name = self._closing_name
-        self._thread.join(PATIENCE_SECONDS)
+    def wait(self, deadline: float) -> None:
+        if not any(thread.is_alive() for thread in self._earlier):  # It was waited for once.
+            self._thread.join(max(0.0, deadline - time.monotonic()))
         if self._thread.is_alive():
             self._trouble = self._trouble or f"did not finish in {PATIENCE_SECONDS:g} s"
         self._tell()
@@ -110,3 +117,23 @@ class Relay(Direct):
 
 def connect(writer: Any) -> Direct:
     return Direct(writer) if getattr(writer, "local", False) else Relay(writer)
+
+
+def finish(writers: Sequence[Direct], status: str) -> None:
+    """Closes them all, whatever fails, and gives them one wait to share."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    with ExitStack() as closing:
+        for writer in writers:
+            closing.callback(writer.wait, deadline)
+        for writer in writers:
+            closing.callback(writer.send, "close", status)
+
+
+def _finish_at_exit() -> None:
+    """For a loop that an exception ended outside `with`, or that never called `end_train`."""
+    finish(list(_open), "failed" if hasattr(sys, "last_value") else "stopped")
+
+
+_open: set[Relay] = set()
+# With `atexit`, the trackers' own hooks would come first, and shut their clients down.
+threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]

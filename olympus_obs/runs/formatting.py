@@ -45,6 +45,8 @@ def format_duration(seconds: float) -> str:
 
 
 def format_bytes(count: float) -> str:
+    if count < 2**20:
+        return f"{count:,.0f} B"
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 

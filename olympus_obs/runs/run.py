@@ -19,13 +19,14 @@ RUNNING = "running"
 INTERRUPTED = "interrupted"
 UNCONFIRMED = "running (unconfirmed)"
 UNKNOWN = "unknown"
-# No resume follows these.
-FINAL = ("complete", "pruned")
+MOVED = "moved or deleted"
 
 _FIELDS = {
     "parameters": (dict, "an object"),
     "modes": (dict, "an object"),
     "status": (str, "text"),
+    "stop_reason": (str, "text"),
+    "global_step": (int, "a whole number"),
     "seconds": (int | float, "a number"),
 }
 
@@ -72,6 +73,12 @@ class Run:
         reason = self.info.get("stop_reason")
         return f"{self.status} ({reason})" if reason else self.status
 
+    @property
+    def is_final(self) -> bool:
+        """Whether a resume would train nothing, or there is nothing left to read."""
+        stopped_for_good = self.standing.startswith("stopped (EarlyStopping")
+        return stopped_for_good or self.status in ("complete", "pruned", MOVED)
+
     def load(self) -> Run:
         for _ in self.read_on():
             pass
@@ -98,6 +105,9 @@ class Run:
     def refresh(self) -> bool:
         """Reads the status again. False if what was read so far no longer holds."""
         info, self.status = read_standing(self.directory)
+        if self.info and not info:  # As `keep_local=False` leaves it, or a new run for an instant.
+            self.status = RUNNING if in_use(self.directory) else MOVED
+            return True
         before, self.info = self.info, info
         return (
             info.get("id") == before.get("id")

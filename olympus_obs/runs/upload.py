@@ -70,9 +70,11 @@ class Destination:
         if not missing:
             return
         copy = _Copy(self._connect()[0], self._folder(name))
-        if copy.run_id() in (run_id, None):
-            for file in filter(copy.has, missing):
-                with replacing(directory / file) as local, copy.open(file) as remote:
+        # Another run of the same name may have displaced it.
+        found = copy if copy.run_id() in (run_id, None) else copy.displaced(run_id)
+        for file in missing:
+            if found is not None and found.has(file):
+                with replacing(directory / file) as local, found.open(file) as remote:
                     shutil.copyfileobj(remote, local, _BLOCK_BYTES)
 
     def upload(self, directory: Path, name: str) -> None:
@@ -157,6 +159,12 @@ class _Copy:
             return json.loads(text)["id"]
         except (ValueError, KeyError, TypeError):  # An upload was cut short, or it is not ours.
             return None
+
+    def displaced(self, run_id: str) -> _Copy | None:
+        """The newest copy of that run in `previous/`."""
+        folders = itertools.takewhile(self.has, (f"previous/{n}" for n in itertools.count(1)))
+        copies = [_Copy(self._fs, f"{self._folder}/{folder}") for folder in folders]
+        return next((copy for copy in reversed(copies) if copy.run_id() == run_id), None)
 
     def begins(self, path: Path, file: str) -> bool:
         """Whether the copy is `path`, or the start of it."""

@@ -1,7 +1,9 @@
+import csv
 import math
 
 import pytest
 
+import olympus_obs as oo
 from tests.cli.readers import cells, records, strict_json
 from tests.cli.sample_runs import describe, row, write_run
 
@@ -76,3 +78,12 @@ def test_json_has_best_and_last(cli, runs):
     a, b = strict_json(cli("compare", runs, "--keys", "validation_loss", "--format", "json").out)
     assert (a["best"], a["last"]) == ({"validation_loss": 0.4}, {"validation_loss": 0.8})
     assert (b["run"], b["parameters"]) == ("b", {"optimizer.lr": 0.00003})
+
+
+def test_a_diverged_run_shows_its_nan_and_each_run_its_last_step(cli, tmp_path):
+    for name, loss in (("a", 1.0), ("b", math.nan)):
+        obs = oo.ObserverList(oo.Loss(), oo.Logger(tmp_path / name))
+        for _ in obs.steps(25):
+            obs.record(loss=loss)
+    rows = csv.DictReader(cli("compare", tmp_path, "--format", "csv").out.splitlines())
+    assert [(r["best loss"], r["global_step"]) for r in rows] == [("1.0", "25"), ("nan", "25")]

@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+import olympus_obs as oo
 from olympus_obs.cli.watch import Watcher, follow
 from olympus_obs.cli.watch_lines import LineView
 from olympus_obs.cli.watch_screen import ScreenView
@@ -130,3 +131,21 @@ def test_a_live_job_may_yet_log_a_key(capsys, tmp_path):
     out, err = capsys.readouterr()
     assert out == "[result]  step 2  score 9\n"
     assert "Waiting for score. Logged so far: loss." in err
+
+
+def test_it_ends_when_the_logs_are_moved_away(tmp_path, capsys):
+    job = Job(tmp_path, steps(1, 2))
+
+    def move():
+        for path in tmp_path.glob("*.json*"):
+            path.unlink()
+
+    watch(tmp_path, LineView(None), move, job.folder.release)
+    assert "moved or deleted" in "".join(capsys.readouterr())
+
+
+def test_it_does_not_wait_for_a_run_that_stopped_early(tmp_path):
+    obs = oo.ObserverList(oo.Loss(), oo.EarlyStopping("loss"), oo.Logger(tmp_path))
+    for _ in obs.epochs(9):
+        obs.record(loss=1)
+    assert Watcher(tmp_path, LineView(None)).is_over

@@ -73,3 +73,19 @@ def test_a_stop_in_mid_epoch_resumes_exactly(tmp_path, loading, accumulate):
     resumed, resumed_weight = run("broken")
     assert resumed.value() == whole.value()
     assert torch.equal(resumed_weight, weight)
+
+
+@pytest.mark.parametrize("stop_at", [1, 2, 5, 6, 10])
+def test_a_stateful_loader_goes_on_in_its_order_from_any_batch(tmp_path, stop_at):
+    def run(folder, stop_at=None):
+        accelerator = prepared(use_stateful_dataloader=True)[0]
+        torch.manual_seed(0)
+        loader = accelerator.prepare(torch.utils.data.DataLoader(range(5), shuffle=True))
+        obs = oo.ObserverList(oo.Checkpointer(tmp_path / folder, {}))
+        for _ in obs.epochs(3):
+            for batch in obs.batches(loader):
+                yield batch.item()
+                if obs.clock.global_step + 1 == stop_at:
+                    obs.request_stop("")
+
+    assert [*run("broken", stop_at), *run("broken")] == [*run("whole")]

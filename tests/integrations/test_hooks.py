@@ -136,3 +136,13 @@ def test_after_train_also_follows_an_exception():
 def test_a_method_inside_the_step_warns(base, name):
     with pytest.warns(oo.ObserverWarning, match=f"Old defines {name}, which nothing calls"):
         oo.ObserverList(type("Old", (base,), {name: noting("never")})())
+
+
+def test_hooks_keep_their_usual_attributes():
+    classy, base = ClassyHook(), HookBase()
+    classy.name, base.trainer = "mine", None
+    obs = oo.ObserverList(classy, base, task="task")
+    assert (obs.state_dict()["ClassyHook"], base.trainer) == ({}, "task")
+    (hook := HookBase()).value = 0
+    with pytest.raises(TypeError, match="hides the method"):
+        obs.append(hook)

@@ -168,3 +168,12 @@ def test_an_exception_closes_the_run():
     with pytest.raises(ZeroDivisionError):
         fit(obs, Failing(), max_epochs=1)
     assert obs["Diary"].status == "failed"
+
+
+def test_validation_finds_the_model_of_each_fits_module():
+    obs = oo.ObserverList(oo.Validation(setup()[2], loss_fn=F.cross_entropy))
+    x, y = setup()[2].dataset.tensors
+    for epochs in (1, 2):
+        fit(obs, module := Module(), max_epochs=epochs)
+        expected = F.cross_entropy(module.model(x), y).item()
+        assert obs.value()["validation_loss"] == pytest.approx(expected)

@@ -181,6 +181,13 @@ def test_validating_on_the_training_loader_leaves_its_place_alone(kind):
     assert obs.value() == {"validation_loss": 2.5}
 
 
+def test_a_stateful_loader_may_be_saved_between_validations():
+    loader = StatefulDataLoader(range(3))
+    oo.ObserverList(validation := oo.Validation(loader, step=lambda batch: {"loss": batch}))
+    loader.state_dict()
+    assert validation.run() == {"validation_loss": 1}
+
+
 def test_a_run_that_the_loop_asks_for_is_no_training_time(timer):
     validation = oo.Validation([0], oo.Speed(), step=lambda batch: timer.advance(5) or {})
     obs = oo.ObserverList(oo.Speed(), validation.every(epoch=0), timer=timer)

@@ -1,4 +1,6 @@
+import argparse
 import csv
+import dataclasses
 import json
 import math
 import threading
@@ -218,3 +220,37 @@ def test_a_resume_that_finds_another_runs_log_says_so(tmp_path):
     obs.load_state_dict(state)
     with pytest.warns(oo.ObserverWarning, match="Another run has logged"):
         train(obs, 2)
+
+
+@dataclasses.dataclass
+class Options:
+    lr: float = 0.1
+
+
+@pytest.mark.parametrize("parameters", [Options(), argparse.Namespace(lr=0.1)])
+def test_parameters_may_be_a_namespace_or_a_dataclass(tmp_path, parameters):
+    train(oo.ObserverList(oo.Logger(tmp_path), parameters=parameters))
+    assert json.loads((tmp_path / "run.json").read_text())["parameters"] == {"lr": 0.1}
+
+
+UNENDED = """
+import sys, time, olympus_obs as oo
+
+class Slow(oo.Writer):
+    def write(self, row):
+        time.sleep(0.05)
+        print(row["global_step"])
+
+    def close(self, status):
+        print(status)
+
+obs = oo.ObserverList(oo.Logger(sys.argv[1], 1, writers=[Slow()]))
+for step in range(3):
+    obs.end_batch(step)
+"""
+
+
+@pytest.mark.parametrize(("last_line", "status"), [("", "stopped"), ("1 / 0", "failed")])
+def test_writers_get_their_rows_when_the_process_ends_first(tmp_path, last_line, status):
+    printed = python("-c", UNENDED + last_line, tmp_path, check=False).stdout
+    assert printed.split() == ["1", "2", "3", status]

@@ -200,3 +200,11 @@ def test_bad_options_raise_at_construction(tmp_path, monkeypatch, options, messa
     (tmp_path / "file").touch()
     with pytest.raises(ValueError, match=message):
         oo.Logger("a", **options)
+
+
+def test_logs_that_a_run_of_the_same_name_displaced_are_fetched_back(tmp_path, remote):
+    destination = Destination(remote.url, LOGS, False, None)
+    for identity in ("one", "two"):
+        destination.upload(with_log(tmp_path / identity, f"{identity}\n", identity), "a")
+    destination.restore(tmp_path / "one", "a", "one")
+    assert (tmp_path / "one/metrics.jsonl").read_text() == "one\n"
