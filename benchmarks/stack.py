@@ -98,7 +98,7 @@ def timed(loop, data, epochs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--epochs", type=int, default=10)
     args = parser.parse_args()
     data = digits()[0]
@@ -112,9 +112,12 @@ def main():
     rows = []
     for name, own in times.items():
         ratios = [a / b for a, b in zip(own, times["bare loop"], strict=True)]
-        rows.append((name, statistics.median(own) * 1e6, *statistics.quantiles(ratios)))
-    headers = "loop", "us a step", "ratio: lower quartile", "median", "upper quartile"
-    print(tabulate(rows, headers, floatfmt=("", ".0f", ".3f", ".3f", ".3f")))
+        best = min(own)
+        rows.append(
+            (name, best * 1e6, best / min(times["bare loop"]), *statistics.quantiles(ratios))
+        )
+    headers = "loop", "best us", "ratio", "by round: lower quartile", "median", "upper quartile"
+    print(tabulate(rows, headers, floatfmt=("", ".0f", *[".3f"] * 4)))
 
 
 if __name__ == "__main__":

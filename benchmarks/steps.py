@@ -167,7 +167,7 @@ def auroc(rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     prepare()
     if args.device != "cpu":
@@ -175,7 +175,7 @@ def main():
     everyday(64, 10, 3000, torch.float32, args.rounds)
     everyday(256, 1000, 500, torch.float32, args.rounds)
     for dtype in (torch.float32, torch.bfloat16):
-        everyday(512, 50257, 4, dtype, min(args.rounds, 3))
+        everyday(512, 50257, 4, dtype, min(args.rounds, 5))
     idle(args.rounds)
     classification(args.rounds)
     auroc(args.rounds)
