@@ -91,8 +91,8 @@ class Wrappers:
                     events.close_epoch()
         events.end_train()
 
-    def batches(self, loader: Iterable[T]) -> Iterator[T]:
-        events, run, clock, place = self._events, self._run, self._clock, self._place
+    def _begin_batches(self) -> None:
+        events, run, clock = self._events, self._run, self._clock
         if run.body == Body.BATCH:
             raise RuntimeError(
                 "batches() cannot run inside the body of batches() or steps(). Use a plain "
@@ -112,6 +112,22 @@ class Wrappers:
             )
         if run.body == Body.EPOCH and run.unsettled:
             run.pass_by()
+
+    def _open(self, loader: Iterable[T]) -> Iterator[T]:
+        run, clock, place = self._run, self._clock, self._place
+        try:
+            inputs = place.open(loader, clock.epoch)
+        except Exception:
+            self._exit_if_signalled(save=False)
+            raise
+        run.replaying = run.replaying and place.resumes_in(clock.epoch)
+        length = length_of(loader)
+        clock.epoch_length = length and length + clock.batch - place.taken
+        return inputs
+
+    def batches(self, loader: Iterable[T]) -> Iterator[T]:
+        events, run, clock, place = self._events, self._run, self._clock, self._place
+        self._begin_batches()
         outer, stopping, watch, timer = run.body, run.stopping, events.watch, clock.timer
         inner, self._may_record = Body.BATCH, False
         if stopping.halted:
@@ -120,15 +136,8 @@ class Wrappers:
             self.cut_short = True
             watch.shows_data = True
             asked = timer()
-            try:
-                inputs = place.open(loader, clock.epoch)
-            except Exception:
-                self._exit_if_signalled(save=False)
-                raise
-            run.replaying = run.replaying and place.resumes_in(clock.epoch)
+            inputs = self._open(loader)
             asked = max(asked, watch.now)  # Skipping to a checkpoint is no wait for data.
-            length = length_of(loader)
-            clock.epoch_length = length and length + clock.batch - place.taken
             while True:
                 try:
                     input = next(inputs)

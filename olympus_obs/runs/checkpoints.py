@@ -19,6 +19,7 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 
 from .durable import PARTIAL_SUFFIX, replacing
+from .info import checked_version
 
 FOLDER = "checkpoints"
 VERSION = 1
@@ -119,14 +120,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
                 f"{path} is whole, but torch.load(weights_only=True) refuses it, and nothing "
                 "else is tried, since that could run code. Move it away to go on."
             ) from error
-    if not isinstance(contents, dict) or not isinstance(contents.get("version"), int):
-        raise ValueError(f"{path} has no format version, so no Checkpointer wrote it.")
-    if contents["version"] > VERSION:
-        raise ValueError(
-            f"{path} has format version {contents['version']}, newer than {VERSION}. "
-            "Upgrade olympus_obs to load it."
-        )
-    return contents
+    return checked_version(path, contents, VERSION)
 
 
 def prune(folder: Path, keep_last: int, best: Collection[str]) -> None:

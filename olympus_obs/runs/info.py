@@ -59,11 +59,15 @@ def read_info(directory: Path) -> dict[str, Any]:
         info = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
-    if not isinstance(info, dict) or not isinstance(info.get("version"), int):
+    return checked_version(path, info, FORMAT_VERSION)
+
+
+def checked_version(path: Path, contents: Any, newest: int) -> dict[str, Any]:
+    if not isinstance(contents, dict) or not isinstance(contents.get("version"), int):
         raise ValueError(f"{path} has no format version, so olympus_obs did not write it.")
-    if info["version"] > FORMAT_VERSION:
+    if contents["version"] > newest:
         raise ValueError(
-            f"{path} has format version {info['version']}, newer than {FORMAT_VERSION}. "
+            f"{path} has format version {contents['version']}, newer than {newest}. "
             "Upgrade olympus_obs to read it."
         )
-    return info
+    return contents
