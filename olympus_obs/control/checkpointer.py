@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import re
 import sys
@@ -81,6 +80,12 @@ class Checkpointer(Housed, Monitor):
     @property
     def _files(self) -> Path:
         return self.run_directory / FOLDER
+
+    @property
+    def _saved_here(self) -> bool:
+        """Whether a run could go on from a checkpoint of the clock's present position."""
+        clock = self.observers.clock
+        return self._saved_at == (clock.epoch, clock.batch)
 
     @property
     def latest_path(self) -> Path | None:
@@ -201,13 +206,12 @@ class Checkpointer(Housed, Monitor):
         self._due = True
 
     def on_measurement(self, task: Any, measurement: Measurement) -> None:
-        clock = self.observers.clock
         # A value that one rank published may arrive when the weights have moved on.
         self._measured_at = measurement.global_step
         super().on_measurement(task, measurement)
         self._measured_at = None
         # A resume would not repeat it, so the checkpoint of this position has to hold it.
-        self._due = self._due or self._saved_at == (clock.epoch, clock.batch)
+        self._due = self._due or self._saved_here
 
     def on_score(self, score: float) -> None:
         best = self.state.best
@@ -224,18 +228,17 @@ class Checkpointer(Housed, Monitor):
             )
 
     def on_end_train(self, task: Any, step: int | None = None) -> None:
-        clock = self.observers.clock
         self._ending = True
-        self._due = self._due or self._trained or self._saved_at != (clock.epoch, clock.batch)
+        self._due = self._due or self._trained or not self._saved_here
 
     def on_safe_point(self, task: Any, resumable: bool) -> None:
         self._shelf.check(wait=False)
         super().on_safe_point(task, resumable)
         observers, clock = self.observers, self.observers.clock
         stopped = observers.run.stopping.in_force is not None
-        unsaved = stopped and clock.position and self._saved_at != (clock.epoch, clock.batch)
+        unsaved = stopped and clock.position and not self._saved_here
         if self._score is not None or (resumable and (self._due or unsaved)):
-            unmoved = self._restored is not None and self._saved_at == (clock.epoch, clock.batch)
+            unmoved = self._restored is not None and self._saved_here
             self._save(resumable, self.background and not (stopped or self._ending or unmoved))
 
     # Saving
@@ -249,7 +252,7 @@ class Checkpointer(Housed, Monitor):
         self._serial += 1
         name = file_name(self._serial, clock.epoch, clock.batch, clock.global_step, resumable)
         score, self._score = self._score, None
-        if score is not None and math.isfinite(score):
+        if score is not None:
             sign = self.sign()
             ranked = sorted([*before, (score, name)], key=lambda entry: sign * entry[0])
             self.state.best = ranked[: self.keep_best]
@@ -265,7 +268,7 @@ class Checkpointer(Housed, Monitor):
             raise
         if resumable:
             if self._restored is not None:  # This file has taken its place, or the run moved on.
-                self._restored = job[0] if self._saved_at == (clock.epoch, clock.batch) else None
+                self._restored = job[0] if self._saved_here else None
             self._due, self._trained, self._saved_at = False, True, (clock.epoch, clock.batch)
 
     def _contents(self, copy: bool) -> dict[str, Any]:

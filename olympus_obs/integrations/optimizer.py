@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 
+from ..metrics.learning_rate import checked_optimizer
 from ..observers.observer_list import ObserverList
 from .driver import checked_list, context_of
 
@@ -68,9 +69,7 @@ def attach_optimizer(
     optimizer: torch.optim.Optimizer, obs: ObserverList, *, context: Results | None = None
 ) -> Attachment:
     """Sends a batch to `obs` after each `optimizer.step()`, with what `context()` returns."""
-    optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate and Lightning wrap it.
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"attach_optimizer needs an optimizer, not a {type(optimizer).__name__}.")
+    optimizer = checked_optimizer("attach_optimizer", optimizer)
     if not checked_list("attach_optimizer", obs).run.running:
         obs.clock.has_epochs = False  # Until epochs() says otherwise.
     return Attachment(optimizer, obs, context)

@@ -11,6 +11,13 @@ import torch
 from ..observers.observer import Observer
 
 
+def checked_optimizer(owner: str, given: Any) -> torch.optim.Optimizer:
+    optimizer = getattr(given, "optimizer", given)  # Accelerate and Lightning wrap it.
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"{owner} needs an optimizer, not a {type(optimizer).__name__}.")
+    return optimizer
+
+
 def _settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     settings = {}
     groups = optimizer.param_groups
@@ -31,13 +38,10 @@ class LearningRate(Observer):
 
     def __init__(self, optimizer: torch.optim.Optimizer, *, name: str = "") -> None:
         super().__init__()
-        optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate and Lightning wrap it.
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            raise TypeError(f"LearningRate needs an optimizer, not a {type(optimizer).__name__}.")
-        self.optimizer = optimizer
+        self.optimizer = checked_optimizer("LearningRate", optimizer)
         self._prefix = f"{name}_" if name else ""
         self.state.settings = {}
-        weakref.finalize(self, _note_each_step(optimizer, self.state).remove)
+        weakref.finalize(self, _note_each_step(self.optimizer, self.state).remove)
 
     def value(self) -> dict[str, Any]:
         settings = self.state.settings

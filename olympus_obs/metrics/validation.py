@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
-from ..observers.batch import Batch
+from ..observers.batch import Batch, default_targets
 from ..observers.loaders import generators_of, length_of
 from ..observers.observer import Context, Observer
 from ..observers.observer_list import ObserverList
@@ -201,8 +201,7 @@ class Validation(Observer):
                 f"Validation's step returned a {type(given).__name__}. Return a context, such as "
                 "{'loss': loss, 'predictions': logits}."
             )
-        default = batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
-        targets = context.get("targets", default)
+        targets = context.get("targets", default_targets(batch))
         if self.loss_fn is not None and "loss" not in context and "predictions" in context:
             context["loss"] = self.loss_fn(context["predictions"], targets)
         if "loss" in context and "tokens" not in context and "batch_size" not in context:

@@ -87,6 +87,10 @@ class Batch:
         return self.tokens if key == "loss" and self.tokens is not None else self.size
 
 
+def default_targets(input: Any) -> Any:
+    return input[1] if isinstance(input, (tuple, list)) and len(input) > 1 else None
+
+
 def describe(input: Any, context: Any) -> tuple[Any, int, Number | None, bool]:
     """A batch's targets, size and tokens, and whether it stepped the optimizer."""
     try:
@@ -97,8 +101,8 @@ def describe(input: Any, context: Any) -> tuple[Any, int, Number | None, bool]:
             f"not a {type(context).__name__}."
         ) from None
     targets, size, tokens = get("targets"), get("batch_size"), get("tokens")
-    if targets is None and isinstance(input, (tuple, list)) and len(input) > 1:
-        targets = input[1]
+    if targets is None:
+        targets = default_targets(input)
     if size is not None:
         size = int(_count("batch_size", size))
     elif type(targets) is torch.Tensor and (shape := targets.shape):

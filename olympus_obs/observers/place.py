@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from ..problems import warn
 from . import loaders
 from .dispatcher import Dispatcher
-from .randomness import Generator, capture_random, restore_random
+from .randomness import Generator, capture_random, restore_random, set_state
 
 
 class _Pass:
@@ -56,7 +56,7 @@ class _Pass:
 
 def _set_generators(loader: Any, states: Iterable[Any]) -> None:
     for generator, state in zip(loaders.generators_of(loader), states, strict=False):
-        generator.set_state(state.cpu())
+        set_state(generator, state)
 
 
 class Place:

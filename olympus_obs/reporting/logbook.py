@@ -41,12 +41,12 @@ class Logbook:
         """Winds this run's logs back to the mark. Another run's are moved out of the way."""
         folder, mark = self._folder, self._mark
         self._info = read_info(folder.path) if mark.id else {}
-        if mark.id and self._info.get("id", mark.id) != mark.id:
+        if displaced := self._info.get("id", mark.id) != mark.id:
             warn(
                 f"Another run has logged to {folder.path} since the checkpoint. The log starts "
                 "anew from here, and the earlier ones are in previous/."
             )
-        if not mark.id or self._info.get("id", mark.id) != mark.id:
+        if not mark.id or displaced:
             folder.set_aside(folder.path / n for n in (INFO_FILE, ROWS_FILE, TEXT_FILE, CSV_FILE))
             self._info, mark.id, mark.rows, mark.lines = {}, uuid4().hex, 0, 0
         self._rewind()

@@ -9,6 +9,7 @@ import pytest
 
 import olympus_obs as oo
 from olympus_obs.runs.rows import encode_row
+from tests.reporting.counting import train
 
 INFO = {"id": "0123456789abcdef", "name": "a", "parameters": {}}
 
@@ -43,16 +44,6 @@ def client(mlflow, empty_database, tmp_path, monkeypatch):
 def observers(writer, *others, **options):
     logger = oo.Logger("a", interval=2, writers=[writer])
     return oo.ObserverList(oo.Loss(), logger, *others, **options)
-
-
-def train(obs, crash_at=None):
-    with obs:
-        for _ in obs.epochs(2):
-            for _ in obs.batches(range(4)):
-                step = obs.clock.global_step + 1
-                if step == crash_at:
-                    raise InterruptedError
-                obs.record(loss=float(step))
 
 
 def runs(client, experiment="Default"):

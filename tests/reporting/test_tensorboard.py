@@ -1,5 +1,6 @@
 import math
 import shutil
+from functools import partial
 
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
@@ -7,21 +8,14 @@ from tensorboard.plugins.hparams import metadata as hparams
 from tensorboard.util.tensor_util import make_ndarray
 
 import olympus_obs as oo
+from tests.reporting import counting
+
+train = partial(counting.train, epochs=3)
 
 
 def observers(directory, *others, writer=None, **options):
     logger = oo.Logger(directory, interval=2, writers=[writer or oo.TensorBoardWriter()])
     return oo.ObserverList(oo.Loss(), logger, *others, **options)
-
-
-def train(obs, offset=0.0, crash_at=None):
-    with obs:
-        for _ in obs.epochs(3):
-            for _ in obs.batches(range(4)):
-                step = obs.clock.global_step + 1
-                if step == crash_at:
-                    raise InterruptedError
-                obs.record(loss=step + offset)
 
 
 def resumable(directory):

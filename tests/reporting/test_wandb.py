@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 import olympus_obs as oo
+from tests.reporting.counting import train
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -23,16 +24,6 @@ def wandb(tmp_path_factory):
 def observers(directory, writer, *others, **options):
     logger = oo.Logger(directory, interval=2, writers=[writer])
     return oo.ObserverList(oo.Loss(), logger, *others, **options)
-
-
-def train(obs, crash_at=None):
-    with obs:
-        for _ in obs.epochs(2):
-            for _ in obs.batches(range(4)):
-                step = obs.clock.global_step + 1
-                if step == crash_at:
-                    raise InterruptedError
-                obs.record(loss=float(step))
 
 
 class Session:

@@ -1,0 +1,12 @@
+"""The loop that the trackers' tests share."""
+
+
+def train(obs, offset=0.0, crash_at=None, epochs=2):
+    """Four batches an epoch. A batch's loss is its global step, plus `offset`."""
+    with obs:
+        for _ in obs.epochs(epochs):
+            for _ in obs.batches(range(4)):
+                step = obs.clock.global_step + 1
+                if step == crash_at:
+                    raise InterruptedError
+                obs.record(loss=step + offset)
