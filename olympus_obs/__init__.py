@@ -18,6 +18,7 @@ if _TYPE_CHECKING:
     from .control.stopping import EarlyStopping, NaNGuard, TimeLimit
     from .control.trial_table import TrialTable
     from .control.tuners import OptunaPruning, TrialReporter
+    from .hooks.observer import Metric, Observer
     from .metrics.accuracy import Accuracy
     from .metrics.confusion import F1, ConfusionMatrix, MeanIoU, Precision, Recall
     from .metrics.learning_rate import LearningRate
@@ -30,7 +31,6 @@ if _TYPE_CHECKING:
     from .metrics.validation import Validation
     from .metrics.wrap import Wrap
     from .observers.callback import Callback
-    from .observers.observer import Metric, Observer
     from .observers.observer_list import MetricList, ObserverList
     from .problems import ObserverWarning
     from .registry import register
@@ -121,13 +121,22 @@ _BUILT_INS = {
 _OTHERS = {
     "cli.figure": ("plot_runs",),
     "config": ("load_config",),
-    "observers.observer": ("Metric", "Observer"),
+    "hooks.observer": ("Metric", "Observer"),
     "observers.observer_list": ("MetricList", "ObserverList"),
     "problems": ("ObserverWarning",),
     "registry": ("register",),
     "reporting.writers": ("Writer",),
     "runs.rows": ("read_log",),
     "task": ("Task",),
+    "health.observer": ("Health",),
+    "metrics.average": ("Average",),
+    "metrics.evaluate": ("Evaluate",),
+    "metrics.gradients": ("Gradients",),
+    "metrics.next_token": ("next_token",),
+    "metrics.scalars": ("Scalars",),
+    "reporting.media": ("Histogram", "Image", "Text"),
+    "runs.reading": ("read_runs",),
+    "taps.observe": ("observe",),
 }
 _HOMES = {name: module for module, names in (_BUILT_INS | _OTHERS).items() for name in names}
 

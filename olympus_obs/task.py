@@ -15,11 +15,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from .control.checkpointer import Checkpointer
+from .hooks.observer import Observer
+from .hooks.schedule import checked_count
 from .metrics.inference import device_of, loss_weight, moved
 from .metrics.loss import Loss
-from .observers.observer import Observer
 from .observers.observer_list import ObserverList
-from .observers.schedule import checked_count
 from .reporting.logger import Logger
 from .reporting.progress import Progress
 

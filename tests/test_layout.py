@@ -15,11 +15,16 @@ from tests.support import ROOT, python
 PACKAGE = ROOT / "olympus_obs"
 ROWS = [
     {"problems", "registry"},
-    {"stats"},
-    {"runs"},
+    {"packing"},
+    {"stats", "runs", "ranks", "data"},
+    {"state"},
+    {"hooks"},
+    {"bus", "building"},
     {"observers"},
-    {"metrics", "control", "reporting"},
-    {"config", "task", "integrations"},
+    {"metrics"},
+    {"control", "reporting", "taps"},
+    {"health"},
+    {"config", "task", "integrations", "extend"},
     {"cli"},
     {"__init__", "__main__"},
 ]

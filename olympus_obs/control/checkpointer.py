@@ -11,22 +11,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ..observers.housed import Housed
-from ..observers.observer import Observer
+from ..bus.results import Measurement
+from ..data.randomness import capture_random, restore_random
+from ..hooks.folder import Housed
+from ..hooks.observer import Observer
+from ..hooks.schedule import checked_count
 from ..observers.observer_list import ObserverList
-from ..observers.packing import pack, unpack
-from ..observers.randomness import capture_random, restore_random
-from ..observers.results import Measurement
 from ..observers.saving import describe, joined_ranks
-from ..observers.schedule import checked_count
+from ..packing import pack, unpack
 from ..problems import warn
 from ..runs.checkpoints import FOLDER, Damaged, entries_in, file_name, read_checkpoint
 from ..runs.formatting import printable
 from ..runs.info import jsonable
 from .monitor import Monitor
 from .objects import Objects, gathered_by_first
-from .shelf import Shelf, newest_whole
 from .signals import Signals
+from .store import Shelf, newest_whole
 
 
 class Checkpointer(Housed, Monitor):

@@ -6,9 +6,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from ..observers.observer import Observer
-from ..observers.results import Measurement
-from ..observers.schedule import checked_choice
+from ..bus.results import Measurement
+from ..hooks.observer import Observer
+from ..hooks.schedule import checked_choice
 from ..problems import warn
 
 

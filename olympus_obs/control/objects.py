@@ -13,10 +13,10 @@ from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from ..observers.batch import arrays_in
-from ..observers.packing import pack, unpack
-from ..observers.randomness import Generator, set_state, state_of, untouched_random
-from ..observers.ranks import Ranks
+from ..data.randomness import Generator, set_state, state_of, untouched_random
+from ..hooks.batch import arrays_in
+from ..packing import pack, unpack
+from ..ranks import Ranks
 
 _SHARDED = {"DTensor", "ShardedTensor", "FullyShardedDataParallel", "ZeroRedundancyOptimizer"}
 

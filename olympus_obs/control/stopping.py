@@ -6,13 +6,13 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from ..observers.batch import Batch
-from ..observers.observer import Observer
-from ..observers.schedule import checked_count
-from ..observers.series import Series
-from ..observers.windowed import Windowed
+from ..hooks.batch import Batch
+from ..hooks.observer import Observer
+from ..hooks.schedule import checked_count
+from ..metrics.windowed import Windowed
 from ..runs.formatting import format_duration
 from ..stats.scalars import Mean
+from ..stats.series import Series
 from .monitor import Monitor
 
 

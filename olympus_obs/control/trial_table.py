@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ..observers.observer import Observer
+from ..hooks.observer import Observer
+from ..hooks.schedule import checked_choice
 from ..observers.observer_list import ObserverList
-from ..observers.schedule import checked_choice
-from ..observers.tables import table
 from ..runs.formatting import format_duration, format_value, printable
 from ..runs.info import flat_parameters, jsonable
+from ..runs.tables import table
 from ..runs.trials import read_trials, write_trial
 from .monitor import Monitor
 

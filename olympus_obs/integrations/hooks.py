@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from ..observers.observer import Observer
+from ..hooks.observer import Observer
 from ..observers.observer_list import ObserverList
-from ..observers.packing import pack, unpack
+from ..packing import pack, unpack
 from ..problems import warn
 
 

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..observers.batch import BadBatch, Batch
-from ..observers.schedule import checked_choice, checked_count
-from ..observers.series import Series, Window
-from ..observers.windowed import Windowed
+from ..hooks.batch import BadBatch, Batch
+from ..hooks.schedule import checked_choice, checked_count
 from ..stats.accumulator import Accumulator
 from ..stats.scalars import Total
+from ..stats.series import Series, Window
 from ..stats.tally import Tally
 from .hits import Hits, put_off
 from .labels import counted_among, labels_of, raise_faults, screened, usual_labels, within_top
 from .shapes import as_tensor, on_host, scores_by_row
+from .windowed import Windowed
 
 _ANY_CLASS = 2**62
 _MACRO_CLASSES = 2**16

@@ -7,14 +7,14 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from ..observers.batch import BadBatch, Batch
-from ..observers.schedule import checked_choice, checked_count
-from ..observers.series import Series, Window
-from ..observers.windowed import Windowed
+from ..hooks.batch import BadBatch, Batch
+from ..hooks.schedule import checked_choice, checked_count
 from ..stats.accumulator import Accumulator, Array
 from ..stats.scalars import Total
+from ..stats.series import Series, Window
 from ..stats.tally import Tally
 from .labels import counted_among, labels_of, raise_faults, screened
+from .windowed import Windowed
 
 _AVERAGES = ("macro", "micro", "weighted", "binary", "none", None)
 

@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor, float32
 
-from ..observers.batch import Batch
-from ..observers.series import Series
+from ..hooks.batch import Batch
 from ..stats.accumulator import Accumulator
 from ..stats.scalars import Total
+from ..stats.series import Series
 
 _SMALL = 4096  # Scores in a batch.
 _MOST_BYTES = 2**16

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
-from ..observers.ranks import Ranks
+from ..ranks import Ranks
 from .shapes import is_floating
 
 _TARGET_KEYS = ("targets", "target", "labels", "label", "y")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..observers.batch import BadBatch, Batch
+from ..hooks.batch import BadBatch, Batch
 from .shapes import Misfit, check_class_scores, is_floating, on_host, pair_of, same_shape
 
 #: Predicted labels and targets, as vectors; and the number of classes, if the scores show it.

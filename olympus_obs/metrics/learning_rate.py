@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..observers.observer import Observer
+from ..hooks.observer import Observer
 
 
 def checked_optimizer(owner: str, given: Any) -> torch.optim.Optimizer:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..observers.batch import Batch
-from ..observers.series import Series, Window
-from ..observers.windowed import Windowed
+from ..hooks.batch import Batch
 from ..stats.accumulator import widest_float
 from ..stats.scalars import Mean
+from ..stats.series import Series, Window
 from .shapes import as_tensor, scores_by_row
+from .windowed import Windowed
 
 
 class Loss(Windowed[Mean]):

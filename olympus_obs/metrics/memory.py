@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..observers.observer import Observer
+from ..hooks.observer import Observer
 
 
 class Memory(Observer):

@@ -8,15 +8,15 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from ..observers.batch import BadBatch, Batch
-from ..observers.schedule import checked_choice
-from ..observers.series import Series, Window
-from ..observers.windowed import Windowed
+from ..hooks.batch import BadBatch, Batch
+from ..hooks.schedule import checked_choice
 from ..problems import warn
 from ..stats.accumulator import Accumulator, Array
 from ..stats.samples import Samples
+from ..stats.series import Series, Window
 from .labels import counted_among, raise_faults, screened
 from .shapes import on_host, pair_of, same_shape, scores_by_row
+from .windowed import Windowed
 
 _IGNORED, _FAULTY = -1, -2
 

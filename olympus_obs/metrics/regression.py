@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..observers.batch import BadBatch, Batch
-from ..observers.series import Series, Window
-from ..observers.windowed import Windowed
+from ..hooks.batch import BadBatch, Batch
 from ..stats.accumulator import Accumulator, widest_float
 from ..stats.moments import Moments
 from ..stats.scalars import Mean, Total
+from ..stats.series import Series, Window
 from .shapes import mismatch, on_host, pair_of, same_shape
+from .windowed import Windowed
 
 
 def _errors_and_targets(batch: Batch) -> tuple[Any, Any]:

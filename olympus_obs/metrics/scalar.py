@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..observers.batch import Batch
-from ..observers.series import Series, Window
-from ..observers.windowed import Windowed
+from ..hooks.batch import Batch
 from ..problems import warn
 from ..stats.scalars import Statistic, statistic
+from ..stats.series import Series, Window
+from .windowed import Windowed
 
 
 class Scalar(Windowed[Statistic]):

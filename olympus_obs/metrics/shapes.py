@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..observers.batch import BadBatch, Batch
+from ..hooks.batch import BadBatch, Batch
 
 _NUMPY_FLOATS = (torch.float32, torch.float64)
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
-from ..observers.loaders import samplers_of
-from ..observers.observer import Observer
-from ..observers.ranks import Ranks
-from ..observers.series import series_in
+from ..data.loaders import samplers_of
+from ..hooks.observer import Observer
+from ..ranks import Ranks
 from ..stats.accumulator import bytes_of
+from ..stats.series import series_in
 
 
 def without_padding(loader: Any) -> Iterator[tuple[Any, str, Any]]:

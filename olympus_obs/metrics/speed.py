@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ..observers.batch import Leftover
-from ..observers.observer import Observer
+from ..bus.results import Measurement
+from ..hooks.batch import Leftover
+from ..hooks.observer import Observer
 from ..observers.observer_list import ObserverList
-from ..observers.results import Measurement
-from ..observers.series import Window
-from ..observers.windowed import Windowed
 from ..stats.accumulator import Accumulator
 from ..stats.scalars import Total
+from ..stats.series import Window
+from .windowed import Windowed
 
 
 class Laps(Accumulator):

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
-from ..observers.batch import Batch, default_targets
-from ..observers.loaders import generators_of, length_of
-from ..observers.observer import Context, Observer
+from ..data.loaders import generators_of, length_of
+from ..data.randomness import untouched_random
+from ..hooks.batch import Batch, default_targets
+from ..hooks.observer import Context, Observer
 from ..observers.observer_list import ObserverList
-from ..observers.randomness import untouched_random
-from ..observers.series import Series
 from ..problems import warn
+from ..stats.series import Series
 from . import inference
 from .accuracy import Accuracy
 from .loss import Loss

@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ..observers.batch import Batch, accelerator_of
-from ..observers.packing import pack
-from ..observers.results import plain
-from ..observers.series import Series, Window
-from ..observers.windowed import Windowed
+from ..bus.results import plain
+from ..hooks.batch import Batch, accelerator_of
+from ..packing import pack
 from ..problems import warn
 from ..stats.accumulator import Accumulator
+from ..stats.series import Series, Window
+from .windowed import Windowed
 
 # For each metric inside the wrapped one, its state by name.
 Part = list[dict[str, Any]]

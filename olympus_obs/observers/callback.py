@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
-from .observer import Observer
+from ..hooks.observer import Observer
 
 
 class Callback(Observer):

@@ -8,26 +8,26 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from . import trials
-from .batch import Batch
-from .building import build_list
-from .checks import check_observer
-from .clock import Clock
-from .dispatcher import Dispatcher, should_run
-from .events import Events
-from .exchange import Exchange
-from .members import Member, Members
-from .observer import Context, Observer
-from .place import Place
-from .ranks import Ranks
-from .results import Results
-from .run import Body, Run
+from ..building import build_list
+from ..bus import trials
+from ..bus.dispatcher import Dispatcher, should_run
+from ..bus.exchange import Exchange
+from ..bus.loop import Events
+from ..bus.members import Member, Members
+from ..bus.results import Results
+from ..bus.run import Body, Run
+from ..bus.triggers import Triggers
+from ..data.position import Place
+from ..hooks.batch import Batch
+from ..hooks.checks import check_observer
+from ..hooks.observer import Context, Observer
+from ..hooks.schedule import checked_count
+from ..ranks import Ranks
+from ..runs.tables import costs_table, values_table
+from ..state.clock import Clock
+from ..state.stop import Stop, Stopping
+from ..state.stopwatch import Stopwatch
 from .saving import Saving
-from .schedule import checked_count
-from .stop import Stop, Stopping
-from .stopwatch import Stopwatch
-from .tables import costs_table, values_table
-from .triggers import Triggers
 from .wrappers import Wrappers, warn_of_mid_epoch
 
 T = TypeVar("T")

@@ -14,13 +14,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
+from ..bus.members import RESERVED_KEYS, Members, Snapshot
+from ..data.position import Place
+from ..packing import pack, unpack
 from ..problems import warn
-from .clock import Clock
-from .members import RESERVED_KEYS, Members, Snapshot
-from .packing import pack, unpack
-from .place import Place
-from .ranks import Ranks
-from .series import series_in
+from ..ranks import Ranks
+from ..state.clock import Clock
+from ..stats.series import series_in
 
 VERSION = 1
 

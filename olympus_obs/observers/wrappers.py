@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from ..bus.loop import Events
+from ..bus.run import Body
+from ..data.loaders import length_of
+from ..data.position import Place
+from ..hooks.batch import Blank, Leftover
 from ..problems import warn
-from .batch import Blank, Leftover
-from .events import Events
-from .loaders import length_of
-from .place import Place
-from .ranks import Ranks
-from .run import Body
+from ..ranks import Ranks
 
 T = TypeVar("T")
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..observers.batch import BadBatch
+from ..hooks.batch import BadBatch
+from ..metrics.windowed import checked_window
 from ..observers.observer_list import ObserverList
-from ..observers.series import Series
-from ..observers.windowed import checked_window
 from ..stats.scalars import Statistic, statistic
+from ..stats.series import Series
 from .lines import is_timing
 
 CustomKeys = Mapping[str, Mapping[str, Any] | Sequence[Mapping[str, Any]]]

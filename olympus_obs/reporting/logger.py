@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
-from ..observers.housed import Housed
-from ..observers.randomness import untouched_random
-from ..observers.results import Measurement
-from ..observers.schedule import checked_count
+from ..bus.results import Measurement
+from ..data.randomness import untouched_random
+from ..hooks.folder import Housed
+from ..hooks.schedule import checked_count
 from ..runs.formatting import printable
 from ..runs.info import jsonable
 from ..runs.rows import POSITION_KEYS, Row

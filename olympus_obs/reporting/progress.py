@@ -7,9 +7,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any, ClassVar, TextIO
 
-from ..observers.observer import Observer
+from ..hooks.observer import Observer
+from ..hooks.schedule import checked_count
 from ..observers.observer_list import ObserverList
-from ..observers.schedule import checked_count
 from ..runs.formatting import format_duration, format_number, printable
 from .bar import Bar, is_interactive
 from .lines import is_about_the_machine, position_of, value_texts

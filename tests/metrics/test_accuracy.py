@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import olympus_obs as oo
+from olympus_obs.hooks.batch import Batch
 from olympus_obs.metrics import labels
-from olympus_obs.observers.batch import Batch
 from tests.support import feed, pair, value_of
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]

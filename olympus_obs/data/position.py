@@ -14,9 +14,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from ..bus.dispatcher import Dispatcher
 from ..problems import warn
 from . import loaders
-from .dispatcher import Dispatcher
 from .randomness import Generator, capture_random, restore_random, set_state
 
 

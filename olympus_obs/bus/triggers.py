@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from .clock import Clock
+from ..state.clock import Clock
 from .members import Member, Members
 
 

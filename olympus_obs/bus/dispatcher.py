@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
-from .checks import own_hook
+from ..hooks.checks import own_hook
+from ..hooks.observer import Observer
+from ..hooks.schedule import FREQUENCIES, unit_of
+from ..state.stopwatch import Stopwatch
 from .members import Member, Members
-from .observer import Observer
-from .schedule import FREQUENCIES, unit_of
-from .stopwatch import Stopwatch
 
 Call = tuple[Callable[..., Any], Member, str]
 

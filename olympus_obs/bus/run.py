@@ -7,10 +7,10 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from ..runs.info import jsonable
+from ..state.stop import Stop, Stopping
 from .dispatcher import Dispatcher
 from .exchange import Exchange, Flags
 from .results import Results
-from .stop import Stop, Stopping
 
 
 class Trial(NamedTuple):

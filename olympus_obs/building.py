@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from inspect import Parameter
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..problems import warn
-from ..registry import TYPES, nearest, suggestion
-from .observer import Observer
+from .hooks.observer import Observer
+from .problems import warn
+from .registry import TYPES, nearest, suggestion
 
 if TYPE_CHECKING:
-    from .observer_list import ObserverList
+    from .observers.observer_list import ObserverList
 
 L = TypeVar("L", bound="ObserverList")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..runs.formatting import format_duration, format_value, printable
+from .formatting import format_duration, format_value, printable
 
 _MOST_CLASSES = 30
 _LARGEST_MATRIX = 12

@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from ..hooks.observer import Observer
+from ..hooks.schedule import checked_priority
+from ..packing import pack, unpack
 from ..stats.accumulator import Accumulator
-from .observer import Observer
-from .packing import pack, unpack
-from .schedule import checked_priority
-from .series import Series
+from ..stats.series import Series
 
 RESERVED_KEYS = ("version", "clock")
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..hooks.batch import Batch, Blank, accelerator_of, describe
 from ..problems import warn
-from .batch import Batch, Blank, accelerator_of, describe
 from .dispatcher import Call, Dispatcher
 from .exchange import Exchange
 from .run import Body, Run

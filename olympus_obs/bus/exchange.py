@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .clock import Clock
+from ..ranks import IN_PASSING, Ranks
+from ..state.clock import Clock
+from ..state.stop import Stop, Stopping
+from ..stats.series import series_in
 from .members import Members
-from .ranks import IN_PASSING, Ranks
 from .results import Measurement, Results
-from .series import series_in
-from .stop import Stop, Stopping
 from .triggers import Triggers
 
 

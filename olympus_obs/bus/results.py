@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .clock import Clock
+from ..state.clock import Clock
 from .dispatcher import Dispatcher
 
 _PLAIN = (float, int, str, bool)

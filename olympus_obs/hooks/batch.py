@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..state.clock import Clock
 from ..stats.accumulator import Number
-from .clock import Clock
 
 
 class Blank(dict[str, Any]):

@@ -6,14 +6,14 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
-from .batch import BadBatch, Batch, Blank, Leftover
-from .clock import Clock
-from .observer import Observer
-from .schedule import checked_count
-from .series import A, Series, Window
+from ..hooks.batch import BadBatch, Batch, Blank, Leftover
+from ..hooks.observer import Observer
+from ..hooks.schedule import checked_count
+from ..state.clock import Clock
+from ..stats.series import A, Series, Window
 
 if TYPE_CHECKING:
-    from .observer_list import ObserverList
+    from ..observers.observer_list import ObserverList
 
 
 def checked_window(owner: str, window: Any) -> Window:

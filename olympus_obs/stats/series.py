@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from ..stats.accumulator import Accumulator, fetch
-from .clock import Clock
+from ..state.clock import Clock
+from .accumulator import Accumulator, fetch
 
 A = TypeVar("A", bound=Accumulator)
 Window = int | str

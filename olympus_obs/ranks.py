@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from ..problems import warn
+from .problems import warn
 
 T = TypeVar("T")
 

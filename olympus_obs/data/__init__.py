@@ -1,0 +1,1 @@
+"""Data loaders and random generators, and putting them back where they were."""

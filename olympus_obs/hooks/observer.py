@@ -1,0 +1,297 @@
+"""The base class of everything that watches a loop."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import torch
+
+from ..packing import pack, unpack
+from .schedule import FREQUENCIES, TWIN_NAMES, checked_period, checked_priority
+
+if TYPE_CHECKING:
+    from ..bus.results import Measurement
+    from ..observers.observer_list import ObserverList
+
+Context = Mapping[str, Any]
+
+
+class Observer:
+    """Override the hooks that you need, keep what must survive a resume in `self.state`, and
+    give results in `value()`. A list calls the hooks as this loop would:
+
+        on_start_train()                          # or on_resume_train()
+        for epoch in ...:
+            on_start_epoch()
+            for batch in ...:
+                on_start_batch(); on_new_batch(); on_end_batch()
+            on_new_epoch(); on_end_epoch()
+        on_end_train()
+
+    The hooks of a unit run only if its frequency is above 0. Higher priorities run first.
+    """
+
+    frequency_new_epoch: int = 0
+    frequency_new_batch: int = 0
+    frequency_new_trial: int = 0
+    frequency_epoch: int = 0
+    frequency_batch: int = 0
+    frequency_trial: int = 0
+    priority: Any = 0
+
+    #: Arguments of `every` that hold until the user calls `every`.
+    default_schedule: ClassVar[Mapping[str, float]] = {}
+    #: If true, `every` replaces only the defaults of the units that it names.
+    independent_units: ClassVar[bool] = False
+    #: If true, `value` is too much work to call for a progress bar.
+    slow_to_read: ClassVar[bool] = False
+    #: Attributes that ranks compare at the start, since a difference would put them out of step.
+    same_on_all_ranks: ClassVar[tuple[str, ...]] = ()
+
+    state: SimpleNamespace
+    #: The list that holds this observer, from `append` on.
+    observers: ObserverList
+    #: Periods on the list's clock, by unit. Set them with `every`.
+    triggers: Mapping[str, float]
+    #: Whether the user chose at which batches this observer runs.
+    throttled: bool = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        own = dict(vars(cls))
+        if "default_schedule" in own:
+            own = {name: cls.default_schedule.get(u, 0) for u, name in FREQUENCIES.items()} | own
+        for name, twin in TWIN_NAMES.items():
+            if name in own and (twin not in own or name in vars(cls)):
+                setattr(cls, name, own[name])
+                setattr(cls, twin, own[name])
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Here and not in __init__, which dataclasses and forgetful subclasses never call.
+        self = super().__new__(cls)
+        triggers = {u: n for u, n in cls.default_schedule.items() if u not in FREQUENCIES}
+        object.__setattr__(self, "state", SimpleNamespace())
+        object.__setattr__(self, "triggers", triggers)
+        return self
+
+    def __init__(
+        self,
+        frequency_new_epoch: int | None = None,
+        frequency_new_batch: int | None = None,
+        frequency_new_trial: int | None = None,
+        priority: int | str | None = None,
+        *,
+        frequency_epoch: int | None = None,
+        frequency_batch: int | None = None,
+        frequency_trial: int | None = None,
+    ) -> None:
+        """What is left out keeps the class's value, which is 0 unless a subclass sets it."""
+        given = {
+            "frequency_new_epoch": frequency_new_epoch,
+            "frequency_new_batch": frequency_new_batch,
+            "frequency_new_trial": frequency_new_trial,
+            "frequency_epoch": frequency_epoch,
+            "frequency_batch": frequency_batch,
+            "frequency_trial": frequency_trial,
+            "priority": priority,
+        }
+        for name, value in given.items():
+            if value is not None:
+                setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _PLANNED:
+            return object.__setattr__(self, name, value)
+        if name == "priority":
+            value = checked_priority(type(self).__name__, value)
+        elif name in TWIN_NAMES:
+            unit = name.rpartition("_")[2]
+            value = checked_period(type(self).__name__, unit, value)
+            object.__setattr__(self, TWIN_NAMES[name], value)
+            if unit == "batch" and value:
+                self.throttled = True
+        object.__setattr__(self, name, value)
+        if hasattr(self, "observers"):
+            self.observers.replan()
+
+    def every(
+        self,
+        *args: Any,
+        epoch: int | None = None,
+        batch: int | None = None,
+        trial: int | None = None,
+        global_step: int | None = None,
+        samples: int | None = None,
+        tokens: int | None = None,
+        seconds: float | None = None,
+        budget: float | None = None,
+    ) -> Self:
+        """Sets the schedule. `budget` is the share of the wall time that this may take."""
+        owner = type(self).__name__
+        if args:
+            raise TypeError(f"{owner}.every() needs a unit, as in every(batch={args[0]!r}).")
+        given = {"epoch": epoch, "batch": batch, "trial": trial, "global_step": global_step}
+        given |= {"samples": samples, "tokens": tokens}
+        periods = {
+            unit: checked_period(owner, unit, period)
+            for unit, period in {**given, "seconds": seconds, "budget": budget}.items()
+            if period is not None
+        }
+        triggers = {unit: period for unit, period in periods.items() if unit not in FREQUENCIES}
+        paces_batches = bool(triggers) or "batch" in periods
+        for unit, default in self.default_schedule.items():
+            name = FREQUENCIES.get(unit)
+            if name is None or name in vars(self) or getattr(self, name) != default:
+                continue  # No frequency, or one that the user set.
+            if unit == "trial":
+                continue
+            if (unit == "batch" and paces_batches) if self.independent_units else periods:
+                setattr(self, name, 0)
+        for unit in periods.keys() & FREQUENCIES:
+            setattr(self, FREQUENCIES[unit], periods[unit])
+        if periods:
+            chosen = vars(self).get("_chosen_triggers", {}) | triggers
+            self._chosen_triggers = chosen
+            self.triggers = {unit: period for unit, period in chosen.items() if period}
+            self.throttled = self.throttled or bool(self.triggers)
+        return self
+
+    def value(self) -> dict[str, Any]:
+        """Plain Python values by name. It changes nothing, and omits what has no data yet."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of `state`, in tensors and plain types."""
+        return {
+            name: pack(
+                value.state_dict() if hasattr(value, "load_state_dict") else value,
+                f"{type(self).__name__}.state.{name}",
+            )
+            for name, value in vars(self.state).items()
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Updates `state`. Fields that the saved state lacks keep their values."""
+        for name, saved in unpack(dict(state_dict)).items():
+            current: Any = getattr(self.state, name, None)
+            if hasattr(current, "load_state_dict"):
+                current.load_state_dict(saved)
+                continue
+            if isinstance(current, torch.Tensor) and isinstance(saved, torch.Tensor):
+                saved = saved.to(current.device)
+            elif isinstance(current, defaultdict):
+                saved = defaultdict(current.default_factory, saved)
+            setattr(self.state, name, saved)
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """Builds one from its arguments by name, and optionally `every` and `priority`."""
+        options = dict(config)
+        options.pop("type", None)
+        every, priority = options.pop("every", None), options.pop("priority", None)
+        # What a class takes as `*metrics` comes as a list, after the arguments before it.
+        spec = inspect.getfullargspec(cls.__init__)
+        args = [options.pop(n) for n in spec.args[1:] if n in options and spec.varargs in options]
+        observer = cls(*args, *options.pop(spec.varargs or "", ()), **options)
+        if priority is not None:
+            observer.priority = priority
+        return observer.every(**every) if every else observer
+
+    @classmethod
+    def name(cls) -> str:
+        return cls.__name__
+
+    # The loop's events.
+
+    def on_start_train(self, task: Any, step: int | None = None) -> None:
+        """A fresh run starts."""
+
+    def on_resume_train(self, task: Any, start_epoch: int) -> None:
+        """A restored run goes on, with the epoch numbered `start_epoch` (from 1)."""
+
+    def on_end_train(self, task: Any, step: int | None = None) -> None:
+        """The last epoch is over, or the run was stopped."""
+
+    def on_start_batch(self, task: Any, step: int, input: Any = None) -> None:
+        """Before the work if the loop tells of it then; otherwise after."""
+
+    def on_new_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
+        """Before or after the work, as the loop chooses. Prefer `on_end_batch`."""
+
+    def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
+        """After the work, with its results. Keep neither `input` nor `context`."""
+
+    def on_start_epoch(self, task: Any, epoch: int) -> None:
+        """Before the batches if the loop tells of it then; otherwise after."""
+
+    def on_new_epoch(self, task: Any, epoch: int, context: Any) -> None:
+        """Before or after the batches, as the loop chooses. Prefer `on_end_epoch`."""
+
+    def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
+        """After the epoch's batches."""
+
+    def on_new_trial(self, task: Any, step: int, parameters: Any, uid: Any) -> None:
+        """Before or after a trial's training, as the loop chooses."""
+
+    def on_end_trial(self, task: Any, step: int, parameters: Any, uid: Any) -> None:
+        """After a trial's training."""
+
+    # The list's own events, which no frequency throttles.
+
+    def on_prepare_run(self, task: Any, may_restore: bool) -> None:
+        """Before start or resume: check, claim and, if allowed, load a checkpoint."""
+
+    def on_enter_loop(self, task: Any) -> None:
+        """After start or resume, and when a loop that was left goes on."""
+
+    def on_leave_loop(self, task: Any) -> None:
+        """The run is over, or a wrapper was left early: let go of terminal, locks and signals."""
+
+    def on_close_run(self, task: Any, status: str) -> None:
+        """Nothing more will be trained or saved. Also sent after an exception in `with`."""
+
+    def on_measurement(self, task: Any, measurement: Measurement) -> None:
+        """A validation ran, or values were published."""
+
+    def on_safe_point(self, task: Any, resumable: bool) -> None:
+        """An event and all that follows from it are over. Ask with `request_safe_point`."""
+
+    def on_place_restored(self, task: Any, placed: list[Any]) -> None:
+        """A resumed `batches()` has put these, its loader and samplers, where they were."""
+
+    def on_values_merged(self, task: Any) -> None:
+        """All values are on the host, and merged across ranks."""
+
+    def on_device_wait(self, task: Any, seconds: float) -> None:
+        """The host waited this long for the device to finish the steps so far."""
+
+    def on_side_work(self, task: Any, label: str, done: int, total: int | None) -> None:
+        """Something other than training, such as validation, has got this far."""
+
+    # What the list asks, beside `value`.
+
+    def value_since(self, reader: str) -> dict[str, Any]:
+        """Like `value`, over the batches since `reader` last asked, where that makes sense."""
+        return self.value()
+
+    def modes(self) -> dict[str, str]:
+        """For each value that has a better direction: `"min"` or `"max"`."""
+        return {}
+
+    def is_pending(self) -> bool:
+        """Whether it has yet to make its first measurement."""
+        return False
+
+    def join(self, observers: ObserverList) -> Observer:
+        """Called by `append`. Returns what receives that list's events: usually `self`."""
+        object.__setattr__(self, "observers", observers)
+        return self
+
+
+_PLANNED = frozenset({*TWIN_NAMES, "priority", "triggers"})
+
+Metric = Observer
