@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..runs.folder import RunFolder, trial_name
+from ..runs.folder import RunFolder, local_folder, trial_name
 from .observer import Observer
 
 
@@ -15,8 +15,7 @@ class Housed(Observer):
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         super().__init__()
-        # Absolute, so that a loop may change the working directory.
-        self.directory = Path(directory).expanduser().absolute()
+        self.directory = local_folder(self.name(), directory)
         #: None until the run starts, and on other ranks than the first.
         self.folder: RunFolder | None = None
         self._claimed_for: object = None

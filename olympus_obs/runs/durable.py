@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 PARTIAL_SUFFIX = ".partial"
+
+#: How network and FUSE file systems say that they do not offer a call.
+NOT_OFFERED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY})
 
 
 def naming(path: Path, error: OSError) -> OSError:
@@ -25,21 +30,49 @@ def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
             yield file
             if sync:
                 file.flush()
-                os.fsync(file.fileno())
+                sync_descriptor(file.fileno())
         os.replace(partial, path)
         if sync:
-            _sync_directory(path.parent)
+            sync_directory(path.parent)
     except OSError as error:
         raise naming(path, error) from error
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _sync_directory(directory: Path) -> None:
+@contextmanager
+def _where_offered() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NOT_OFFERED:
+            raise
+
+
+def sync_descriptor(descriptor: int) -> None:
+    """Puts what was written on the disk, as far as the file system offers that."""
+    if sys.platform == "darwin":  # Its fsync stops at the drive's cache.
+        import fcntl
+
+        with _where_offered():
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    with _where_offered():
+        os.fsync(descriptor)
+
+
+def sync_file(path: Path) -> None:
+    """For a file that is closed already."""
+    with path.open("r+b") as file:  # Windows syncs only what is open for writing.
+        sync_descriptor(file.fileno())
+
+
+def sync_directory(directory: Path) -> None:
+    """Puts the names of new and renamed files on the disk."""
     if os.name != "posix":  # Windows cannot open a directory.
         return
     descriptor = os.open(directory, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync_descriptor(descriptor)
     finally:
         os.close(descriptor)

@@ -2,18 +2,41 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import itertools
+import os
 import re
 import tempfile
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from .durable import naming
+from ..problems import warn
+from .durable import NOT_OFFERED, naming
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 LOCK_FILE = ".lock"
 TRIAL_PREFIX = "trial-"
+
+_NO_LOCKS = NOT_OFFERED | {errno.ENOLCK}
+# `Path("s3://b")` has lost one slash already. A single letter is a Windows drive.
+_URL = re.compile(r"[A-Za-z][\w+.-]+:(:|[/\\])")
+
+
+def local_folder(owner: str, directory: str | os.PathLike[str]) -> Path:
+    """The `directory` argument as an absolute path, so that a loop may change its own."""
+    if not isinstance(directory, str | os.PathLike):
+        raise TypeError(f"{owner}: directory is a folder's path, not {directory!r}.")
+    if _URL.match(os.fspath(directory)):
+        raise ValueError(
+            f"{owner}: directory must be a local folder, not the URL {os.fspath(directory)!r}. "
+            "To copy a run there when it ends, use Logger(local_folder, out_dir=url)."
+        )
+    return Path(directory).expanduser().absolute()
 
 
 def trial_name(uid: object) -> str:
@@ -32,14 +55,21 @@ def new_subfolder(parent: Path) -> Path:
     return path
 
 
+def _lock_of(directory: Path) -> BaseFileLock:
+    import filelock
+
+    # A soft lock is a marker file, which outlives a kill and blocks a resume on another host.
+    return filelock.FileLock(directory / LOCK_FILE, thread_local=False, fallback_to_soft=False)
+
+
 def in_use(directory: Path) -> bool:
-    """Whether a live job is writing to `directory`."""
+    """Whether a live job is writing to `directory`. OSError where the lock cannot be tried."""
     import filelock
 
     if not (directory / LOCK_FILE).exists():
         return False
     try:
-        with filelock.FileLock(directory / LOCK_FILE, timeout=0):
+        with _lock_of(directory).acquire(timeout=0):
             return False
     except filelock.Timeout:
         return True
@@ -53,11 +83,10 @@ class RunFolder:
     """
 
     def __init__(self, path: Path, run: object) -> None:
-        import filelock
-
         self.path = path
         self._run = run
-        self._lock = filelock.FileLock(path / LOCK_FILE, thread_local=False)
+        self._lock = _lock_of(path)
+        self._lockable = True
         self._aside: Path | None = None
         self.taken_over = False
 
@@ -89,7 +118,8 @@ class RunFolder:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()
-            self._lock.acquire(timeout=1)  # `in_use` holds it for an instant.
+            if self._lockable:
+                self._acquire()
         except filelock.Timeout:
             raise RuntimeError(
                 f"Another process is running in {self.path}. Stop it, or use another folder. "
@@ -97,6 +127,19 @@ class RunFolder:
             ) from None
         except OSError as error:
             raise naming(self.path, error) from error
+
+    def _acquire(self) -> None:
+        try:
+            self._lock.acquire(timeout=1)  # `in_use` holds it for an instant.
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            self._lockable = False
+            (self.path / LOCK_FILE).touch()  # Or readers would take a live job for a killed one.
+            warn(
+                f"The file system of {self.path} has no locks ({error.strerror}), so the run goes "
+                "on unlocked. Take care that no second job uses this folder at the same time."
+            )
 
     def release(self) -> None:
         self._lock.release(force=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+import re
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,22 +17,43 @@ from .durable import replacing
 INFO_FILE = "run.json"
 FORMAT_VERSION = 1
 
+_ADDRESS = re.compile(r" at 0x\w+")
+
+
+class DamagedInfo(ValueError):
+    """A `run.json` that cannot be read. A newer format is not damaged, and is a plain error."""
+
 
 def jsonable(value: Any) -> Any:
-    """Parameters as strict JSON can hold them: what it cannot, becomes text."""
+    """Parameters as strict JSON can hold them: what it cannot, becomes text.
+
+    The result is the same in every process, since a resume compares it with a saved one.
+    """
     if isinstance(value, Namespace | SimpleNamespace):
         value = vars(value)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {str(key): jsonable(item) for key, item in value.items()}
+        return {_text(key): jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [jsonable(item) for item in value]
-    if hasattr(value, "tolist"):
+    if hasattr(value, "tolist") and not isinstance(value, type):
         return jsonable(value.tolist())
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
-    return value if value is None or isinstance(value, int | str) else str(value)
+    return value if value is None or isinstance(value, int | str) else _text(value)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, str):
+        return str(value)
+    # Hashes, and so the order of a set, differ between processes for all but numbers.
+    if isinstance(value, set | frozenset) and not all(isinstance(v, int | float) for v in value):
+        items = (
+            "{" + ", ".join(sorted(repr(v) if type(v) is str else _text(v) for v in value)) + "}"
+        )
+        return items if isinstance(value, set) else f"frozenset({items})"
+    return _ADDRESS.sub("", str(value))
 
 
 def flat_parameters(parameters: Any, prefix: str = "") -> dict[str, Any]:
@@ -44,9 +66,9 @@ def flat_parameters(parameters: Any, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def write_info(directory: Path, info: Mapping[str, Any]) -> None:
+def write_info(directory: Path, info: Mapping[str, Any], *, sync: bool = False) -> None:
     text = json.dumps(jsonable({"version": FORMAT_VERSION, **info}), indent=2) + "\n"
-    with replacing(directory / INFO_FILE, sync=False) as file:
+    with replacing(directory / INFO_FILE, sync=sync) as file:
         file.write(text.encode())
 
 
@@ -55,16 +77,19 @@ def read_info(directory: Path) -> dict[str, Any]:
     path = directory / INFO_FILE
     if not path.exists():
         return {}
+    data = path.read_bytes()
+    if not data.strip(b"\0 \r\n"):
+        raise DamagedInfo(f"{path} is damaged: it is empty, as a power cut can leave it.")
     try:
-        info = json.loads(path.read_bytes())
+        info = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
+        raise DamagedInfo(f"{path} is damaged: {error}.") from None
     return checked_version(path, info, FORMAT_VERSION)
 
 
 def checked_version(path: Path, contents: Any, newest: int) -> dict[str, Any]:
     if not isinstance(contents, dict) or not isinstance(contents.get("version"), int):
-        raise ValueError(f"{path} has no format version, so olympus_obs did not write it.")
+        raise DamagedInfo(f"{path} has no format version, so olympus_obs did not write it.")
     if contents["version"] > newest:
         raise ValueError(
             f"{path} has format version {contents['version']}, newer than {newest}. "

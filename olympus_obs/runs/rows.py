@@ -18,6 +18,8 @@ from .info import read_info
 
 ROWS_FILE = "metrics.jsonl"
 POSITION_KEYS = ("kind", "global_step", "epoch")
+#: How far the run had got, beside its step. Rows have them from format version 2.
+PROGRESS_KEYS = ("samples_seen", "tokens_seen", "elapsed_seconds")
 KINDS = ("step", "epoch", "result")
 MAX_LINE_BYTES = 16 * 2**20
 BLOCK_BYTES = 2**17
@@ -41,7 +43,7 @@ def encode_row(row: Mapping[str, Any]) -> str:
             return line + "\n"
     except ValueError:
         pass  # It holds a number that is not finite.
-    return _encode({key: _spell(value) for key, value in row.items()}) + "\n"
+    return _encode(_spell(dict(row))) + "\n"
 
 
 def _spell(value: Any) -> Any:
@@ -49,12 +51,16 @@ def _spell(value: Any) -> Any:
         return json.dumps(value)
     if isinstance(value, str) and _RESERVED.fullmatch(value):
         return "\\" + value
+    if isinstance(value, dict):
+        return {key: _spell(item) for key, item in value.items()}
     return [_spell(item) for item in value] if isinstance(value, list) else value
 
 
 def _unspell(value: Any) -> Any:
     if isinstance(value, str) and _RESERVED.fullmatch(value):
         return value[1:] if value.startswith("\\") else float(value)
+    if isinstance(value, dict):
+        return {key: _unspell(item) for key, item in value.items()}
     return [_unspell(item) for item in value] if isinstance(value, list) else value
 
 
@@ -184,7 +190,11 @@ def iter_rows(path: Path) -> Iterator[Row]:
 
 
 def read_log(directory: str | os.PathLike[str]) -> list[Row]:
-    """The rows that a `Logger` wrote to `directory`, with NaN and infinities as floats."""
+    """The rows that a `Logger` wrote, oldest first, with NaN and infinities as floats.
+
+    Args:
+        directory: The run's folder. Its job may still be running.
+    """
     folder = Path(directory).expanduser()
     read_info(folder)  # Refuses a newer format.
     return list(iter_rows(folder / ROWS_FILE))

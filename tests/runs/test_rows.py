@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from olympus_obs.runs import rows as module
+from olympus_obs.runs.info import FORMAT_VERSION
 from olympus_obs.runs.rows import (
     MAX_LINE_BYTES,
     POSITION_KEYS,
@@ -27,7 +28,13 @@ LOG = "".join(map(encode_row, ROWS)).encode()
 lookalikes = st.sampled_from(["NaN", "Infinity", "-Infinity", "\\NaN", "\\\\-Infinity", "a NaN"])
 scalars = st.floats() | st.integers() | st.booleans() | st.none() | st.text() | lookalikes
 names = (st.text(max_size=5) | lookalikes).filter(lambda name: name not in POSITION_KEYS)
-values = st.dictionaries(names, st.recursive(scalars, st.lists, max_leaves=4), max_size=3)
+
+
+def nested(items):
+    return st.lists(items) | st.dictionaries(names, items)
+
+
+values = st.dictionaries(names, st.recursive(scalars, nested, max_leaves=4), max_size=3)
 quick = settings(max_examples=60, deadline=None, database=None)
 
 
@@ -77,7 +84,7 @@ def test_read_log_gives_floats_that_are_not_finite(tmp_path):
 
 
 def test_read_log_refuses_a_newer_format(tmp_path):
-    describe(write_run(tmp_path, ROWS), version=2)
+    describe(write_run(tmp_path, ROWS), version=FORMAT_VERSION + 1)
     with pytest.raises(ValueError, match="Upgrade olympus_obs"):
         read_log(tmp_path)
 

@@ -1,0 +1,28 @@
+import json
+
+import numpy as np
+
+from olympus_obs.runs.info import jsonable
+
+
+class Shuffled(set):
+    """Iterates as it would in a process with other hashes."""
+
+    def __iter__(self):
+        return reversed(list(super().__iter__()))
+
+
+def test_parameters_are_the_same_in_every_process():
+    layers = {"q", "k", "v", frozenset("ab")}
+    assert (
+        jsonable(layers) == jsonable(Shuffled(layers)) == "{'k', 'q', 'v', frozenset({'a', 'b'})}"
+    )
+    assert jsonable({"init": object(), "dtype": np.float32}) == {
+        "init": "<object object>",
+        "dtype": "<class 'numpy.float32'>",
+    }
+
+
+def test_sets_that_had_one_spelling_keep_it_for_stored_trials():
+    stable = [{8, 1}, {"a"}, set(), frozenset("a")]
+    assert json.dumps(jsonable(stable)) == json.dumps(list(map(str, stable)))
