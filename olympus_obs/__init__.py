@@ -36,6 +36,7 @@ if _TYPE_CHECKING:
     from .registry import register
     from .reporting.csv_writer import CSVWriter
     from .reporting.logger import Logger
+    from .reporting.media import Histogram, Image, Text
     from .reporting.mlflow_writer import MLflowWriter
     from .reporting.progress import Progress
     from .reporting.tensorboard_writer import TensorBoardWriter
@@ -58,6 +59,8 @@ __all__ = [
     "Checkpointer",
     "ConfusionMatrix",
     "EarlyStopping",
+    "Histogram",
+    "Image",
     "LearningRate",
     "Logger",
     "Loss",
@@ -79,6 +82,7 @@ __all__ = [
     "Speed",
     "Task",
     "TensorBoardWriter",
+    "Text",
     "TimeLimit",
     "TrialReporter",
     "TrialTable",
