@@ -24,6 +24,7 @@ if _TYPE_CHECKING:
     from .metrics.learning_rate import LearningRate
     from .metrics.loss import Loss, Perplexity
     from .metrics.memory import Memory
+    from .metrics.next_token import next_token
     from .metrics.ranking import AUROC, AveragePrecision
     from .metrics.regression import MAE, MSE, R2
     from .metrics.scalar import Scalar
@@ -92,6 +93,7 @@ __all__ = [
     "Writer",
     "integrations",
     "load_config",
+    "next_token",
     "plot_runs",
     "read_log",
     "register",
