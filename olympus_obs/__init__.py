@@ -43,6 +43,7 @@ if _TYPE_CHECKING:
     from .reporting.tensorboard_writer import TensorBoardWriter
     from .reporting.wandb_writer import WandbWriter
     from .reporting.writers import Writer
+    from .runs.reading import read_runs
     from .runs.rows import read_log
     from .task import Task
 
@@ -96,6 +97,7 @@ __all__ = [
     "next_token",
     "plot_runs",
     "read_log",
+    "read_runs",
     "register",
 ]
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from .. import __version__
+from ..runs.columns import AXES
 from . import commands
 from .console import PROGRAM, tell
 from .tables import FORMATS
@@ -18,8 +19,11 @@ BAD_INPUT = 2
 
 EXAMPLES = {
     "show": ["runs/a", "runs/a --table epochs --format markdown", "runs/a --format json"],
-    "compare": ["runs --sort validation_loss", "runs/a runs/b --last --format latex"],
-    "plot": ["runs/a", "runs/a runs/b --keys loss lr --output curves.png"],
+    "compare": [
+        "runs --sort validation_loss",
+        "runs --over seed --at-best validation_loss --format latex",
+    ],
+    "plot": ["runs/a", "runs --over seed --keys loss --x samples --log-y --output curves.png"],
     "watch": ["runs/a", "runs/a --keys loss validation_loss --lines"],
     "report": ["runs --output report.html"],
 }
@@ -81,7 +85,7 @@ def build_parser() -> ArgumentParser:
         )
         return command
 
-    _show_options(add(commands.show, "status, parameters, last and best values, and epochs", False))
+    _show_options(add(commands.show, "how a run went, with its parameters and epochs", False))
     _compare_options(
         add(commands.compare, "runs side by side, with the parameters that differ", True)
     )
@@ -108,6 +112,30 @@ def _sort_option(command: ArgumentParser) -> None:
     )
 
 
+def _over_option(command: ArgumentParser) -> None:
+    command.add_argument(
+        "--over",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY",
+        help="mean and deviation of the runs that differ only in these parameters, such as seed",
+    )
+
+
+def _curve_options(command: ArgumentParser) -> None:
+    _over_option(command)
+    command.add_argument("--x", choices=AXES, default="step", help="the horizontal axis")
+    command.add_argument(
+        "--smooth",
+        type=_at_least(1, int, "a whole number of points"),
+        default=1,
+        metavar="N",
+        help="draw the mean of each point and the N - 1 before it",
+    )
+    command.add_argument("--log-y", action="store_true", help="a logarithmic vertical axis")
+
+
 def _show_options(command: ArgumentParser) -> None:
     _format_option(command)
     command.add_argument(
@@ -117,7 +145,8 @@ def _show_options(command: ArgumentParser) -> None:
         "--rows",
         type=_at_least(0, int, "a whole number"),
         metavar="N",
-        help=f"the last N epochs; 0 for all (default: {commands.TABLE_ROWS}; csv, tsv, json: all)",
+        help=f"the last N epochs; 0 for all (default: {commands.TABLE_ROWS}; below the report in a "
+        f"terminal: {commands.SCREEN_ROWS}; csv, tsv, json: all)",
     )
 
 
@@ -125,13 +154,19 @@ def _compare_options(command: ArgumentParser) -> None:
     _format_option(command)
     _sort_option(command)
     command.add_argument("--reverse", action="store_true", help="the opposite order")
-    command.add_argument("--last", action="store_true", help="last values in place of the best")
+    _over_option(command)
+    which = command.add_mutually_exclusive_group()
+    which.add_argument("--last", action="store_true", help="last values in place of the best")
+    which.add_argument(
+        "--at-best", metavar="KEY", help="all values from the step where this one was best"
+    )
 
 
 def _plot_options(command: ArgumentParser) -> None:
     command.add_argument(
         "-o", "--output", type=_output, metavar="FILE", help="a .png, .svg or .pdf file to write"
     )
+    _curve_options(command)
 
 
 def _watch_options(command: ArgumentParser) -> None:
@@ -165,3 +200,4 @@ def _report_options(command: ArgumentParser) -> None:
     )
     _sort_option(command)
     command.add_argument("--title", help="the page's heading")
+    _curve_options(command)

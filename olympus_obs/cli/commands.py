@@ -1,4 +1,4 @@
-"""The five commands. Those that draw import their libraries late, so that tables start fast."""
+"""The commands that read runs. Those that draw import late, so that tables start fast."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..runs.finding import listing, load_runs
+from ..runs.layout import Table, as_plain_text, as_text
 from ..runs.run import Run
 from . import console, summary, tables
 from .comparison import Comparison
-from .keys import all_keys, checked
-from .tables import Table
+from .keys import all_keys, checked, grouped
 
 TABLE_ROWS = 50
+# More would push the report off the screen.
+SCREEN_ROWS = 10
 TABLES = ("run", "parameters", "values", "epochs")
 PICTURES = (".png", ".svg", ".pdf")
 _MAX_PANELS = 9
@@ -22,7 +24,10 @@ _MAX_PANELS = 9
 
 def show(options: Namespace) -> None:
     for_programs = options.format in tables.DATA_FORMATS
-    rows = options.rows if options.rows is not None else 0 if for_programs else TABLE_ROWS
+    rows = options.rows
+    if rows is None:
+        below_report = console.is_terminal() and not options.table
+        rows = 0 if for_programs else SCREEN_ROWS if below_report else TABLE_ROWS
     runs = load_runs([options.run], table_rows=rows or None)
     if len(runs) > 1:
         console.tell(f"{options.run} holds {len(runs)} runs. Name one of them for its details.")
@@ -34,9 +39,12 @@ def show(options: Namespace) -> None:
         document = summary.document(run, keys)
         tables.write_json(document[options.table] if options.table else document)
     else:
-        only = options.table or ("epochs" if for_programs else None)
         every = _tables_of(run, keys, for_programs)
-        _print_tables([every[only]] if only else list(every.values()), options.format)
+        if only := options.table or ("epochs" if for_programs else None):
+            _print_tables([every[only]], options.format)
+        else:
+            report = summary.final_report(run, keys)
+            _print_tables([*report, every["parameters"], every["epochs"]], options.format)
     if options.table in (None, "epochs") and (left_out := summary.rows_left_out(run)):
         console.tell(f"{left_out} --rows 0 shows all.")
 
@@ -52,21 +60,27 @@ def _tables_of(run: Run, keys: list[str] | None, for_programs: bool) -> dict[str
 
 
 def compare(options: Namespace) -> None:
+    runs = load_runs(options.runs)
+    groups, doubts = grouped(runs, options.over)
     comparison = Comparison(
-        load_runs(options.runs),
+        runs,
         options.keys,
         sort=options.sort,
         reverse=options.reverse,
         last=options.last,
+        at_best=options.at_best,
+        groups=groups,
     )
     _print_comparison(comparison, options.format)
+    for doubt in doubts:
+        console.tell(doubt)
 
 
 def _print_comparison(comparison: Comparison, form: str | None) -> None:
     if form == "json":
         tables.write_json(comparison.document())
     else:
-        _print_tables([comparison.table()], form)
+        _print_tables([comparison.table(for_programs=form in tables.DELIMITERS)], form)
 
 
 def _print_tables(chosen: Sequence[Table], form: str | None) -> None:
@@ -74,25 +88,26 @@ def _print_tables(chosen: Sequence[Table], form: str | None) -> None:
     if form in tables.DELIMITERS:
         tables.write_delimited(chosen[0], form)
     elif filled and form is None and console.is_terminal():
-        print(*(tables.fitted(table, console.size().columns) for table in filled), sep="\n\n")
+        print(as_plain_text(filled, console.size().columns))
     elif filled:
-        print(*(tables.as_text(table, form or "simple") for table in filled), sep="\n\n")
+        print(*(as_text(table, form or "simple") for table in filled), sep="\n\n")
     if not filled:
         console.tell("That table has no rows in this run.")
 
 
 def plot(options: Namespace) -> None:
-    from .panels import load_panels
+    from .panels import Style, load_plot
 
     if options.output:
         _check_output(options.output, PICTURES)
-    runs, panels = load_panels(options.runs, options.keys)
+    style = Style(options.x, options.smooth, options.log_y, options.over)
+    panels, by_run, notes = load_plot(options.runs, options.keys, style)
     shown = panels if options.keys else panels[:_MAX_PANELS]
     if options.output:
         from .drawing import grid_figure, render
 
         with warnings.catch_warnings(record=True) as caught:
-            figure = grid_figure(shown, by_run=len(runs) > 1)
+            figure = grid_figure(shown, by_run=by_run)
             picture = render(figure, options.output.suffix[1:].lower())
         if caught:  # A name in a script that the font lacks gives one for each character.
             console.tell(f"matplotlib warns: {caught[0].message}")
@@ -101,18 +116,26 @@ def plot(options: Namespace) -> None:
         from .terminal_plot import draw
 
         width, height = console.size()
-        print(draw(shown, width, height - 2, color=console.has_color(), by_run=len(runs) > 1))
+        print(draw(shown, width, height - 2, color=console.has_color(), by_run=by_run))
+    for note in notes:
+        console.tell(note)
     if others := [key for panel in panels[len(shown) :] for key in panel.keys]:
         console.tell(f"Not plotted: {listing(others)}. Choose with --keys.")
 
 
 def report(options: Namespace) -> None:
     from .page import TABLE_ROWS, build_page
-    from .panels import wanted
+    from .panels import Style, wanted
 
     _check_output(options.output, (".html", ".htm"))
-    runs = load_runs(options.runs, table_rows=TABLE_ROWS, curves=wanted(options.keys))
-    _save(options.output, build_page(runs, options.keys, options.sort, options.title).encode())
+    style = Style(options.x, options.smooth, options.log_y, options.over)
+    runs = load_runs(
+        options.runs, table_rows=TABLE_ROWS, curves=style.tracing(wanted(options.keys))
+    )
+    page, notes = build_page(runs, options.keys, options.sort, options.title, style)
+    _save(options.output, page.encode())
+    for note in notes:
+        console.tell(note)
 
 
 def _check_output(path: Path, suffixes: Sequence[str]) -> None:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import base64
 import io
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..problems import require
+from ..runs.curves import Array, Points
 from ..runs.formatting import format_value
 from .console import shorten
-from .panels import Panel, shared_legend, step_range
+from .panels import Panel, Series, shared_legend, x_range
 
 require("matplotlib", "plot")
 
@@ -19,13 +23,14 @@ from matplotlib.colors import TABLEAU_COLORS, to_hex  # noqa: E402
 from matplotlib.figure import Figure  # noqa: E402
 from matplotlib.legend import Legend  # noqa: E402
 from matplotlib.lines import Line2D  # noqa: E402
-from matplotlib.ticker import EngFormatter, MaxNLocator  # noqa: E402
+from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator  # noqa: E402
 
 _COLORS = [to_hex(color) for color in TABLEAU_COLORS.values()]
 _DASHES = ("solid", "dashed", "dotted")
 _STYLES = len(_COLORS) * len(_DASHES)
 _PANEL_INCHES = (5.0, 3.3)
 _FEW_POINTS = 40
+_MOST_COUNTS = 3
 # A name with two dollar signs is not mathematics.
 _VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -41,6 +46,15 @@ def render(figure: Figure, form: str, dpi: int = 150) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format=form, dpi=dpi)
     return buffer.getvalue()
+
+
+def data_address(content: bytes, form: str) -> str:
+    """For the `src` of a picture that is part of its page."""
+    return f"data:image/{form};base64,{base64.b64encode(content).decode()}"
+
+
+def svg_address(figure: Figure) -> str:
+    return data_address(render(figure, "svg"), "svg+xml")
 
 
 def look(style: int) -> dict[str, Any]:
@@ -59,7 +73,7 @@ def grid_figure(panels: Sequence[Panel], *, by_run: bool) -> Figure:
     legend_columns = max(int(width / (0.8 + 0.09 * longest)), 1)
     height = max(_PANEL_INCHES[1] * rows, 4) + 0.22 * math.ceil(len(labels) / legend_columns)
     figure = RunsFigure(figsize=(width, height), layout="constrained")
-    span = step_range(panels)
+    span = x_range(panels)
     for number, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, number)
         _draw(axes, panel, span)
@@ -67,6 +81,8 @@ def grid_figure(panels: Sequence[Panel], *, by_run: bool) -> Figure:
         if len(panel.keys) > 1:
             names = shared_legend([panel])
             _name(axes.legend(*_entries(names), frameon=False), names)
+    if remarks := panels[0].style.remarks:
+        figure.suptitle(shorten("; ".join(remarks), 90), size="medium", color="0.35", **_VERBATIM)
     if labels:
         place: dict[str, Any] = {"loc": "outside lower center", "ncols": legend_columns}
         _name(figure.legend(*_entries(labels), frameon=False, **place), labels)
@@ -91,25 +107,98 @@ def _name(legend: Legend, labels: Mapping[int, str]) -> None:
 
 
 def _draw(axes: Axes, panel: Panel, span: tuple[float, float]) -> None:
-    any_not_finite = False
-    for _, style, points in panel.series:
-        steps, values = points.finite()
-        marker = "o" if len(steps) <= _FEW_POINTS else ""
-        axes.plot(steps, values, marker=marker, markersize=3.5, linewidth=1.2, **look(style))
-        if len(marked := points.steps_not_finite()):
-            any_not_finite = True
-            top = {"transform": axes.get_xaxis_transform(), "color": look(style)["color"]}
-            axes.plot(marked, [0.98] * len(marked), "x", markersize=5, scaley=False, **top)
+    if panel.is_log:
+        axes.set_yscale("log", nonpositive="mask")
+    for series in panel.series:
+        _draw_line(axes, series.points, series.style)
+    for series in panel.series:
+        _draw_bands(axes, series, panel.is_log)
     margin = (span[1] - span[0]) * 0.03
     axes.set_xlim(span[0] - margin, span[1] + margin)
-    axes.set_xlabel("global step" + " (x marks NaN or infinity)" * any_not_finite)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.yaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
+    marked = any(len(points.x_not_finite()) for points in panel.stretches)
+    axes.set_xlabel(panel.style.x_label + " (x marks NaN or infinity)" * marked)
+    whole = panel.style.x != "seconds"
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=whole, steps=[1, 2, 5, 10]))
+    if span[1] >= 1000:
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    _label_values(axes, panel)
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _draw_line(axes: Axes, points: Points, style: int, alpha: float = 1) -> None:
+    x, values = points.finite()
+    marker = "o" if len(x) <= _FEW_POINTS else ""
+    axes.plot(x, values, marker=marker, markersize=3.5, linewidth=1.2, alpha=alpha, **look(style))
+    if len(marked := points.x_not_finite()):
+        top = {"transform": axes.get_xaxis_transform(), "color": look(style)["color"]}
+        axes.plot(marked, [0.98] * len(marked), "x", markersize=5, scaley=False, **top)
+
+
+def _draw_bands(axes: Axes, series: Series, is_log: bool) -> None:
+    """Where runs have ended, the mean of the others goes on fainter, with their number."""
+    color = look(series.style)["color"]
+    partial = [band for band in series.bands if band.runs < series.runs]
+    # Runs against seconds all end at different points, and so many numbers would hide the curve.
+    labelled = sorted(partial, key=lambda band: band.mean.x[0] - band.mean.x[-1])[:_MOST_COUNTS]
+    for number, band in enumerate(series.bands):
+        (x, mean), alpha = band.mean, 0.45 if number else 1
+        if number:
+            _draw_line(axes, band.mean, series.style, alpha)
+        if band.runs > 1:
+            low = mean - band.std
+            if is_log:  # The band may reach below zero, where the axis does not.
+                low = np.where(low > 0, low, np.min(mean, initial=np.inf, where=mean > 0) / 2)
+            axes.fill_between(x, low, mean + band.std, color=color, alpha=0.2 * alpha, linewidth=0)
+        shown = band.mean.finite()
+        if any(band is each for each in labelled) and len(shown.x):
+            middle = (shown.x[len(shown.x) // 2], shown.values[len(shown.x) // 2])
+            above: dict[str, Any] = {"xytext": (0, 5), "textcoords": "offset points"}
+            axes.annotate(f"n={band.runs}", middle, color=color, size="small", ha="center", **above)
+
+
+class _PlainLogFormatter(LogFormatter):
+    """Labels the ticks that matplotlib would, as 0.2 in place of 2e-01."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__(minor_thresholds=(2, 0.5))
+        self._key = key
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        if not super().__call__(x, pos):
+            return ""
+        return format_value(self._key, float(x)) if _has_unit(self._key) else f"{x:g}"
+
+
+def _has_unit(key: str) -> bool:
+    """Whether it is a time or a size."""
+    return format_value(key, 1) != "1"
+
+
+def _label_values(axes: Axes, panel: Panel) -> None:
     key = panel.keys[0]
-    if format_value(key, 1) != "1":  # A time or a size, whose ticks should show the unit.
+    if panel.is_log:
+        axes.yaxis.set_major_formatter(_PlainLogFormatter(key))
+        axes.yaxis.set_minor_formatter(_PlainLogFormatter(key))
+        return
+    axes.yaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
+    if _has_unit(key):
         axes.yaxis.set_major_formatter(
             lambda value, _: format_value(key, float(value)) if value >= 0 else ""
         )
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
+
+
+def histogram_figure(histograms: Sequence[tuple[str, Array, Array]]) -> Figure:
+    """A ridge for each label, edges and counts, from the top down, all of one height."""
+    figure = Figure(figsize=(_PANEL_INCHES[0], 4.2), layout="constrained")
+    axes = figure.add_subplot()
+    for number, (_, edges, counts) in enumerate(histograms):
+        heights = 1.6 * counts / max(counts.max(), 1) - number
+        color = _COLORS[0]
+        paint: dict[str, Any] = {"facecolor": f"{color}59", "edgecolor": color, "linewidth": 0.7}
+        axes.stairs(heights, edges, baseline=-number, fill=True, **paint)
+    axes.set_yticks(-np.arange(len(histograms)), [each[0] for each in histograms], size="small")
+    axes.set_ylabel("global step")
+    axes.grid(axis="x", alpha=0.25)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    return figure

@@ -5,8 +5,9 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable, Sequence
 
-from ..runs.columns import is_number
+from ..runs.columns import AXIS_KEYS, is_number
 from ..runs.finding import listing
+from ..runs.groups import Group, group_runs, parameter_names
 from ..runs.run import RUNNING, UNCONFIRMED, Run
 
 _BOOKKEEPING_NAMES = ("eta", "mfu", "lr", "momentum")
@@ -14,10 +15,15 @@ _BOOKKEEPING_ENDINGS = ("_time", "_per_second", "_bytes", *(f"_{n}" for n in _BO
 _BOOKKEEPING_STARTS = ("lr_", "momentum_")
 
 
+def is_axis(key: str) -> bool:
+    return key in AXIS_KEYS.values()
+
+
 def is_headline(key: str) -> bool:
     """Whether `key` tells of the model, rather than of speed, memory or the optimizer."""
     return not (
         key in _BOOKKEEPING_NAMES
+        or is_axis(key)
         or key.endswith(_BOOKKEEPING_ENDINGS)
         or key.startswith(_BOOKKEEPING_STARTS)
     )
@@ -38,8 +44,8 @@ def numeric_keys(runs: Sequence[Run]) -> list[str]:
 
 
 def headlines(keys: Sequence[str]) -> list[str]:
-    """The headline keys, or all of them if none is."""
-    return [key for key in keys if is_headline(key)] or list(keys)
+    """The headline keys, or if there is none, all but the axes."""
+    return [key for key in keys if is_headline(key)] or [key for key in keys if not is_axis(key)]
 
 
 def checked(keys: Sequence[str], available: Sequence[str], what: str = "value") -> list[str]:
@@ -50,6 +56,13 @@ def checked(keys: Sequence[str], available: Sequence[str], what: str = "value") 
             ordered = list(dict.fromkeys([*close, *available]))
             raise ValueError(f"There is no {what} named {key!r}. Available: {listing(ordered)}.")
     return list(dict.fromkeys(keys))
+
+
+def grouped(runs: Sequence[Run], over: Sequence[str] | None) -> tuple[list[Group], list[str]]:
+    """What `group_runs` gives, if `over` names parameters. Without `over` there are no groups."""
+    if not over:
+        return [], []
+    return group_runs(runs, checked(over, parameter_names(runs), "parameter"))
 
 
 def awaited(run: Run, keys: Sequence[str] | None) -> list[str]:

@@ -1,8 +1,7 @@
-"""One HTML page with curves, tables and parameters, which needs no other file."""
+"""One HTML page with curves, tables, parameters and media, which needs no other file."""
 
 from __future__ import annotations
 
-import base64
 from collections.abc import Sequence
 from importlib import resources
 
@@ -11,23 +10,34 @@ from ..runs.formatting import printable
 from ..runs.run import Run
 from . import summary
 from .comparison import Comparison
-from .drawing import bare_figure, look, render
-from .keys import checked, numeric_keys
-from .panels import arrange, shared_legend, step_range
+from .drawing import bare_figure, look, svg_address
+from .gallery import galleries, media_keys
+from .keys import checked, grouped, is_axis, numeric_keys
+from .panels import Style, plot_of, shared_legend, x_range
 
 TABLE_ROWS = 1000
 MAX_PANELS = 24
 
 
 def build_page(
-    runs: Sequence[Run], keys: Sequence[str] | None, sort: str | None, title: str | None
-) -> str:
-    available = numeric_keys(runs)
-    chosen = checked(keys, available, "curve") if keys else [k for k in available if k != "eta"]
-    comparison = Comparison(runs, keys, sort=sort)
-    panels = arrange(runs, chosen)
+    runs: Sequence[Run],
+    keys: Sequence[str] | None,
+    sort: str | None,
+    title: str | None,
+    style: Style,
+) -> tuple[str, list[str]]:
+    """The page, and sentences on what is doubtful or missing in it."""
+    numbers = numeric_keys(runs)
+    if keys:
+        keys = checked(keys, [*numbers, *media_keys(runs)], "curve")
+    curves = [key for key in keys or numbers if key in numbers]
+    chosen = curves if keys else [key for key in curves if key != "eta" and not is_axis(key)]
+    groups, doubts = grouped(runs, style.over)
+    comparison = Comparison(runs, curves if keys else None, sort=sort, groups=groups)
+    plot = plot_of(runs, chosen, style, groups)
+    panels = plot.panels
     shown = panels if keys else panels[:MAX_PANELS]
-    pictures = [render(bare_figure(panel, step_range(panels)), "svg") for panel in shown]
+    media = galleries(runs, keys)
 
     jinja2 = require("jinja2", "plot")
     environment = jinja2.Environment(
@@ -37,24 +47,24 @@ def build_page(
     source = resources.files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
     page: str = environment.from_string(source).render(
         title=title or (runs[0].label if len(runs) == 1 else f"{len(runs)} runs"),
-        comparison=comparison.table() if len(runs) > 1 else None,
-        legend=shared_legend(shown) if len(runs) > 1 else {},
-        panels=[
-            (p, base64.b64encode(svg).decode()) for p, svg in zip(shown, pictures, strict=True)
-        ],
+        comparison=comparison.table() if plot.by_run else None,
+        legend=shared_legend(shown) if plot.by_run else {},
+        style=style,
+        notes=[*doubts, *plot.notes],
+        media=media,
+        panels=[(panel, svg_address(bare_figure(panel, x_range(panels)))) for panel in shown],
         not_plotted=[key for panel in panels[len(shown) :] for key in panel.keys],
         runs=[
             {
                 "label": run.label,
                 "status": run.status,
-                "facts": summary.run_table(run),
+                "report": summary.final_report(run),
                 "parameters": summary.parameter_table(run),
-                "readings": summary.value_table(run, None),
-                "epochs": summary.epoch_table(run, summary.epoch_keys(run)),
+                "epochs": summary.epoch_table(run, summary.page_epoch_keys(run)),
                 "epochs_title": "Epochs" if run.history.epoch else "Results",
                 "left_out": summary.rows_left_out(run),
             }
             for run in runs
         ],
     )
-    return page
+    return page, [*doubts, *plot.notes, *media.problems]

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from ..runs.columns import AXIS_KEYS, is_number
 from ..runs.history import Reading
+from ..runs.layout import Cell, Table, parameter_cell
+from ..runs.media import media_file
+from ..runs.outcome import Outcome
+from ..runs.report import report_tables
 from ..runs.rows import POSITION_KEYS, Row
 from ..runs.run import Run
-from .keys import all_keys, headlines, headlines_first
-from .tables import Cell, Table, parameter_cell
+from .keys import all_keys, headlines, headlines_first, is_axis
 
 
 def facts(run: Run) -> dict[str, Any]:
@@ -22,8 +27,48 @@ def facts(run: Run) -> dict[str, Any]:
         "start_time": run.info.get("start_time"),
         "run_time": run.seconds,
         "epoch": run.history.epoch,
-        "global_step": run.info.get("global_step") or run.history.global_step,
+        "global_step": run.global_step,
+        **({"changed": ", ".join(run.changes)} if run.changes else {}),
     }
+
+
+def final_report(run: Run, keys: Sequence[str] | None = None) -> list[Table]:
+    """What `ObserverList.report()` printed, as far as the folder tells it."""
+    history, last = run.history, run.history.last
+    seen = {
+        unit: last[key].value
+        for unit, key in AXIS_KEYS.items()
+        if key in last and is_number(last[key].value)
+    }
+    seconds = run.seconds or seen.get("seconds")
+    if run.global_step != history.global_step:  # The last row misses the steps after it.
+        seen = {}
+    outcome = Outcome(
+        name=run.name,
+        started=run.info.get("start_time"),
+        status=run.status,
+        stop_reason=run.info.get("stop_reason"),
+        values={key: last[key].value for key in keys or last if keys or not is_axis(key)},
+        best=history.best,
+        modes=run.modes,
+        measured=history.measured,
+        epoch=history.epoch,
+        global_step=run.global_step,
+        samples=seen.get("samples", 0),
+        tokens=seen.get("tokens", 0),
+        seconds=seconds,
+        annotations={**run.info, "folder": run.directory, "best_checkpoint": _best_file(run)},
+    )
+    return report_tables(outcome)
+
+
+def _best_file(run: Run) -> Path | None:
+    """The best checkpoint where it is now, in case the run's folder has moved."""
+    if not (written := run.info.get("best_checkpoint")):
+        return None
+    path = Path(str(written))
+    here = run.directory / path.parent.name / path.name
+    return here if here.is_file() else path
 
 
 def run_table(run: Run) -> Table:
@@ -57,11 +102,20 @@ def epoch_keys(run: Run) -> list[str]:
     return headlines_first(key for key in keys if key not in POSITION_KEYS)
 
 
+def page_epoch_keys(run: Run) -> list[str]:
+    """All but the axes and the names of files."""
+    return [key for key in epoch_keys(run) if not is_axis(key) and not _is_media(run, key)]
+
+
 def readable_epoch_keys(run: Run) -> list[str]:
     """The keys that a person looks for in the epoch table."""
-    keys = epoch_keys(run)
+    keys = page_epoch_keys(run)
     chosen = headlines(keys)
     return [key for key in keys if key in chosen or key in ("lr", "epoch_time")]
+
+
+def _is_media(run: Run, key: str) -> bool:
+    return key in run.history.last and media_file(run.history.last[key].value) is not None
 
 
 def _epoch_columns(run: Run, keys: Sequence[str]) -> list[str]:
@@ -85,11 +139,16 @@ def document(run: Run, keys: Sequence[str] | None) -> dict[str, Any]:
     columns = _epoch_columns(run, chosen)
     last, best = run.history.last, run.history.best
     return {
-        "run": facts(run),
+        "run": facts(run) | annotations(run),
         "parameters": run.info.get("parameters") or {},
         "values": {k: {"last": _object(last[k]), "best": _object(best.get(k))} for k in chosen},
         "epochs": [{k: row[k] for k in columns if k in row} for row in run.history.table],
     }
+
+
+def annotations(run: Run) -> dict[str, Any]:
+    names = ("findings", "resumes", "best_checkpoint")
+    return {name: run.info[name] for name in names if run.info.get(name)}
 
 
 def _object(reading: Reading | None) -> Row | None:

@@ -1,147 +1,21 @@
-"""Tables, and their forms: text for people, and CSV, TSV and JSON for programs."""
+"""Tables for programs: CSV, TSV and JSON."""
 
 from __future__ import annotations
 
 import csv
 import json
-import re
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..runs.columns import is_number
-from ..runs.formatting import format_value, printable, spreadsheet_cell
+from ..runs.formatting import spreadsheet_cell
 from ..runs.info import jsonable
-from .markup import TEXT_FORMATS, lay_out
+from ..runs.layout import Table, exact
+from ..runs.markup import TEXT_FORMATS
 
 DELIMITERS = {"csv": ",", "tsv": "\t"}
 DATA_FORMATS = (*DELIMITERS, "json")
 FORMATS = sorted({*TEXT_FORMATS, *DATA_FORMATS})
-
-_LIST_WIDTH = 40
-_NARROWEST = 12
-_WORD = re.compile(r".*?(?:[ _/]|\.(?!\d)|$)")
-_GAP = 2
-
-
-class Cell(NamedTuple):
-    """A value, and the key or number of digits to round it by. With neither it is exact."""
-
-    value: Any
-    key: str | None = None
-    digits: int | None = None
-
-    @property
-    def text(self) -> str:
-        if self.value is None:
-            return ""
-        if self.digits is not None and _looks_computed(self.value):
-            return repr(float(f"{self.value:.{self.digits}g}"))
-        if self.key is None:
-            return exact(self.value)
-        text = format_value(self.key, self.value)
-        if isinstance(self.value, list) and len(text) > _LIST_WIDTH:
-            return text[:_LIST_WIDTH].rpartition(" ")[0] + " ..."
-        return text
-
-
-def _looks_computed(value: Any) -> bool:
-    """A number that a person typed, such as a decay of 0.99995, means every digit."""
-    return isinstance(value, float) and float(f"{value:.10g}") != value
-
-
-def exact(value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return printable(text)
-
-
-def parameter_cell(value: Any) -> Cell:
-    """A parameter that is set to null differs from one that is missing."""
-    return Cell("null" if value is None else value)
-
-
-@dataclass(frozen=True)
-class Table:
-    """`key_columns` leading columns say which row is which."""
-
-    headers: list[str]
-    rows: list[list[Cell]]
-    key_columns: int = 1
-
-    @property
-    def titles(self) -> list[str]:
-        return [printable(header) for header in self.headers]
-
-    @property
-    def numeric(self) -> list[bool]:
-        return [
-            all(row[index].value is None or is_number(row[index].value) for row in self.rows)
-            for index in range(len(self.headers))
-        ]
-
-    @property
-    def texts(self) -> list[list[str]]:
-        return [[cell.text for cell in row] for row in self.rows]
-
-
-def as_text(table: Table, form: str) -> str:
-    return lay_out(table.titles, table.texts, table.numeric, form)
-
-
-def fitted(table: Table, width: int) -> str:
-    """The table within `width` columns: text wraps, and columns go on in a block below."""
-    titles, texts, numeric, keys = table.titles, table.texts, table.numeric, table.key_columns
-    widths = _widths(titles, texts)
-    if _total(widths) > width:
-        widths = _widths([max(_WORD.findall(title), key=len) for title in titles], texts)
-    if _total(widths) > width:
-        widths[:keys] = [min(each, max(width // 2 // keys, _NARROWEST)) for each in widths[:keys]]
-        widest = max(range(len(widths)), key=lambda i: 0 if numeric[i] or i < keys else widths[i])
-        spare = widths[widest] - max(_total(widths) - width, 0)
-        if not numeric[widest] and spare >= _NARROWEST:
-            widths[widest] = spare
-    room = max(width - _total(widths[:keys]) - _GAP, _NARROWEST)
-    widths[keys:] = [min(each, room) for each in widths[keys:]]
-    blocks = []
-    for block in _blocks(widths, keys, room):
-        columns = [*range(keys), *block]
-        headers = [_wrap(titles[i], widths[i]) for i in columns]
-        rows = [[_wrap(row[i], widths[i]) for i in columns] for row in texts]
-        blocks.append(lay_out(headers, rows, [numeric[i] for i in columns], "simple"))
-    return "\n\n".join(blocks)
-
-
-def _widths(titles: list[str], texts: list[list[str]]) -> list[int]:
-    return [
-        max([len(title), *map(len, column)]) for title, *column in zip(titles, *texts, strict=True)
-    ]
-
-
-def _total(widths: list[int]) -> int:
-    return sum(widths) + _GAP * (len(widths) - 1)
-
-
-def _wrap(text: str, width: int) -> str:
-    """Unlike textwrap, this also breaks after the underscores and dots in a name."""
-    lines = [""]
-    for word in _WORD.findall(text) if len(text) > width else [text]:
-        for start in range(0, len(word), width):
-            piece = word[start : start + width]
-            if len(lines[-1]) + len(piece.rstrip()) > width:
-                lines.append("")
-            lines[-1] += piece
-    return "\n".join(line.rstrip() for line in lines)
-
-
-def _blocks(widths: list[int], first: int, room: int) -> Iterator[range]:
-    used = 0
-    for index in range(first, len(widths)):
-        if used and used + widths[index] > room:
-            yield range(first, index)
-            first, used = index, 0
-        used += widths[index] + _GAP
-    yield range(first, len(widths))
 
 
 def write_delimited(table: Table, form: str) -> None:

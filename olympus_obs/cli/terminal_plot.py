@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import zip_longest
+from textwrap import wrap
 
 import numpy as np
 
 from ..problems import require
-from ..runs.curves import Points, thin
-from ..runs.formatting import format_value
+from ..runs.bands import Band
+from ..runs.curves import Array, Points, thin
+from ..runs.formatting import format_value, printable
 from .console import shorten
-from .panels import Panel, shared_legend, step_range
+from .panels import Panel, shared_legend, x_range
 
 MIN_HEIGHT = 9
 _MAX_HEIGHT = 22
@@ -21,6 +23,8 @@ _GAP = "  "
 _COLORS = (33, 208, 34, 160, 135, 37, 205, 142, 130, 245)  # Legible on black and on white.
 _SYMBOLS = "⠒*o+#@%=~^"
 _NOT_FINITE = "!"
+_BAND_EDGE = "·"
+_MOST_COUNTS = 3
 
 
 def columns_for(count: int, width: int) -> int:
@@ -33,13 +37,14 @@ def draw(panels: Sequence[Panel], width: int, height: int, *, color: bool, by_ru
     """The panels in a grid, within `height` lines if they can be. `by_run` adds a legend."""
     width = max(width, 24)
     legend = _legend(shared_legend(panels), width, color) if by_run else []
-    if any(len(s.points.steps_not_finite()) for panel in panels for s in panel.series):
+    if any(len(points.x_not_finite()) for panel in panels for points in panel.stretches):
         legend.append(f"{_NOT_FINITE} marks NaN or infinity")
+    legend += [line for remark in _remarks(panels) for line in wrap(printable(remark), width)]
     columns = columns_for(len(panels), width)
     each_width = (width - len(_GAP) * (columns - 1)) // columns
     each_height = (height - len(legend)) // math.ceil(len(panels) / columns)
     each_height = min(max(each_height, MIN_HEIGHT), _MAX_HEIGHT)
-    span = step_range(panels)
+    span = x_range(panels)
     drawn = [
         [
             _title(panel, each_width, color),
@@ -53,6 +58,21 @@ def draw(panels: Sequence[Panel], width: int, height: int, *, color: bool, by_ru
         for parts in zip_longest(*drawn[start : start + columns], fillvalue="")
     ]
     return "\n".join([*lines, *legend])
+
+
+def _remarks(panels: Sequence[Panel]) -> list[str]:
+    style = panels[0].style
+    remarks = [f"against {style.x}"] * (style.x != "step") + ["log axis"] * style.log_y
+    remarks += style.remarks
+    lines = ["; ".join(remarks) + f", dotted ({_BAND_EDGE})" * bool(style.over)]
+    for panel in panels:
+        for series in panel.series:
+            fewer = [band for band in series.bands if band.runs < series.runs]
+            if len(fewer) > _MOST_COUNTS:
+                fewer = [fewer[0], fewer[len(fewer) // 2], fewer[-1]]
+            if counts := [f"n={band.runs} to {band.mean.x[-1]:,.10g}" for band in fewer]:
+                lines.append(f"{series.label} goes on with {', '.join(counts)}")
+    return list(dict.fromkeys(lines))
 
 
 def _symbol(style: int, color: bool) -> str:
@@ -88,35 +108,59 @@ def _curves(
     plotext = require("plotext", "plot")
     plotext.terminal.limit(False, False)
     figure = plotext.figure.clear().plot_size(width, height).theme("colorless")
-    values = np.concatenate([series.points.finite().values for series in panel.series])
+    scale, unscale = (_log, math.exp) if panel.is_log else (np.asarray, float)
+    lines = [(s.style, thin(points, 4 * width)) for s in panel.series for points in s.stretches]
+    edges = [
+        (series.style, _dotted(band, sign, (span[1] - span[0]) * 3 / width))
+        for series in panel.series
+        for band in series.bands
+        for sign in (-1, 1)
+        if band.runs > 1
+    ]
+    values = scale(np.concatenate([points.values for _, points in (*lines, *edges)]))
+    values = values[np.isfinite(values)]
     low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 0.0)
 
     def add(points: Points, symbol: str, style: int, joined: bool) -> None:
         # plotext works in 32 bits, so it is given fractions of each axis.
-        x = (points.steps - span[0]) / (span[1] - span[0])
+        x = (points.x - span[0]) / (span[1] - span[0])
         pixel = plotext.pixel(_COLORS[style % len(_COLORS)])
         marker = plotext.marker("braille" if symbol == _SYMBOLS[0] else symbol, pixel)
         if len(x):
             signal = figure.signal(x.tolist(), points.values.tolist(), marker=marker)
             figure.draw(signal.lines(joined))
 
-    thinned = [(series.style, thin(series.points, 4 * width)) for series in panel.series]
-    for style, points in thinned:
-        steps, finite = points.finite()
-        y = (finite - low) / (high - low) if low < high else np.full(len(steps), 0.5)
-        add(Points(steps, y), _symbol(style, color), style, joined=True)
-    for style, points in thinned:
-        steps = points.steps_not_finite()
-        add(Points(steps, np.ones(len(steps))), _NOT_FINITE, style, joined=False)
+    def placed(points: Points) -> Points:
+        kept = np.isfinite(y := scale(points.values))
+        x, y = points.x[kept], y[kept]
+        return Points(x, (y - low) / (high - low) if low < high else np.full(len(x), 0.5))
 
-    ticks = _step_ticks(*span, width)
+    for style, points in edges:
+        add(placed(points), _BAND_EDGE, style, joined=False)
+    for style, points in lines:
+        add(placed(points), _symbol(style, color), style, joined=True)
+    for style, points in lines:
+        x = points.x_not_finite()
+        add(Points(x, np.ones(len(x))), _NOT_FINITE, style, joined=False)
+
+    ticks = _x_ticks(*span, width, whole=panel.style.x != "seconds")
     positions = [(tick - span[0]) / (span[1] - span[0]) for tick in ticks]
-    figure.ruler("x").lim(0, 1).ticks(positions, [f"{tick:,}" for tick in ticks])
+    figure.ruler("x").lim(0, 1).ticks(positions, [f"{tick:,.15g}" for tick in ticks])
     levels = _levels(height - 3) if low < high else [0.5]
-    labels = [format_value(panel.keys[0], low + level * (high - low)) for level in levels]
+    labels = [format_value(panel.keys[0], unscale(low + level * (high - low))) for level in levels]
     figure.ruler("y").lim(0, 1).ticks(levels, [f"{t if len(values) else 'NaN':>8}" for t in labels])
     text: str = figure.build().string(colorless=not color)
     return text.splitlines()
+
+
+def _log(values: Array) -> Array:
+    return np.log(np.where(values > 0, values, np.nan))
+
+
+def _dotted(band: Band, sign: int, gap: float) -> Points:
+    """One edge of the band, as points that are `gap` apart."""
+    x = np.arange(band.mean.x[0], band.mean.x[-1] + gap / 1000, gap)
+    return Points(x, np.interp(x, band.mean.x, band.mean.values + sign * band.std))
 
 
 def _levels(rows: int) -> list[float]:
@@ -125,10 +169,10 @@ def _levels(rows: int) -> list[float]:
     return [round(part * (rows - 1) / parts) / (rows - 1) for part in range(parts + 1)]
 
 
-def _step_ticks(low: float, high: float, width: int) -> list[int]:
-    """Round steps, as many as have room for their labels."""
+def _x_ticks(low: float, high: float, width: int, whole: bool) -> list[float]:
+    """Round numbers, as many as have room for their labels."""
     room = max((width - 10) // (len(f"{high:,.0f}") + 6), 2)
-    least = max((high - low) / room, 1)
+    least = max((high - low) / room, whole and high - low >= 1)
     unit = 10 ** math.floor(math.log10(least))
-    stride: int = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= least)
-    return list(range(math.ceil(low / stride) * stride, math.floor(high) + 1, stride))
+    stride = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= least)
+    return [n * stride for n in range(math.ceil(low / stride), math.floor(high / stride) + 1)]

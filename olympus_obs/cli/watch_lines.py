@@ -13,7 +13,7 @@ from ..runs.formatting import format_value, printable
 from ..runs.rows import POSITION_KEYS, Row
 from ..runs.run import Run
 from .console import tell
-from .keys import all_keys, awaited
+from .keys import all_keys, awaited, is_axis
 
 _BACKLOG = 10
 
@@ -75,6 +75,7 @@ class LineView:
 
     def _line(self, row: Row) -> str:
         keys = [key for key in self._keys or row if key in row and key not in POSITION_KEYS]
+        keys = keys if self._keys else [key for key in keys if not is_axis(key)]
         if not keys:
             return ""
         place = f"epoch {row['epoch']}  " if row["epoch"] else ""

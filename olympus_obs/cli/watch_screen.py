@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from ..runs.curves import Tracing
 from ..runs.formatting import format_value
 from ..runs.rows import Row
 from ..runs.run import RUNNING, UNCONFIRMED, UNKNOWN, Run
 from . import console, terminal_plot
-from .keys import awaited, headlines, numeric_keys
+from .keys import awaited, headlines, is_axis, numeric_keys
 from .panels import arrange, wanted
 
 # The alternate screen, with no cursor and no wrapping of lines; and the way back.
@@ -37,7 +38,7 @@ class ScreenView:
 
     def open(self, directory: Path) -> Run:
         self._drawn = None
-        return Run(directory, curves=wanted(self._keys))
+        return Run(directory, curves=Tracing(wanted(self._keys)))
 
     def update(self, run: Run, batches: Iterator[list[Row]]) -> None:
         grew = sum(map(len, batches)) > 0
@@ -64,6 +65,7 @@ def frame(run: Run, keys: Sequence[str] | None, width: int, height: int) -> list
         if key in history.last
         else f"{key} (not logged yet)"
         for key in keys or numeric_keys([run])
+        if keys or not is_axis(key)
     ]
     lines = [*_flow(heading, width), *_flow(values, width)[: max(height // 4, 1)], ""]
     room = height - len(lines)

@@ -6,7 +6,11 @@ from collections import defaultdict
 from itertools import compress, repeat
 from typing import Any
 
-from .rows import POSITION_KEYS, Row
+from .rows import POSITION_KEYS, PROGRESS_KEYS, Row
+
+#: How far the run had come at a row, by what a plot calls it. They are axes, and no results.
+AXIS_KEYS = dict(zip(("samples", "tokens", "seconds"), PROGRESS_KEYS, strict=True))
+AXES = ("step", "epoch", *AXIS_KEYS)
 
 _NUMBERS = frozenset((int, float))
 
@@ -20,6 +24,7 @@ class Columns:
     """Rows of one kind, which mostly have the same keys."""
 
     def __init__(self, kind: str, rows: list[Row]) -> None:
+        self.kind = kind
         self.of_steps = kind == "step"
         self.rows = rows
         merged = rows[0].copy()

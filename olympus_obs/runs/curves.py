@@ -1,17 +1,19 @@
-"""A log's values against the global step, thinned as they are read. Every spike stays."""
+"""A log's values against an axis, smoothed and thinned as they are read. Every spike stays."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import repeat
 from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from .columns import Columns
+from .columns import AXIS_KEYS, Columns, is_number
 from .rows import Row
 
 Array = NDArray[np.float64]
@@ -23,31 +25,31 @@ _LARGEST = 1e300
 
 
 class Points(NamedTuple):
-    """A curve, in order of steps. NaN stands for any value that is not finite."""
+    """A curve, in order of x. NaN stands for any value that is not finite."""
 
-    steps: Array
+    x: Array
     values: Array
 
     def finite(self) -> Points:
         kept = ~np.isnan(self.values)
-        return Points(self.steps[kept], self.values[kept])
+        return Points(self.x[kept], self.values[kept])
 
-    def steps_not_finite(self) -> Array:
-        return self.steps[np.isnan(self.values)]
+    def x_not_finite(self) -> Array:
+        return self.x[np.isnan(self.values)]
 
 
 def thin(points: Points, buckets: int) -> Points:
-    """The ends, and the lowest point, highest point and first NaN of each stretch of steps.
+    """The ends, and the lowest point, highest point and first NaN of each stretch of x.
 
     Stretches are a power of two long, so they nest: thinning again after more points have come
     keeps the extremes that thinning all of them at once would.
     """
-    steps, values = points
-    count = len(steps)
+    x, values = points
+    count = len(x)
     if count <= 2 * buckets:
         return points
-    width = 2.0 ** math.ceil(math.log2(max((steps[-1] - steps[0]) / buckets, 1)))
-    starts = np.flatnonzero(np.diff(np.floor(steps / width), prepend=-np.inf))
+    width = 2.0 ** math.ceil(math.log2((x[-1] - x[0]) / buckets or 1))
+    starts = np.flatnonzero(np.diff(np.floor(x / width), prepend=-np.inf))
     sizes = np.diff(starts, append=count)
     kept = [np.array([0, count - 1])]
     for wanted in (
@@ -58,53 +60,125 @@ def thin(points: Points, buckets: int) -> Points:
         kept.append(np.minimum.reduceat(np.where(wanted, np.arange(count), count - 1), starts))
     mask = np.zeros(count, dtype=bool)
     mask[np.concatenate(kept)] = True
-    return Points(steps[mask], values[mask])
+    return Points(x[mask], values[mask])
+
+
+class Tracing(NamedTuple):
+    """Which curves to keep, and how."""
+
+    wanted: Callable[[str], bool]
+    #: "step", "epoch", or one of `AXIS_KEYS`.
+    axis: str = "step"
+    #: Each point becomes the mean of so many, itself and those before it.
+    smooth: int = 1
+    #: A mean over runs needs every point: thinning keeps the extremes, which would bend it.
+    whole: bool = False
 
 
 class _Curve:
-    def __init__(self) -> None:
+    def __init__(self, tracing: Tracing) -> None:
         self.count = 0
+        self._tracing = tracing
         self._pieces: list[Points] = []
         self._unthinned = 0
+        self._recent: Array = np.empty(0)
 
-    def extend(self, piece: Points) -> None:
-        self._pieces.append(piece)
-        self.count += len(piece.steps)
-        self._unthinned += len(piece.steps)
-        if self._unthinned > 16 * BUCKETS:
+    def extend(self, x: Array, values: Array) -> None:
+        values[np.abs(values) > _LARGEST] = np.nan
+        if (window := self._tracing.smooth) > 1:
+            joined = np.concatenate([self._recent, values])
+            values, self._recent = _trailing_means(joined, len(x), window), joined[1 - window :]
+        self._pieces.append(Points(x, values))
+        self.count += len(x)
+        self._unthinned += len(x)
+        if self._unthinned > 16 * BUCKETS and not self._tracing.whole:
             self.points()
 
     def points(self) -> Points:
-        steps, values = (np.concatenate(arrays) for arrays in zip(*self._pieces, strict=True))
-        values[np.abs(values) > _LARGEST] = np.nan
-        order = np.argsort(steps, kind="stable")
-        self._pieces = [thin(Points(steps[order], values[order]), BUCKETS)]
+        x, values = (np.concatenate(arrays) for arrays in zip(*self._pieces, strict=True))
+        order = np.argsort(x, kind="stable")
+        points = Points(x[order], values[order])
+        self._pieces = [points if self._tracing.whole else thin(points, BUCKETS)]
         self._unthinned = 0
         return self._pieces[0]
 
 
-class Curves:
-    """The curves of the keys that are `wanted`, in memory that does not grow with the log."""
+def _trailing_means(values: Array, count: int, window: int) -> Array:
+    """For the last `count` values. A NaN stays where it is, and is left out of later means."""
+    finite = ~np.isnan(values)
+    window = min(window, len(values))
+    padded = np.pad([np.where(finite, values, 0), finite], ((0, 0), (window - 1, 0)))
+    # Each window is summed by itself: a running sum would never recover from one huge value.
+    totals, sizes = sliding_window_view(padded, window, axis=1)[:, -count:].sum(2)
+    return np.where(finite[-count:], totals / np.maximum(sizes, 1), np.nan)
 
-    def __init__(self, wanted: Callable[[str], bool]) -> None:
-        self._wanted = wanted
-        self._of_steps: dict[str, _Curve] = defaultdict(_Curve)
-        self._of_others: dict[str, _Curve] = defaultdict(_Curve)
+
+class Curves:
+    """A run's curves. Unless they are kept whole, their memory does not grow with the log."""
+
+    def __init__(self, tracing: Tracing) -> None:
+        self._tracing = tracing
+        self._of_steps: dict[str, _Curve] = defaultdict(lambda: _Curve(tracing))
+        self._of_others: dict[str, _Curve] = defaultdict(lambda: _Curve(tracing))
+        self._epoch_ends: dict[int, int] = {}
+        self._finished_epochs = 0
+        self._has_counted = False
+
+    @property
+    def has_axis(self) -> bool:
+        if self._tracing.axis == "epoch":
+            return bool(self._finished_epochs)
+        return self._tracing.axis == "step" or self._has_counted
 
     def add(self, group: Columns) -> None:
         curves = self._of_steps if group.of_steps else self._of_others
-        all_steps = _steps(group.rows)
-        for key in filter(self._wanted, group.keys):
+        if self._tracing.axis == "epoch":
+            self._note_epochs(group)
+        all_x = self._positions(group.rows)
+        for key in filter(self._tracing.wanted, group.keys):
             rows, values = group.numbers(key)
-            if values:
-                steps = all_steps if rows is group.rows else _steps(rows)
-                curves[key].extend(Points(steps, np.fromiter(values, np.float64, len(values))))
+            x = all_x if rows is group.rows else self._positions(rows)
+            if (placed := np.isfinite(x)).any():
+                curves[key].extend(x[placed], np.fromiter(values, np.float64, len(values))[placed])
 
     def get(self, key: str) -> Points | None:
         """From the step rows or from the others, whichever are more: a mix would zigzag."""
         found = [curves[key] for curves in (self._of_others, self._of_steps) if key in curves]
-        return max(found, key=lambda curve: curve.count).points() if found else None
+        if not found or not self.has_axis:
+            return None
+        points = max(found, key=lambda curve: curve.count).points()
+        return self._in_epochs(points) if self._tracing.axis == "epoch" else points
 
+    def _positions(self, rows: list[Row]) -> Array:
+        """NaN for a row that lacks the axis. Epochs stay steps until their lengths are known."""
+        if self._tracing.axis in AXIS_KEYS:
+            found = map(dict.get, rows, repeat(AXIS_KEYS[self._tracing.axis]))
+            x = np.fromiter((v if is_number(v) else np.nan for v in found), np.float64, len(rows))
+            self._has_counted |= bool((x > 0).any())
+            return x
+        steps = np.fromiter(map(itemgetter("global_step"), rows), np.float64, len(rows))
+        if self._tracing.axis == "epoch" and rows and not steps[-1] and rows[0]["kind"] != "step":
+            # A loop without batches takes no steps. Its epochs are negated to tell them apart.
+            return -np.fromiter(map(itemgetter("epoch"), rows), np.float64, len(rows))
+        return steps
 
-def _steps(rows: list[Row]) -> Array:
-    return np.fromiter(map(itemgetter("global_step"), rows), np.float64, len(rows))
+    def _note_epochs(self, group: Columns) -> None:
+        for epoch, step in dict(map(itemgetter("epoch", "global_step"), group.rows)).items():
+            self._epoch_ends[epoch] = max(step, self._epoch_ends.get(epoch, 0))
+        finished = group.rows[-1]["epoch"] - (group.kind != "epoch")
+        self._finished_epochs = max(self._finished_epochs, finished)
+
+    def _in_epochs(self, points: Points) -> Points:
+        """Half way through the second epoch is 1.5."""
+        ends = {0: 0} | {
+            epoch: step
+            for epoch, step in sorted(self._epoch_ends.items())
+            if 0 < epoch <= self._finished_epochs
+        }
+        epochs, steps = list(ends), list(ends.values())
+        if steps[-1]:  # The epoch under way is taken to be as long as the others were.
+            epochs.append(epochs[-1] + 1)
+            steps.append(max(steps[-1] + steps[-1] // epochs[-2], *self._epoch_ends.values()))
+        x = np.where(points.x > 0, np.interp(points.x, steps, epochs), np.abs(points.x))
+        order = np.argsort(x, kind="stable")
+        return Points(x[order], points.values[order])

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .folder import TRIAL_PREFIX
 from .info import INFO_FILE
 from .rows import ROWS_FILE
 from .run import Run
 
+if TYPE_CHECKING:
+    from .curves import Tracing
+
+Folder = str | os.PathLike[str]
+Folders = Folder | Iterable[Folder]
+
+_NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)")
 _RUN_FILES = (ROWS_FILE, INFO_FILE)
 _NOT_RUNS = ("checkpoints", "previous", "rewound")
 
@@ -21,6 +29,25 @@ def listing(names: Sequence[str], limit: int = 30) -> str:
     """`names` for a message of one line."""
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more if names else "nothing"
+
+
+def natural_order(text: str) -> tuple[list[float | str], str]:
+    """A key for sorting that puts run2 before run10, and lr0.05 before lr0.1."""
+    parts = _NUMBER.split(text)
+    return [float(part) if index % 2 else part for index, part in enumerate(parts)], text
+
+
+def named_folders(owner: str, given: Iterable[Folders]) -> list[Folder]:
+    """The arguments of a function that takes folders and lists of them, as one list."""
+    folders: list[Folder] = []
+    for each in given:
+        folders += each if isinstance(each, Iterable) and not isinstance(each, str) else [each]  # type: ignore[list-item]
+    for folder in folders:
+        if not isinstance(folder, str | os.PathLike):
+            raise TypeError(f"{owner} takes the paths of folders, not {folder!r:.60}.")
+    if not folders:
+        raise ValueError(f"{owner} got no folder. Name at least one: {owner}('runs/a').")
+    return folders
 
 
 def is_run(directory: Path) -> bool:
@@ -50,14 +77,14 @@ def find_runs(path: Path) -> list[Path]:
 
 
 def load_runs(
-    paths: Iterable[str | os.PathLike[str]],
+    paths: Iterable[Folder],
     *,
     table_rows: int | None = 0,
-    curves: Callable[[str], bool] | None = None,
+    curves: Tracing | None = None,
 ) -> list[Run]:
     """Each run that `paths` stand for, once, read to its end and with a label of its own."""
     directories: dict[Path, Path] = {}
-    for path in paths:
+    for path in _as_counted(list(map(os.fspath, paths))):
         for directory in find_runs(Path(path)):
             directories.setdefault(directory.resolve(), directory)
     runs = [Run(path, table_rows=table_rows, curves=curves) for path in directories.values()]
@@ -68,19 +95,28 @@ def load_runs(
     return [run.load() for run in runs]
 
 
+def _as_counted(paths: list[str]) -> list[str]:
+    """A shell's `*` gives run10 before run2, which is undone. Any other order is the user's."""
+    alike: dict[str, list[int]] = defaultdict(list)
+    for index, path in enumerate(paths):
+        alike[_NUMBER.sub("0", path)].append(index)
+    ordered = list(paths)
+    for places in alike.values():
+        names = [paths[index] for index in places]
+        # In most locales a shell sorts as if there were no punctuation.
+        if names in (sorted(names), sorted(names, key=lambda name: re.sub(r"[\W_]", "", name))):
+            for index, name in zip(places, sorted(names, key=natural_order), strict=True):
+                ordered[index] = name
+    return ordered
+
+
 def _sharing_a_label(runs: list[Run]) -> list[Run]:
     counts = Counter(run.label for run in runs)
     return [run for run in runs if counts[run.label] > 1]
 
 
 def _children(directory: Path) -> list[Path]:
-    """With trial-2 before trial-10."""
-
-    def order(path: Path) -> list[int | str]:
-        parts = re.split(r"([0-9]+)", path.name)
-        return [int(part) if index % 2 else part for index, part in enumerate(parts)]
-
-    return sorted(directory.iterdir(), key=order)
+    return sorted(directory.iterdir(), key=lambda path: natural_order(path.name))
 
 
 def _contents(directory: Path) -> str:

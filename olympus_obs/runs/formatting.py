@@ -44,6 +44,25 @@ def format_duration(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{whole:02}"
 
 
+def format_span(seconds: float) -> str:
+    """A duration in a sentence, where `1:02:05` would have to be worked out."""
+    if not 59.95 <= seconds < math.inf:
+        return format_duration(seconds)
+    if round(seconds) < 3600:
+        return "{} min {} s".format(*divmod(round(seconds), 60))
+    if round(seconds / 60) < 48 * 60:
+        return "{} h {} min".format(*divmod(round(seconds / 60), 60))
+    return "{} days {} h".format(*divmod(round(seconds / 3600), 24))
+
+
+def format_count(count: float) -> str:
+    """A count or a rate in a sentence: 12.5, 48,000 or 1.25 billion."""
+    for size, word in ((1e12, "trillion"), (1e9, "billion"), (1e6, "million")):
+        if size * 0.9995 <= count < math.inf:
+            return f"{count / size:.3g} {word}"
+    return f"{count:,.0f}" if count >= 100 else f"{count:.3g}"
+
+
 def format_bytes(count: float) -> str:
     if count < 2**20:
         return f"{count:,.0f} B"

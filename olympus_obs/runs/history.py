@@ -28,6 +28,8 @@ class History:
         self.global_step = 0
         self.epoch = 0
         self.last: dict[str, Reading] = {}
+        #: The keys of result rows, which a validation or `publish` gave.
+        self.measured: set[str] = set()
         self.table_length = 0
         self._modes = modes
         self._best_of_steps: dict[str, Reading | None] = {}
@@ -53,6 +55,8 @@ class History:
             if row := next((row for row in reversed(rows) if row.get(key) is not None), None):
                 self.last[key] = Reading(row[key], row["global_step"], row["epoch"])
         for group in groups:
+            if group.kind == "result":
+                self.measured.update(group.keys)
             for key in self._modes.keys() & group.keys:
                 if not group.of_steps:
                     self._improve(self._best_of_others, key, group)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +10,10 @@ from .columns import by_kind
 from .folder import in_use
 from .history import History
 from .info import INFO_FILE, flat_parameters, read_info
-from .rows import ROWS_FILE, Cursor, Row, iter_batches
+from .rows import ROWS_FILE, Cursor, Row, iter_batches, iter_rows
 
 if TYPE_CHECKING:
-    from .curves import Curves
+    from .curves import Curves, Tracing
 
 RUNNING = "running"
 INTERRUPTED = "interrupted"
@@ -28,13 +28,15 @@ _FIELDS = {
     "stop_reason": (str, "text"),
     "global_step": (int, "a whole number"),
     "seconds": (int | float, "a number"),
+    "findings": (list, "a list"),
+    "resumes": (list, "a list"),
 }
 
 
 class Run:
     """The run in `directory`. Its log is read by `load`, or piece by piece by `read_on`.
 
-    `table_rows` bounds the epoch table, and `curves` says which keys to keep curves of.
+    `table_rows` bounds the epoch table, and `curves` says which curves to keep.
     """
 
     def __init__(
@@ -42,12 +44,14 @@ class Run:
         directory: Path,
         *,
         table_rows: int | None = 0,
-        curves: Callable[[str], bool] | None = None,
+        curves: Tracing | None = None,
     ) -> None:
         self.directory = directory
         self.info, self.status = read_standing(directory)
         self.name = str(self.info.get("name") or directory.resolve().name)
         self.label = self.name
+        #: With nested names joined by dots.
+        self.parameters = _parameters(self.info)
         self.modes = _modes(self.info)
         self.history = History(self.modes, table_rows)
         self.curves: Curves | None = None
@@ -58,9 +62,15 @@ class Run:
             self.curves = module.Curves(curves)
 
     @property
-    def parameters(self) -> dict[str, Any]:
-        """The parameters, with nested names joined by dots."""
-        return flat_parameters(self.info.get("parameters") or {})
+    def global_step(self) -> int:
+        """Where the job ended, which may be past its last row."""
+        return self.info.get("global_step") or self.history.global_step
+
+    @property
+    def changes(self) -> list[str]:
+        """The names of what the script changed at any resume."""
+        resumes = self.info.get("resumes") or ()
+        return list(dict.fromkeys(name for each in resumes for name in each.get("changed") or ()))
 
     @property
     def seconds(self) -> float | None:
@@ -102,6 +112,20 @@ class Run:
                 f"before line {self._cursor.line}. Mend or delete that line."
             ) from None
 
+    def rows(self) -> Iterator[Row]:
+        """The log once more from its start, for what its summary does not keep."""
+        return iter_rows(self.directory / ROWS_FILE) if self._cursor.offset else iter(())
+
+    def values_at_best(self, key: str) -> dict[str, Any]:
+        """All that was logged at the step where `key` was best, with that step and its epoch."""
+        if (best := self.history.best.get(key)) is None:
+            return {}
+        place = (best.global_step, best.epoch)
+        rows = [row for row in self.rows() if (row["global_step"], row["epoch"]) == place]
+        # An epoch's values win over a step row's, and the row of the best itself over all.
+        rows.sort(key=lambda row: (row["kind"] != "step", row.get(key) == best.value))
+        return {k: v for row in rows for k, v in row.items() if v is not None and k != "kind"}
+
     def refresh(self) -> bool:
         """Reads the status again. False if what was read so far no longer holds."""
         info, self.status = read_standing(self.directory)
@@ -109,6 +133,7 @@ class Run:
             self.status = RUNNING if in_use(self.directory) else MOVED
             return True
         before, self.info = self.info, info
+        self.parameters = _parameters(info)
         return (
             info.get("id") == before.get("id")
             and _modes(info) == self.modes
@@ -139,7 +164,25 @@ def _checked_info(directory: Path) -> dict[str, Any]:
             raise ValueError(
                 f"{directory / INFO_FILE} is damaged: {field} is {value!r:.40}, not {what}."
             )
+    for field in ("findings", "resumes"):
+        for entry in info.get(field) or ():
+            if not _is_entry(entry):
+                raise ValueError(
+                    f"{directory / INFO_FILE} is damaged: {field} holds {entry!r:.60}. "
+                    "Mend or delete that entry."
+                )
     return info
+
+
+def _is_entry(entry: Any) -> bool:
+    changed = (entry.get("changed") or {}) if isinstance(entry, dict) else None
+    return isinstance(changed, dict) and all(
+        isinstance(pair, list) and len(pair) == 2 for pair in changed.values()
+    )
+
+
+def _parameters(info: Mapping[str, Any]) -> dict[str, Any]:
+    return flat_parameters(info.get("parameters") or {})
 
 
 def _modes(info: Mapping[str, Any]) -> dict[str, str]:

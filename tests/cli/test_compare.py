@@ -87,3 +87,9 @@ def test_a_diverged_run_shows_its_nan_and_each_run_its_last_step(cli, tmp_path):
             obs.record(loss=loss)
     rows = csv.DictReader(cli("compare", tmp_path, "--format", "csv").out.splitlines())
     assert [(r["best loss"], r["global_step"]) for r in rows] == [("1.0", "25"), ("nan", "25")]
+
+
+def test_names_sort_as_they_count(compare, tmp_path):
+    for name in ("run10", "run2"):
+        write_run(tmp_path / name, [])
+    assert [each["run"] for each in compare(tmp_path, "--sort", "run")] == ["run2", "run10"]

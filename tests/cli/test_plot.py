@@ -6,7 +6,7 @@ import pytest
 
 from olympus_obs.cli.figure import plot_runs
 from tests.cli.readers import without_colors
-from tests.cli.sample_runs import row, write_run
+from tests.cli.sample_runs import append, row, write_run
 
 pytest.importorskip("plotext")
 image = pytest.importorskip("matplotlib.image")
@@ -97,3 +97,41 @@ def test_plot_runs_takes_a_list_and_one_key_and_shows_in_a_notebook(runs):
 def test_plot_runs_needs_a_folder():
     with pytest.raises(ValueError, match="got no folder"):
         plot_runs([])
+
+
+def counted(folder):
+    rows = [
+        row("step", n, loss=10.0**-n, samples_seen=32 * n, tokens_seen=n**2, elapsed_seconds=n / 8)
+        for n in range(1, 6)
+    ]
+    return write_run(folder, rows)
+
+
+@pytest.mark.parametrize(("x", "last"), [("samples", 160), ("tokens", 25), ("seconds", 0.625)])
+def test_other_axes(cli, tmp_path, x, last):
+    (axes,) = plot_runs(counted(tmp_path), x=x).axes
+    assert (axes.get_xlabel(), axes.lines[0].get_xdata()[-1]) == (x, last)
+    assert cli("plot", tmp_path, "--x", x).out.splitlines()[-1] == f"against {x}"
+
+
+def test_a_run_that_lacks_the_axis_is_named(refusal, runs):
+    counted(runs / "new")
+    assert "samples_seen) is missing in a, b:" in refusal("plot", runs, "--x", "samples")
+    assert "missing in new: no epoch has ended" in refusal("plot", runs, "--x", "epoch")
+
+
+def test_a_log_axis(cli, tmp_path):
+    assert plot_runs(counted(tmp_path), log_y=True).axes[0].get_yscale() == "log"
+    append(tmp_path, [row("step", 6, loss=0.0)])
+    outcome = cli("plot", tmp_path, "--log-y")
+    labels = [line.partition("┤")[0] for line in outcome.out.splitlines() if "┤" in line]
+    assert [round(math.log10(float(label))) for label in labels] == [-1, -2, -3, -4, -5]
+    assert "zero or less in: loss." in outcome.err
+
+
+@pytest.mark.parametrize(
+    "option", [{"x": "time"}, {"smooth": 0.9}, {"smooth": 0}, {"log_y": "no"}, {"over": 3}]
+)
+def test_plot_runs_names_a_wrong_option(runs, option):
+    with pytest.raises((TypeError, ValueError), match=f"plot_runs: {next(iter(option))} is"):
+        plot_runs(runs, **option)

@@ -1,13 +1,17 @@
 import base64
+import io
+import json
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 from tests.cli.readers import Page
-from tests.cli.sample_runs import write_run
+from tests.cli.sample_runs import row, write_run
 
 pytest.importorskip("jinja2")
 pytest.importorskip("matplotlib")
+pillow = pytest.importorskip("PIL.Image")
 
 
 @pytest.fixture
@@ -36,5 +40,72 @@ def test_the_page_has_curves_tables_and_parameters_and_needs_no_other_file(repor
 
 def test_a_run_that_has_logged_nothing_still_has_a_page(report, tmp_path):
     page = report(write_run(tmp_path / "fresh", [], parameters={"seed": 1}))
-    assert page.tables[1] == [["parameter", "value"], ["seed", "1"]]
+    assert page.tables[-1] == [["parameter", "value"], ["seed", "1"]]
     assert page.all("img") == []
+
+
+def write_media(folder, suffix, contents):
+    """A run that published `sample` at steps 1, 2 and so on."""
+    paths = [f"media/sample-step{n}-{n}.{suffix}" for n in range(1, len(contents) + 1)]
+    write_run(folder, [row("result", n, sample=path) for n, path in enumerate(paths, 1)])
+    (folder / "media").mkdir()
+    for path, content in zip(paths, contents, strict=True):
+        (folder / path).write_bytes(content)
+    return folder
+
+
+def png(pixels):
+    pillow.fromarray(np.asarray(pixels, np.uint8)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def pictures(page):
+    return {i["alt"]: base64.b64decode(i["src"].partition(",")[2]) for i in page.all("img")}
+
+
+def test_pictures_come_by_step_and_a_bad_file_costs_only_itself(cli, tmp_path):
+    files = [png([[n]]) for n in range(5)]
+    run = write_media(tmp_path / "run", "png", files)
+    (run / "media/sample-step2-2.png").unlink()
+    (run / "media/sample-step3-3.png").write_bytes(files[2][:40])
+    (run / "media/sample-step4-4.png").rename(tmp_path / "private.png")
+    (run / "media/sample-step4-4.png").symlink_to(tmp_path / "private.png")
+    err = cli("report", run, "-o", tmp_path / "page.html").err
+    page = Page((tmp_path / "page.html").read_text())
+    assert pictures(page) == {"sample step 1": files[0], "sample step 5": files[4]}
+    assert "sample-step2-2.png is missing" in err
+    assert "2 more" in err
+
+
+def test_many_large_pictures_are_chosen_and_compressed(report, tmp_path, monkeypatch):
+    monkeypatch.setattr("olympus_obs.cli.gallery._PICTURE_BYTES", 200_000)
+    noise = png(np.random.default_rng(0).integers(256, size=(64, 64, 3)))
+    page = report(write_media(tmp_path / "run", "png", [noise] * 95))
+    shown = pictures(page)
+    assert list(shown) == [f"sample step {n}" for n in range(1, 96, 2)]
+    assert sum(map(len, shown.values())) <= 200_000 < 48 * len(noise)
+    assert pillow.open(io.BytesIO(shown["sample step 95"])).size == (64, 64)
+    assert any("48 of 95, evenly spaced" in text and "Compressed" in text for text in page.texts)
+
+
+def test_text_stays_text(report, tmp_path):
+    texts = ["</pre><script>alert(1)</script>\n  λ &amp; \x1b[31m", "long " * 2000]
+    page = report(write_media(tmp_path / "run", "txt", [text.encode() for text in texts]))
+    assert page.all("script") == []
+    assert texts[0].replace("\x1b", "\\x1b") in page.texts
+    assert any(text.endswith("(the rest is in media/sample-step2-2.txt)") for text in page.texts)
+
+
+def test_histograms_are_drawn_by_step_with_what_is_not_finite(report, tmp_path):
+    good = [{"edges": [0, 1, 2], "counts": [3, n], "not_finite": n} for n in (0, 7)]
+    files = [json.dumps(each).encode() for each in (*good, {"edges": [0], "counts": [1, 2]})]
+    page = report(write_media(tmp_path / "run", "json", files), "--keys", "sample")
+    (svg,) = pictures(page).values()
+    assert b"2 (7 not finite)" in svg
+    assert any("sample-step3-3.json cannot be read" in text for text in page.texts)
+
+
+def test_over_gives_the_page_a_row_and_a_curve_for_each_group(report, runs):
+    page = report(runs, "--over", "optimizer.lr", "--keys", "validation_loss")
+    assert page.tables[0][1][:3] == ["2", "complete", "0.4500 ± 0.07071"]
+    assert "mean (n=2)" in page.texts

@@ -9,12 +9,17 @@ from tests.cli.readers import Page, cells, records, strict_json
 from tests.cli.sample_runs import describe, row, training, write_run
 
 
-def test_it_gives_status_parameters_values_and_epochs(cli, runs):
+def test_it_gives_the_report_the_parameters_and_the_epochs(cli, runs):
     outcome = cli("show", runs / "a")
-    facts, parameters, values, epochs = map(cells, outcome.out.split("\n\n"))
+    facts, metrics, _, notes, parameters, epochs = map(cells, outcome.out.split("\n\n"))
     assert ["status", "complete"] in facts
-    assert ["run_time", "0:01:15"] in facts
+    assert ["trained", "3 epochs, 150 steps in 1 min 15 s"] in facts
+    assert metrics[0] == ["metric", "train", "validation", "best", "where"]
+    assert metrics[2] == ["loss", "0.3333", "0.8000", "0.4000", "validation, epoch 2, step 100"]
+    assert notes == [["folder", str(runs / "a")]]
     assert parameters[2:] == [["optimizer.name", "sgd"], ["optimizer.lr", "0.1"], ["seed", "7"]]
+    assert ["run_time", "0:01:15"] in cells(cli("show", runs / "a", "--table", "run").out)
+    values = cells(cli("show", runs / "a", "--table", "values").out)
     assert ["validation_loss", "0.8000", "0.4000", "100", "2"] in values
     column = epochs[0].index("validation_loss")
     assert [line[column] for line in epochs[2:]] == ["0.9000", "0.4000", "0.8000"]
@@ -44,7 +49,7 @@ def test_json_holds_every_table(cli, runs):
 
 def test_nan_is_shown_in_every_form(cli, tmp_path):
     write_run(tmp_path, [row("epoch", 1, 1, loss=0.5), row("epoch", 2, 2, loss=math.nan)])
-    assert ["loss", "nan", "0.5000", "1", "1"] in cells(cli("show", tmp_path).out)
+    assert ["loss", "nan", "0.5000", "epoch 1, step 1"] in cells(cli("show", tmp_path).out)
     assert math.isnan(float(records(cli("show", tmp_path, "--format", "csv").out)[1]["loss"]))
     document = strict_json(cli("show", tmp_path, "--format", "json").out)
     assert math.isnan(float(document["epochs"][1]["loss"]))
@@ -98,8 +103,30 @@ def test_a_killed_job_is_told_from_a_live_one(cli, runs):
     describe(runs / "a", status="running")
     folder = RunFolder.claim(runs / "a", object())
     assert ["status", "running"] in cells(cli("show", runs / "a").out)
+    assert ["time left", "about 30 s"] in cells(cli("show", runs / "a").out)
     folder.release()
     assert ["status", "interrupted"] in cells(cli("show", runs / "a").out)
+    assert "30 s" not in cli("show", runs / "a").out
+
+
+def test_findings_and_resumes_are_shown_and_a_changed_run_is_marked(cli, runs):
+    findings = [{"code": "no-update", "message": "no-update: Nothing moves.", "global_step": 20}]
+    resumes = [{"global_step": 50, "changed": {"lr": [0.1, 0.01]}, "replay": "equal"}]
+    describe(runs / "a", findings=findings, resumes=resumes)
+    lines = cells(cli("show", runs / "a").out)
+    assert ["status", "complete, changed on a resume"] in lines
+    assert ["finding", "no-update, at step 20: Nothing moves."] in lines
+    assert ["resumed", "at step 50, replay equal; changed lr from 0.1 to 0.01"] in lines
+    run = strict_json(cli("show", runs / "a", "--format", "json").out)["run"]
+    assert (run["status"], run["findings"], run["resumes"]) == ("complete", findings, resumes)
+    table = records(cli("compare", runs, "--format", "csv").out)
+    assert [(r["status"], r["changed"]) for r in table] == [("complete", "lr"), ("complete", "")]
+
+
+@pytest.mark.parametrize("resumes", ["twice", [3], [{"changed": {"lr": 0.1}}]])
+def test_damaged_resumes_are_named(refusal, runs, resumes):
+    describe(runs / "a", resumes=resumes)
+    assert "run.json is damaged: resumes" in refusal("show", runs / "a")
 
 
 @pytest.mark.parametrize(
@@ -108,7 +135,7 @@ def test_a_killed_job_is_told_from_a_live_one(cli, runs):
 )
 def test_either_file_alone_is_a_run(cli, runs, missing, line):
     (runs / "a" / missing).unlink()
-    assert line in cells(cli("show", runs / "a").out)
+    assert line in cells(cli("show", runs / "a", "--table", "run").out)
 
 
 def test_a_folder_of_runs_is_shown_as_their_comparison(cli, runs):

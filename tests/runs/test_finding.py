@@ -1,3 +1,5 @@
+import pytest
+
 from olympus_obs.runs.finding import find_runs, load_runs
 from tests.cli.sample_runs import write_run
 
@@ -18,3 +20,17 @@ def test_each_run_comes_once_under_a_label_of_its_own(tmp_path):
     named = write_run(tmp_path / "c", [], name="other")
     labels = [run.label for run in load_runs([*paths, tmp_path / "y", named])]
     assert labels == [str(paths[0]), str(paths[1]), "b", "other"]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("run1 run10 run2", "run1 run2 run10"),
+        ("a10 a2 b10 b2", "a2 a10 b2 b10"),
+        ("lr0.001 lr0.05 lr0.1 lr1e-05", "lr1e-05 lr0.001 lr0.05 lr0.1"),
+        ("run3 run10 run2 base", "run3 run10 run2 base"),
+    ],
+)
+def test_a_shells_order_becomes_natural_and_any_other_stays(tmp_path, given, expected):
+    paths = [write_run(tmp_path / name, []) for name in given.split()]
+    assert [run.label for run in load_runs(paths)] == expected.split()

@@ -55,6 +55,8 @@ def lay_out(
 ) -> str:
     """A table of printable text. `numeric` columns hold only numbers, and align to the right."""
     form = _ALIASES.get(form, form)
+    if form == "simple" and not any(headers):
+        form, headers = "plain", []
     if escape := _ESCAPES.get(form):
         headers = [escape(header) for header in headers]
         rows = [

@@ -1,0 +1,124 @@
+"""Means over seeds, and values at the best step."""
+
+import math
+import statistics
+
+import pytest
+
+import olympus_obs as oo
+from tests.cli.readers import cells, records, strict_json
+from tests.cli.sample_runs import append, row, training, write_run
+
+LOSSES = {0.1: [[0.9, 0.4, 0.8], [0.7, 0.6, 0.5], [0.3, 0.6]], 0.2: [[1.0, 0.9], [0.8, 0.7]]}
+
+
+@pytest.fixture
+def seeds(tmp_path):
+    for lr, each in LOSSES.items():
+        for seed, losses in enumerate(each):
+            folder = tmp_path / f"lr{lr}-s{seed}"
+            parameters = {"lr": lr, "seed": seed, "out_dir": str(folder), "data": "data/digits"}
+            write_run(folder, training(losses), parameters=parameters)
+    return tmp_path
+
+
+@pytest.fixture
+def over(cli):
+    return lambda *more: records(cli("compare", *more, "--over", "seed", "--format", "csv").out)
+
+
+@pytest.mark.parametrize(("which", "pick"), [("best", min), ("last", lambda losses: losses[-1])])
+def test_mean_sample_deviation_and_count(over, seeds, which, pick):
+    table = over(seeds, *["--last"] * (which == "last"))
+    for line, (lr, each) in zip(table, LOSSES.items(), strict=True):
+        values = list(map(pick, each))
+        found = [float(line[f"{which} validation_loss {n}"]) for n in ("mean", "std", "count")]
+        assert found == pytest.approx(
+            [statistics.mean(values), statistics.stdev(values), len(each)]
+        )
+        assert float(line["lr"]) == lr
+
+
+def test_people_see_unequal_lengths_and_how_many_runs_have_a_value(cli, seeds):
+    append(seeds / "lr0.1-s0", [row("result", 150, 3, test_score=2.0)])
+    outcome = cli("compare", seeds, "--over", "seed", "--keys", "validation_loss", "test_score")
+    first = cells(outcome.out)[2]
+    assert first[:5] == ["0.1", "3", "complete", "0.4000 ± 0.1000", "2.000 (n=1)"]
+    assert first[5:7] == ["2 to 3", "100 to 150"]
+    assert outcome.err == ""
+
+
+def test_json_names_the_runs_behind_each_mean(cli, seeds):
+    _, group = strict_json(cli("compare", seeds, "--over", "seed", "--format", "json").out)
+    assert [run["name"] for run in group["runs"]] == ["lr0.2-s0", "lr0.2-s1"]
+    expected = {"mean": 0.8, "std": statistics.stdev([0.9, 0.7]), "count": 2}
+    assert group["best"]["validation_loss"] == pytest.approx(expected)
+
+
+def test_a_seed_that_diverged_is_not_dropped(over, seeds):
+    write_run(
+        seeds / "x", training([math.nan]), parameters={"lr": 0.2, "seed": 9, "data": "data/digits"}
+    )
+    line = over(seeds)[1]
+    assert (line["best validation_loss mean"], line["best validation_loss count"]) == ("nan", "3")
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "counts"),
+    [
+        ("checkpoint", ["/x/1.pt", "/x/2.pt", "/x/3.pt", "/x/4.pt"], "4"),
+        ("run_name", ["calm", "brave", "red", "wild"], "4"),
+        ("data_dir", ["data/a", "data/a", "data/b", "data/b"], "22"),
+        ("model", ["org/a", "org/a", "org/b", "org/b"], "22"),
+        ("activation", ["relu", "gelu", "tanh", "silu"], "1111"),
+    ],
+)
+def test_paths_keep_runs_apart_only_if_they_are_settings(over, tmp_path, name, values, counts):
+    for seed, value in enumerate(values):
+        write_run(tmp_path / str(seed), [], parameters={"seed": seed, name: value})
+    assert "".join(line["runs"] for line in over(tmp_path)) == counts
+
+
+def test_two_models_with_one_seed_each_are_not_averaged(cli, tmp_path):
+    for name in ("bert", "gpt"):
+        write_run(tmp_path / name, [], parameters={"seed": 0, "model_name": f"org/{name}"})
+    outcome = cli("compare", tmp_path, "--over", "seed")
+    assert [line[:2] for line in cells(outcome.out)[2:]] == [["org/bert", "1"], ["org/gpt", "1"]]
+    assert "They differ in: model_name." in outcome.err
+
+
+def test_a_seed_that_ran_twice_is_told(cli, runs):
+    write_run(runs / "c", [], parameters={"optimizer": {"name": "sgd", "lr": 0.1}, "seed": 7})
+    assert "a and c have the same seed" in cli("compare", runs, "--over", "seed").err
+
+
+@pytest.mark.parametrize("command", ["compare", "plot"])
+def test_an_unknown_parameter_lists_those_that_exist(refusal, seeds, command):
+    assert "Available: seed, lr, out_dir, data." in refusal(command, seeds, "--over", "sed")
+
+
+def test_at_best_takes_every_value_from_that_step_alone(cli, over, refusal, seeds):
+    append(seeds / "lr0.1-s0", [row("result", 150, 3, test_score=2.0)])
+    options = ["--at-best", "validation_loss", "--keys", "loss", "test_score"]
+    table = records(cli("compare", seeds, *options, "--format", "csv").out)
+    epochs = [losses.index(min(losses)) + 1 for each in LOSSES.values() for losses in each]
+    assert [(int(line["epoch"]), float(line["loss"])) for line in table] == [
+        (epoch, 1 / epoch) for epoch in epochs
+    ]
+    assert {line["test_score"] for line in table} == {""}
+    assert float(over(seeds, *options)[0]["loss mean"]) == pytest.approx((1 / 2 + 1 / 3 + 1) / 3)
+    assert "These have one: " in refusal("compare", seeds, "--at-best", "lr")
+
+
+def test_the_plot_of_a_mean_breaks_where_a_run_ends_and_says_so(cli, seeds):
+    pytest.importorskip("plotext")
+    figure = oo.plot_runs(seeds, keys="validation_loss", over="seed")
+    first, _, tail = (line.get_xydata().ravel().tolist() for line in figure.axes[0].lines)
+    assert first == pytest.approx([50, 1.9 / 3, 100, 1.6 / 3])
+    assert tail == pytest.approx([150, 0.65])
+    assert [text.get_text() for text in figure.axes[0].texts] == ["n=2"]
+    assert [t.get_text() for t in figure.legends[0].get_texts()] == ["lr=0.1 (n=3)", "lr=0.2 (n=2)"]
+    top = figure.axes[0].collections[0].get_paths()[0].vertices[:, 1].max()
+    assert top == pytest.approx(1.9 / 3 + statistics.stdev([0.9, 0.7, 0.3]))
+    out = cli("plot", seeds, "--over", "seed", "--keys", "validation_loss").out
+    assert "lr=0.1 (n=3) goes on with n=2 to 150" in out
