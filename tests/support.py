@@ -81,7 +81,7 @@ def pair(predictions, targets):
 
 
 def untimed(values):
-    timings = ("_time", "_per_second", "eta", "_bytes", "mfu")
+    timings = ("_time", "_per_second", "elapsed_seconds", "eta", "_bytes", "mfu")
     return {name: value for name, value in values.items() if not name.endswith(timings)}
 
 

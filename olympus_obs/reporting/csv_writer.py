@@ -37,13 +37,14 @@ class CSVWriter(Writer):
 
     local = True
 
+    def __init__(self) -> None:
+        #: The file's columns by name. Empty while the file lacks rows, so that none is added.
+        self._columns: dict[str, int] = {}
+
     def open(self, directory: Path, info: Mapping[str, Any], kept_rows: int) -> None:
         self._journal, self._log = Journal(directory / CSV_FILE), directory / ROWS_FILE
         self._rows, self._allowance = kept_rows, _CELLS_AT_FIRST
-        #: The file's columns by name. Empty while the file lacks rows, so that none is added.
-        self._columns: dict[str, int] = {}
-        self._names = set(POSITION_KEYS)
-        self._warned = False
+        self._names, self._warned = set(POSITION_KEYS), False
         self._rewrite()
 
     def write(self, row: Row) -> None:

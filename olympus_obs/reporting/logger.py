@@ -10,13 +10,24 @@ from ..bus.results import Measurement
 from ..data.randomness import untouched_random
 from ..hooks.folder import Housed
 from ..hooks.schedule import checked_count
+from ..problems import warn
 from ..runs.formatting import printable
-from ..runs.info import jsonable
-from ..runs.rows import POSITION_KEYS, Row
+from ..runs.info import changes_between, jsonable
+from ..runs.rows import POSITION_KEYS, PROGRESS_KEYS, Row
 from ..runs.upload import Destination
+from ..state.clock import Clock
 from . import custom_keys as customs
 from .lines import position_of, value_texts
-from .logbook import Logbook
+from .logbook import BLANK_MARK, Logbook
+from .replay import (
+    TOLERANCE,
+    TOLERANCE_ON_ACCELERATOR,
+    UNCHECKED,
+    Position,
+    Replay,
+    complaint,
+    is_repeatable,
+)
 
 _NUMBERS, _POSITION = frozenset((float, int)), frozenset(POSITION_KEYS)
 
@@ -66,9 +77,10 @@ class Logger(Housed):
         self._customs = customs.parse(custom_keys, interval, by_epoch)
         for custom in self._customs:
             setattr(self.state, f"custom {custom.label}", custom.series)
-        self.state.id, self.state.rows, self.state.lines = None, 0, 0
-        self.state.last_row = self.state.named_at = 0
+        vars(self.state).update(BLANK_MARK, last_row=0, named_at=0, parameters=None)
         self._book: Logbook | None = None
+        self._restored = False
+        self._replay: Replay | None = None
 
     # The files
 
@@ -87,22 +99,40 @@ class Logger(Housed):
 
     def _open(self) -> None:
         assert self.folder is not None
-        observers, trial = self.observers, self.observers.run.trial
-        parameters: dict[str, Any] = {}
-        for given in map(jsonable, (observers.parameters, trial and trial.parameters)):
+        observers, state, trial = self.observers, self.state, self.observers.run.trial
+        book, clock = Logbook(self.folder, state, self.console), observers.clock
+        position = Position(clock.global_step, clock.epoch, clock.current_epoch)
+        restored, self._restored, self._replay = self._restored, False, None
+        if fresh := state.id is None:
+            book.begin()
+        else:
+            if self._destination is not None:
+                with untouched_random():
+                    self._destination.restore(self.run_directory, self._copy_name(), state.id)
+            book.go_on(position)
+        self._name = self.directory.resolve().name + (f"/{trial.uid}" if trial else "")
+        parameters = self._parameters()
+        first = book.info.get("parameters", state.parameters or parameters)
+        resumes = list(book.info.get("resumes") or ())
+        if restored and not fresh:
+            changed = changes_between(state.parameters or first, parameters)
+            resumes += [{"global_step": clock.global_step, "changed": changed, "replay": UNCHECKED}]
+            counted = [name for name, mode in self._modes().items() if mode == "max"]
+            self._replay = Replay(book.rewound_rows(), position, self._unrepeatable, counted)
+        state.parameters = parameters
+        description = {"name": self._name, "uid": trial and trial.uid, "parameters": first}
+        description |= {"modes": self._modes(), "resumes": resumes, **dict.fromkeys(self._ending())}
+        self._book = book
+        book.start(description, self.writers)
+        if fresh:
+            book.say(f"run {printable(self._name)}")
+
+    def _parameters(self) -> dict[str, Any]:
+        trial, parameters = self.observers.run.trial, {}
+        for given in map(jsonable, (self.observers.parameters, trial and trial.parameters)):
             if given is not None:
                 parameters |= given if isinstance(given, dict) else {"parameters": given}
-        self._name = self.directory.resolve().name + (f"/{trial.uid}" if trial else "")
-        description = {"name": self._name, "uid": trial and trial.uid, "parameters": parameters}
-        description |= {"modes": self._modes(), **dict.fromkeys(self._ending())}
-        fresh = self.state.id is None
-        if self._destination is not None and not fresh:
-            with untouched_random():
-                self._destination.restore(self.run_directory, self._copy_name(), self.state.id)
-        self._book = Logbook(self.folder, self.state, self.console)
-        self._book.open(description, self.writers)
-        if fresh:
-            self._book.say(f"run {printable(self._name)}")
+        return parameters
 
     def _modes(self) -> dict[str, str]:
         """A decision's mode also tells readers of the log which value is the best."""
@@ -114,6 +144,10 @@ class Logger(Housed):
         if self._book is not None:  # No checkpoint may count on rows that a power cut can take.
             self._book.sync()
         return super().state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._restored = True
 
     def on_close_run(self, task: Any, status: str) -> None:
         book, self._book = self._book, None
@@ -208,22 +242,61 @@ class Logger(Housed):
             state.named_at = step
             self._book.say(f"run {printable(self._name)}")
         usual = _NUMBERS.issuperset(map(type, values.values())) and _POSITION.isdisjoint(values)
-        flat = values if usual else _flat(values)
+        flat = values if usual else self._flat(values, step)
         row: Row = {"kind": kind, "global_step": step, "epoch": epoch, **flat}
+        if step == clock.global_step:  # Another rank's value may arrive when these have moved on.
+            for name, count in zip(PROGRESS_KEYS, _progress(clock), strict=True):
+                if count is not None and name not in self.observers.results.measured:
+                    row.setdefault(name, count)
         if "eta" not in flat and kind != "result" and (eta := self.observers.stopwatch.eta()):
             flat = {**flat, "eta": eta}
         self._book.write(row, "  ".join([f"{kind:6}", position_of(clock), *value_texts(flat)]))
+        if self._replay is not None:
+            self._check_replay(self._book, self._replay, row)
+
+    def _flat(self, values: Mapping[Any, Any], step: int, prefix: str = "") -> dict[str, Any]:
+        """Nested names are joined. A name that the row itself needs gains an underscore."""
+        assert self._book is not None
+        flat = {}
+        for key, value in values.items():
+            name = f"{prefix}{key}"
+            label = f"{name}_" if name in POSITION_KEYS else name
+            if isinstance(value, Mapping):
+                flat |= self._flat(value, step, f"{name}_")
+            elif hasattr(value, "to_file"):
+                flat[label] = self._book.store(name, value, step)
+            elif isinstance(value, list) and any(hasattr(item, "to_file") for item in value):
+                flat |= self._flat(dict(enumerate(value)), step, f"{name}_")
+            else:
+                flat[label] = jsonable(value, strict=False)
+        return flat
+
+    # The replay check
+
+    def _check_replay(self, book: Logbook, replay: Replay, row: Row) -> None:
+        on_cpu = self.observers.stopwatch.device is None
+        replay.check(row, TOLERANCE if on_cpu else TOLERANCE_ON_ACCELERATOR)
+        if replay.is_over(self.observers.clock.global_step):
+            self._replay = None
+        *earlier, resume = book.info["resumes"]
+        if replay.verdict != resume["replay"]:
+            book.describe(resumes=[*earlier, resume | {"replay": replay.verdict}])
+        if replay.difference is not None:
+            warn(complaint(row, replay.difference, resume["changed"]))
+
+    def _unrepeatable(self, row: Row) -> set[str]:
+        """The names whose values depend on a clock, although they do not sound like it."""
+        timed = [o for o in self.observers if o.triggers.keys() & {"seconds", "budget"}]
+        if row["kind"] == "result":
+            return set()
+        if row["kind"] == "step" and self in timed:
+            return set(row)
+        prefix = self.observers.results.prefix
+        names = {f"{prefix}{name}" for o in timed for name in o.value() or ()}
+        return names | {
+            c.label for c in self._customs if c.key in names or not is_repeatable(c.key)
+        }
 
 
-def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested names are joined. A name that the row itself needs gains an underscore."""
-    flat = {}
-    for name, value in values.items():
-        label = f"{prefix}{name}"
-        if type(value) in _NUMBERS or isinstance(value, list):
-            flat[f"{label}_" if label in POSITION_KEYS else label] = value
-        elif isinstance(value, Mapping):
-            flat |= _flat(value, f"{label}_")
-        else:
-            flat[f"{label}_" if label in POSITION_KEYS else label] = jsonable(value)
-    return flat
+def _progress(clock: Clock) -> tuple[int, int | None, float]:
+    return clock.samples, clock.tokens or None, round(clock.seconds, 6)

@@ -15,7 +15,7 @@ from typing import Any
 from .durable import replacing
 
 INFO_FILE = "run.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _ADDRESS = re.compile(r" at 0x\w+")
 
@@ -24,23 +24,24 @@ class DamagedInfo(ValueError):
     """A `run.json` that cannot be read. A newer format is not damaged, and is a plain error."""
 
 
-def jsonable(value: Any) -> Any:
+def jsonable(value: Any, *, strict: bool = True) -> Any:
     """Parameters as strict JSON can hold them: what it cannot, becomes text.
 
     The result is the same in every process, since a resume compares it with a saved one.
+    Without `strict`, floats that are not finite stay as they are.
     """
     if isinstance(value, Namespace | SimpleNamespace):
         value = vars(value)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {_text(key): jsonable(item) for key, item in value.items()}
+        return {_text(key): jsonable(item, strict=strict) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [jsonable(item) for item in value]
+        return [jsonable(item, strict=strict) for item in value]
     if hasattr(value, "tolist") and not isinstance(value, type):
-        return jsonable(value.tolist())
+        return jsonable(value.tolist(), strict=strict)
     if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
+        return value if not strict or math.isfinite(value) else str(value)
     return value if value is None or isinstance(value, int | str) else _text(value)
 
 
@@ -64,6 +65,13 @@ def flat_parameters(parameters: Any, prefix: str = "") -> dict[str, Any]:
     for name, value in parameters.items():
         flat |= flat_parameters(value, f"{prefix}{name}.")
     return flat
+
+
+def changes_between(old: Any, new: Any) -> dict[str, list[Any]]:
+    """`{name: [old, new]}` for what differs between two results of `jsonable`."""
+    before, after = flat_parameters(old), flat_parameters(new)
+    pairs = {name: [before.get(name), after.get(name)] for name in before | after}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
 def write_info(directory: Path, info: Mapping[str, Any], *, sync: bool = False) -> None:

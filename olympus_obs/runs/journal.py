@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..problems import warn
-from .durable import naming, sync_descriptor
+from .durable import naming, replacing, sync_descriptor
+
+UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def _bare(line: bytes) -> bytes:
@@ -123,13 +125,19 @@ class Journal:
 
     # Winding back
 
+    def recode(self) -> None:
+        """Turns a file that PowerShell or Notepad saved as UTF-16 back into UTF-8."""
+        if next(self.lines(), b"").startswith(UTF16_MARKS):
+            with replacing(self.path) as file:
+                file.write(self.path.read_bytes().decode("utf-16", errors="replace").encode())
+
     def lines(self) -> Iterator[bytes]:
         if self.path.exists():
             with self.path.open("rb") as file:
                 yield from _filled(file)
 
     def find(self, checksum: int | None, near: int) -> int | None:
-        """The number of the line with that checksum, which was `near` unless the file was edited."""
+        """The number of the line with that checksum, which is `near` unless someone edited it."""
         found = None
         for number, line in enumerate(self.lines() if checksum is not None else (), 1):
             if found and number > near:

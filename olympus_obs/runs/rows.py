@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from .info import read_info
+from .journal import UTF16_MARKS
 
 ROWS_FILE = "metrics.jsonl"
 POSITION_KEYS = ("kind", "global_step", "epoch")
@@ -138,6 +139,8 @@ def iter_batches(path: Path, cursor: Cursor) -> Iterator[list[Row]]:
     with path.open("rb") as file:
         file.seek(cursor.offset)
         while block := file.read(BLOCK_BYTES) + file.readline(MAX_LINE_BYTES + 2):
+            if cursor.offset == 0 and block.startswith(UTF16_MARKS):
+                raise ValueError(f"{path} was saved as UTF-16. Save it as UTF-8.")
             if cursor.offset == 0 and block.startswith(codecs.BOM_UTF8):
                 cursor.advance(codecs.BOM_UTF8)
                 block = block.removeprefix(codecs.BOM_UTF8)

@@ -42,7 +42,10 @@ def test_a_killed_trial_goes_on_to_what_an_unbroken_one_gives(stored, tmp_path, 
     assert "Resuming after epoch 2, batch 2, step 6" in capsys.readouterr().err
     whole, whole_weights, _ = program.search(tmp_path / "whole")
     assert [weights, untimed(obs.value())] == close([whole_weights, untimed(whole.value())])
-    assert untimed_log(stored / "search/trial-a") == close(untimed_log(tmp_path / "whole/trial-a"))
+    logs = [untimed_log(folder / "trial-a") for folder in (stored / "search", tmp_path / "whole")]
+    for row in logs[0] + logs[1]:  # Rows of version 1 lack it.
+        row.pop("samples_seen", None)
+    assert logs[0] == close(logs[1])
     assert (table.best["status"], obs["TrialReporter"].state.reports) == ("complete", 3)
 
 

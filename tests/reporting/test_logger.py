@@ -4,6 +4,8 @@ import dataclasses
 import json
 import math
 import threading
+from datetime import date
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ import torch
 import olympus_obs as oo
 from olympus_obs.reporting import writers
 from tests.control.test_checkpointer import files_limited_to
-from tests.support import pair, python
+from tests.support import pair, python, untimed
 
 
 def train(obs, epochs=2, length=5):
@@ -75,7 +77,41 @@ def test_a_row_is_strict_json_and_on_disk_when_its_event_returns(tmp_path):
     step, result = oo.read_log(tmp_path)
     assert math.isnan(step["loss"])
     own = {"low": -math.inf, "epoch_": 9, "nested_a": 1, "device": "cpu"}
-    assert result == {"kind": "result", "global_step": 1, "epoch": 1} | own
+    assert (
+        untimed(result)
+        == {"samples_seen": 1} | {"kind": "result", "global_step": 1, "epoch": 1} | own
+    )
+
+
+def test_rows_say_how_far_the_run_had_got(tmp_path, timer):
+    obs = oo.ObserverList(oo.Logger(tmp_path, 2), timer=timer)
+    for step in obs.steps(4):
+        timer.advance(1.5)
+        obs.record(batch_size=8, **({"tokens": 100} if step > 2 else {}))
+    obs.publish(test=1)
+    keys = "samples_seen", "tokens_seen", "elapsed_seconds"
+    assert logged(tmp_path, *keys) == [
+        ("step", 2, 16, None, 3),
+        ("step", 4, 32, 200, 6),
+        ("result", 4, 32, 200, 6),
+    ]
+
+
+def test_a_users_value_wins_over_a_count_of_ours(tmp_path):
+    obs = oo.ObserverList(oo.Scalar("samples_seen"), oo.Logger(tmp_path, 1))
+    obs.publish(elapsed_seconds=-1)
+    obs.end_batch(1, None, {"samples_seen": 7})
+    assert logged(tmp_path, "elapsed_seconds") == [("result", 0, -1), ("step", 1, None)]
+    assert logged(tmp_path, "samples_seen")[1] == ("step", 1, 7)
+
+
+def test_what_json_cannot_hold_is_logged_as_text(tmp_path):
+    values = {"path": Path("a"), "day": date(2020, 1, 2), "deep": [{"a": math.inf, 1: Path("b")}]}
+    with oo.ObserverList(oo.Logger(tmp_path, writers=[oo.CSVWriter()])) as obs:
+        obs.start_train()
+        obs.publish(**values)
+    expected = "a", "2020-01-02", [{"a": math.inf, "1": "b"}]
+    assert logged(tmp_path, *values) == [("result", 0, *expected)]
 
 
 def test_custom_keys(tmp_path):
@@ -132,7 +168,7 @@ def test_the_csv_keeps_late_columns_and_text_stays_text(tmp_path):
     obs = train(oo.ObserverList(oo.Loss(), oo.Logger(tmp_path, 5, writers=[oo.CSVWriter()])), 1)
     obs.publish(**{"=name": "=SUM(A1)", "text": 'a,"b"\nc\x1b', "low": -1})
     with (tmp_path / "metrics.csv").open(newline="") as file:
-        assert list(csv.reader(file)) == [
+        assert [line[:4] + line[6:] for line in csv.reader(file)] == [
             ["kind", "global_step", "epoch", "loss", "'=name", "text", "low"],
             ["step", "5", "1", "3.0", "", "", ""],
             ["epoch", "5", "1", "3.0", "", "", ""],
