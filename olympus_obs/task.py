@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from .control.checkpointer import Checkpointer
 from .hooks.observer import Observer
 from .hooks.schedule import checked_count
-from .metrics.inference import device_of, loss_weight, moved
+from .metrics.criterion import loss_weight
+from .metrics.inference import device_of, moved
 from .metrics.loss import Loss
 from .observers.observer_list import ObserverList
 from .reporting.logger import Logger
@@ -83,12 +84,12 @@ class Task:
             parameters={"task_id": self.task_id, "epochs": epochs},
         )
         model = DistributedDataParallel(self.model) if distributed else self.model
-        model.train()
+        device = device_of(model.train())
         with obs:
             for _ in obs.epochs(epochs):
                 for batch in obs.batches(loader):
                     optimizer.zero_grad()
-                    context = self._backward(model, batch, shards)
+                    context = self._backward(model, moved(batch, device, loader), shards)
                     optimizer.step()
                     obs.record(**context)
                 if scheduler is not None:
@@ -98,7 +99,6 @@ class Task:
     def _backward(self, model: nn.Module, batch: Any, shards: int) -> dict[str, Any]:
         """Leaves the whole batch's gradient on the parameters, and returns its context."""
         device = device_of(model)
-        batch = moved(batch, device)
         pieces = _split(batch, shards)
         weights = [self._weight(targets) for _, targets in pieces]
         total, per_rank = sum(weights), _mean_over_ranks(sum(weights), device)

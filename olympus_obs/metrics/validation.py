@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
 
 from ..data.loaders import generators_of, length_of
-from ..data.randomness import untouched_random
-from ..hooks.batch import Batch, default_targets
+from ..hooks.batch import Batch
 from ..hooks.observer import Context, Observer
+from ..hooks.schedule import checked_count
 from ..observers.observer_list import ObserverList
 from ..problems import warn
 from ..stats.series import Series
 from . import inference
 from .accuracy import Accuracy
+from .contexts import ModelContexts, StepContexts
+from .criterion import Criterion, are_classes, ignored_by
+from .eval_mode import EvalMode
+from .evaluate import Evaluator, checked_type
 from .loss import Loss
 from .shapes import Misfit, is_floating
-from .sharding import Shard, merge_shards, without_padding
+from .sharding import Shard, in_step, merge_shards, without_padding
+from .windowed import Windowed
 
 
 class _LossIfAny(Loss):
@@ -48,14 +57,39 @@ class _AccuracyIfAny(Accuracy):
         return "Accuracy"
 
 
-class Validation(Observer):
+def _with_loss(metrics: tuple[Observer, ...], loss_fn: Any, step: Any) -> tuple[Observer, ...]:
+    if not metrics:
+        return _LossIfAny(), _AccuracyIfAny(ignore_index=ignored_by(loss_fn))
+    if any(type(m) is Loss or getattr(m, "label", "") == "loss" for m in metrics):
+        return metrics
+    if loss_fn is not None:
+        return Loss(), *metrics
+    # The model may have a loss of its own. Other kinds of observer may give that name themselves.
+    if step is None and all(isinstance(metric, Windowed) for metric in metrics):
+        return *metrics, _LossIfAny()
+    return metrics
+
+
+class Validation(Evaluator):
     """Runs `metrics` over `loader` each epoch, and at the end if the model has moved since.
 
-    The model defaults to the list's task, or `task.model`. `step(batch)` returns a context in
-    place of the usual `model(x)`.
-    """
+    It runs in eval mode without gradients, and leaves modules and random generators as they were.
 
-    default_schedule: ClassVar[Mapping[str, float]] = {"epoch": 1}
+    Args:
+        loader: Gives batches `(x, targets)`, or dicts. With `step`, batches of any kind.
+        *metrics: Observers of its own. By default, the loss and accuracy, where there are any.
+        loss_fn: `loss_fn(predictions, targets)`. Without it, the model's own loss counts, if it
+            takes the labels and returns one.
+        model: By default the list's task, or `task.model`. With `step`, it may be a list.
+        step: `step(batch)` returns a context, in place of the usual call of the model.
+        name: The prefix of its values.
+        max_batches: At most so many batches in a pass, on each rank.
+        at_start: Whether it also runs before the first step of a fresh run.
+        within: Returns a context manager, which is entered around each pass.
+
+    Example:
+        obs = ObserverList(Validation(loader, Accuracy(), loss_fn=F.cross_entropy), task=model)
+    """
 
     def __init__(
         self,
@@ -65,121 +99,105 @@ class Validation(Observer):
         model: Any = None,
         step: Callable[[Any], Context] | None = None,
         name: str = "validation",
+        max_batches: int | None = None,
+        at_start: bool = False,
+        within: Callable[[], AbstractContextManager[Any]] | None = None,
     ) -> None:
         super().__init__()
         if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
             raise TypeError(f"Validation needs a loader first, not a {type(loader).__name__}.")
-        if getattr(loss_fn, "reduction", None) in ("sum", "none"):
-            raise ValueError("Validation needs a batch's mean loss. Use reduction='mean'.")
+        _check_options(loss_fn, model, step, within)
+        checked_type("Validation", "name", name, isinstance(name, str | None), "text")
+        checked_type("Validation", "at_start", at_start, at_start in (True, False), "a bool")
+        if max_batches is not None:
+            max_batches = checked_count("Validation", "max_batches", max_batches)
         self.loader, self.loss_fn, self.model, self.step = loader, loss_fn, model, step
-        self.label = name
-        gives_loss = any(type(m) is Loss or getattr(m, "label", "") == "loss" for m in metrics)
-        if not metrics:
-            metrics = (_LossIfAny(), _AccuracyIfAny(ignore_index=inference.ignored_by(loss_fn)))
-        elif loss_fn is not None and not gives_loss:
-            metrics = (Loss(), *metrics)
-        self.metrics = ObserverList(*metrics, name=name, distributed=False, timer=self._now)
-        self._iterator = inference.OwnIterator()
+        self.label, self.max_batches = name, max_batches
+        self.at_start, self.within = at_start, within
+        self.metrics = ObserverList(
+            *_with_loss(metrics, loss_fn, step), name=name, distributed=False, timer=self.__now
+        )
+        self.__has_defaults = not metrics
+        self.__iterator = inference.OwnIterator()
+        self.__warned: set[str] = set()
         self.state.values = ()  # Pairs, since torch.distributed.checkpoint loads no new key.
-        self.state.position = None
-        self.state.owed = False
 
-    def _now(self) -> float:
+    def describe(self) -> dict[str, int | None]:
+        """The loader's `batches` and its data set's `samples`, or None, and `max_batches`."""
+        return {
+            "batches": length_of(self.loader),
+            "samples": length_of(getattr(self.loader, "dataset", None)),
+            "max_batches": self.max_batches,
+        }
+
+    def __now(self) -> float:
         return self.observers.clock.timer() if hasattr(self, "observers") else time.perf_counter()
 
+    def __warn_once(self, topic: str, message: str) -> None:
+        if topic not in self.__warned:
+            self.__warned.add(topic)
+            warn(message)
+
+    def on_start_train(self, task: Any, step: int | None = None) -> None:
+        self.state.owed = bool(self.at_start)
+
     def on_enter_loop(self, task: Any) -> None:
-        self._model()
+        self.__models()
         for metric in self.metrics:
             if metric in self.observers:
                 raise ValueError(
                     f"One {type(metric).__name__} is both in the list and in its Validation, "
                     "which would mix their batches. Make an instance for each."
                 )
-        scheduled = self.frequency_new_batch or self.triggers or not self.frequency_new_epoch
-        if not self.observers.clock.has_epochs and not scheduled:
-            warn(
-                "Validation runs each epoch, but steps() has none, so it will run only at the "
-                "end. Give it a schedule, such as .every(global_step=1000)."
-            )
-        if self.state.owed:
-            self.run()
+        super().on_enter_loop(task)
 
-    def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
-        self._run_if_moved()
-
-    def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
-        self._run_if_moved()
-
-    def on_end_train(self, task: Any, step: int | None = None) -> None:
-        if self.observers.clock.position and not self._exiting():
-            self._run_if_moved()
-
-    def _exiting(self) -> bool:
-        stop = self.observers.run.stopping.agreed
-        return stop is not None and stop.urgent
-
-    def _run_if_moved(self) -> None:
-        clock, run = self.observers.clock, self.observers.run
-        if self.state.position == clock.position:
-            return
-        try:
-            self.run()
-        except Exception:
-            # A signal for the whole job kills the loader's workers too. The resume makes up for
-            # it, unless the rest of this epoch's body may be about to use the result.
-            if not self._exiting() or run.shared or (run.body and not clock.batch):
-                raise
-            self.state.owed = True
-
-    def _model(self) -> Any:
+    def __models(self) -> list[Any]:
         model = inference.model_of(self.observers.task) if self.model is None else self.model
         if model is None and self.step is None:
             raise ValueError(
                 "Validation has no model. Pass model= or step=, or give the list task=model."
             )
-        return model
+        return list(model) if isinstance(model, list | tuple) and model else [model]
 
-    def run(self) -> dict[str, Any]:
-        """Validates now, as before training. On several ranks, all must call it."""
-        if not hasattr(self, "observers"):
-            raise RuntimeError("Validation.run() needs it to be in an ObserverList.")
-        if self.observers.run.replaying:
-            return self.value()
-        # As an event, so that the time is this observer's even when the loop asks for it.
-        self.observers.broadcast_event("turn_to_validate", self.observers.task, None, self)
-        self.observers.announce(dict(self.state.values))
-        return self.value()
-
-    def on_turn_to_validate(self, task: Any, step: None, whose: Validation) -> None:
-        if whose is not self:
-            return
-        observers, model = self.observers, self._model()
-        observers.results.wait_for_device(read=False)
-        shared = observers.ranks.size > 1
-        self.metrics.task = observers.task
+    def _measure(self) -> None:
+        models, shared = self.__models(), self.observers.ranks.size > 1
+        self.metrics.task = self.observers.task
         with (
-            untouched_random([*generators_of(self.loader), *observers.generators]),
-            inference.evaluating([observers.task, model], observers.ranks),
+            self._harmless(models, generators_of(self.loader)) as modules,
             inference.changed(without_padding(self.loader) if shared else ()),
-            self._iterator.lent_to(self.loader),
+            self.__iterator.lent_to(self.loader),
             self.metrics,
+            nullcontext() if self.within is None else self.within(),
+            nullcontext() if self.step is None else modules.watching(),
+            ExitStack() as at_end,
         ):
-            self._measure(model, shared)
+            at_end.callback(modules.reshard)
+            self.__pass(models[0], modules, shared)
         self.state.values = tuple(self.metrics.value().items())
-        self.state.position, self.state.owed = observers.clock.position, False
 
-    def _measure(self, model: Any, shared: bool) -> None:
-        observers, metrics = self.observers, self.metrics
-        device, total = inference.device_of(model), length_of(self.loader)
-        epoch, shard, done = max(1, observers.clock.current_epoch), Shard(self.loader), 0
+    def __pass(self, model: Any, modules: EvalMode, shared: bool) -> None:
+        observers, metrics, loader = self.observers, self.metrics, self.loader
+        device, context_of = inference.device_of(model), self.__contexts(model, modules)
+        limits = [n for n in (length_of(loader), self.max_batches) if n is not None]
+        epoch, shard, done = max(1, observers.clock.current_epoch), Shard(loader), 0
         metrics.start_train()
         metrics.new_epoch(epoch)
-        for done, batch in enumerate(self.loader, 1):
-            if shared:
+        batches = itertools.islice(loader, self.max_batches)
+        for batch, counts in in_step(
+            batches, observers.ranks, lambda: shared and bool(modules.sharded)
+        ):
+            if shared and counts:
                 shard.see(batch)
-            batch = inference.moved(batch, device)
-            metrics.end_batch(done, batch, self._context(model, batch))
-            observers.broadcast_event("side_work", observers.task, self.label, done, total)
+            batch = inference.moved(batch, device, loader)
+            context = context_of(batch)
+            if counts:
+                done += 1
+                if self.__has_defaults:
+                    _ignore_as(context, context_of.ignore_index, ignored_by(self.loss_fn))
+                metrics.end_batch(done, batch, context)
+                total = min(limits, default=None)
+                observers.broadcast_event("side_work", observers.task, self.label, done, total)
+            del context  # Or two batches' logits would be alive at once.
         if shared:
             metrics.results.wait_for_device(read=True)
             point = f"{self.label} of {metrics.ranks.signature}"
@@ -191,22 +209,17 @@ class Validation(Observer):
             )
         metrics.end_epoch(epoch)
 
-    def _context(self, model: Any, batch: Any) -> Context:
-        if self.step is None:
-            context = inference.forward(model, batch)
-        elif isinstance(given := self.step(batch), Mapping):
-            context = dict(given)
-        else:
-            raise TypeError(
-                f"Validation's step returned a {type(given).__name__}. Return a context, such as "
-                "{'loss': loss, 'predictions': logits}."
-            )
-        targets = context.get("targets", default_targets(batch))
-        if self.loss_fn is not None and "loss" not in context and "predictions" in context:
-            context["loss"] = self.loss_fn(context["predictions"], targets)
-        if "loss" in context and "tokens" not in context and "batch_size" not in context:
-            context["tokens"] = inference.loss_weight(targets, self.loss_fn)
-        return context
+    def __contexts(self, model: Any, modules: EvalMode) -> ModelContexts | StepContexts:
+        if self.step is not None:
+            return StepContexts(self.step, self.loss_fn, modules, self.__warn_once)
+        scoring = [metric for metric in self.metrics if not isinstance(metric, Loss)]
+        class_dims = {metric.class_dim for metric in scoring if hasattr(metric, "class_dim")}
+        criterion = None if self.loss_fn is None else Criterion(self.loss_fn)
+        return ModelContexts(model, criterion, class_dims, self.__warn_once)
+
+    def _tell(self) -> dict[str, Any]:
+        self.observers.announce(dict(self.state.values))
+        return self.value()
 
     def value(self) -> dict[str, Any]:
         return dict(self.state.values)
@@ -214,5 +227,23 @@ class Validation(Observer):
     def modes(self) -> dict[str, str]:
         return self.metrics.results.modes()
 
-    def is_pending(self) -> bool:
-        return self.state.position is None
+
+def _ignore_as(context: dict[str, Any], seen: int, expected: int) -> None:
+    """Has the default accuracy leave out the targets that the loss was seen to leave out."""
+    targets = context.get("targets")
+    if seen != expected and isinstance(targets, torch.Tensor) and are_classes(targets):
+        context["targets"] = targets.long().masked_fill(targets == seen, expected)
+
+
+def _check_options(loss_fn: Any, model: Any, step: Any, within: Any) -> None:
+    for name, given in {"loss_fn": loss_fn, "step": step}.items():
+        checked_type("Validation", name, given, given is None or callable(given), "a function")
+    if getattr(loss_fn, "reduction", None) == "none":
+        raise ValueError("Validation needs one loss for a batch. Use reduction='mean'.")
+    if step is None:
+        fits = model is None or callable(model)
+        checked_type("Validation", "model", model, fits, "callable, unless there is a step=")
+    # An instance such as torch.autocast("cpu") is callable too, but as a decorator.
+    fits = within is None or (callable(within) and not hasattr(type(within), "__enter__"))
+    wanted = "a function that returns a context manager, as in lambda: torch.autocast('cuda')"
+    checked_type("Validation", "within", within, fits, wanted)

@@ -1,0 +1,58 @@
+"""What a model takes, behind its wrappers, and how to see into a compiled one."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+_PASSED_ON = [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
+
+
+def signature_of(model: Any) -> inspect.Signature:
+    """That of the model's own `forward`. Raises ValueError if it does not tell.
+
+    Wrappers such as DDP, `torch.compile` and peft have one child, and take any arguments.
+    """
+    if not isinstance(model, nn.Module):
+        return inspect.signature(model)
+    children = list(model.children())
+    if len(children) == 1 and _takes_anything(type(model).forward, model.forward):
+        return signature_of(children[0])
+    return inspect.signature(model.forward)
+
+
+def _takes_anything(written: Any, bound: Any) -> bool:
+    if written is nn.Module.forward:  # `torch.compile` sets `forward` on the instance.
+        return True
+    return [p.kind for p in inspect.signature(bound).parameters.values()] == _PASSED_ON
+
+
+def accepts(model: Any, names: Iterable[Any]) -> bool:
+    """Whether the model can be called with these keyword arguments and no others."""
+    try:
+        signature_of(model).bind(**dict.fromkeys(names))
+    except (TypeError, ValueError, AttributeError):
+        return False
+    return True
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether its forward pass gathers parameters from the other ranks."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # Without the import there can be none.
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel)
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Compiled code runs as it was written, so that it can be watched and is not compiled anew."""
+    if "torch._dynamo" not in sys.modules:  # Nothing is compiled, and the import takes a second.
+        yield
+        return
+    with torch.compiler.set_stance("force_eager"):
+        yield

@@ -1,0 +1,147 @@
+"""Evaluating on a schedule, without a trace on training."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+from ..data.randomness import Generator, untouched_random
+from ..hooks.observer import Observer
+from ..problems import warn
+from .eval_mode import EvalMode
+from .inference import model_of
+
+
+def checked_type(owner: str, name: str, value: Any, fits: bool, wanted: str) -> None:
+    if not fits:
+        raise TypeError(f"{owner}: {name} must be {wanted}, not a {type(value).__name__}.")
+
+
+class Evaluator(Observer):
+    """Measures each epoch, and at the end if the model has moved since."""
+
+    default_schedule: ClassVar[Mapping[str, float]] = {"epoch": 1}
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.state.position = None
+        self.state.owed = False
+
+    def _measure(self) -> None:
+        raise NotImplementedError
+
+    def _tell(self) -> dict[str, Any]:
+        """Hands the list what was measured, and returns it."""
+        raise NotImplementedError
+
+    @contextmanager
+    def _harmless(
+        self, models: Iterable[Any], generators: Iterable[Generator] = ()
+    ) -> Iterator[EvalMode]:
+        observers, modules = self.observers, EvalMode()
+        with (
+            untouched_random([*generators, *observers.generators]),
+            modules.entered([observers.task, *models], observers.ranks),
+        ):
+            yield modules
+
+    def on_enter_loop(self, task: Any) -> None:
+        scheduled = self.frequency_new_batch or self.triggers or not self.frequency_new_epoch
+        if not self.observers.clock.has_epochs and not scheduled:
+            warn(
+                f"{type(self).__name__} runs each epoch, but steps() has none, so it will run only "
+                "at the end. Give it a schedule, such as .every(global_step=1000)."
+            )
+        if self.state.owed:
+            self.run()
+
+    def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
+        self.__run_if_moved()
+
+    def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
+        self.__run_if_moved()
+
+    def on_end_train(self, task: Any, step: int | None = None) -> None:
+        if self.observers.clock.position and not self.__exiting():
+            self.__run_if_moved()
+
+    def __exiting(self) -> bool:
+        stop = self.observers.run.stopping.agreed
+        return stop is not None and stop.urgent
+
+    def __run_if_moved(self) -> None:
+        clock, run = self.observers.clock, self.observers.run
+        if self.state.position == clock.position:
+            return
+        try:
+            self.run()
+        except Exception:
+            # A signal for the whole job kills the loader's workers too. The resume makes up for
+            # it, unless the rest of this epoch's body may be about to use the result.
+            if not self.__exiting() or run.shared or (run.body and not clock.batch):
+                raise
+            self.state.owed = True
+
+    def run(self) -> dict[str, Any]:
+        """Measures at once, and returns the values. On several ranks, all must call it."""
+        if not hasattr(self, "observers"):
+            raise RuntimeError(f"{type(self).__name__}.run() needs it to be in an ObserverList.")
+        if self.observers.run.replaying:
+            return self.value()
+        # As an event, so that the time is this observer's even when the loop asks for it.
+        self.observers.broadcast_event("turn_to_validate", self.observers.task, None, self)
+        return self._tell()
+
+    def on_turn_to_validate(self, task: Any, step: None, whose: Evaluator) -> None:
+        if whose is self:
+            self.observers.results.wait_for_device(read=False)
+            self._measure()
+            self.state.position, self.state.owed = self.observers.clock.position, False
+
+    def is_pending(self) -> bool:
+        return self.state.position is None
+
+
+class Evaluate(Evaluator):
+    """Calls a function each epoch and at the end, and publishes the dict that it returns.
+
+    The function runs without gradients, and the modules that it runs are in eval mode. They and
+    the random generators are left as they were.
+
+    Args:
+        fn: Takes no arguments, and returns values by name.
+        name: A prefix for those names.
+
+    Example:
+        Evaluate(lambda: {"reward": play(policy, episodes=10)}).every(global_step=1000)
+    """
+
+    def __init__(self, fn: Callable[[], Mapping[str, Any]], name: str | None = None) -> None:
+        super().__init__()
+        checked_type("Evaluate", "fn", fn, callable(fn), "a function")
+        checked_type("Evaluate", "name", name, isinstance(name, str | None), "text or None")
+        self.fn, self.label = fn, name
+        self.__values: dict[str, Any] = {}
+
+    def _measure(self) -> None:
+        with self._harmless([model_of(self.observers.task)]) as modules, modules.watching():
+            try:
+                values = modules.call(self.fn)
+            finally:
+                modules.reshard()
+        if not isinstance(values, Mapping):
+            raise TypeError(
+                f"Evaluate's function returned a {type(values).__name__}. Return values by name, "
+                "such as {'reward': 1.5}."
+            )
+        prefix = f"{self.label}_" if self.label else ""
+        self.__values = {f"{prefix}{name}": value for name, value in values.items()}
+
+    def _tell(self) -> dict[str, Any]:
+        values, self.__values = self.__values, {}
+        if values:
+            self.observers.publish(**values)
+        if self.observers.run.shared:  # Or the values would wait for the ranks' next exchange.
+            self.observers.sync(f"the end of Evaluate({self.label or ''})")
+        return values
