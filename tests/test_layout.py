@@ -15,7 +15,7 @@ from tests.support import ROOT, python
 PACKAGE = ROOT / "olympus_obs"
 ROWS = [
     {"problems", "registry"},
-    {"packing"},
+    {"packing", "looking"},
     {"stats", "runs", "ranks", "data"},
     {"state"},
     {"hooks"},

@@ -57,7 +57,10 @@ def _candidates(ignore_index: int = -100, weights: Tensor | None = None) -> list
 def _error(alignment: Alignment, call: LossCall, logits: Tensor, labels: Tensor) -> float:
     """How far the call's scores are from the logits at the same targets; infinite if unlike."""
     scores, given = call.args[0].movedim(1, -1), call.args[1].to(logits.device)
-    logits_last, targets = logits.movedim(alignment.class_dim, -1), alignment.targets(logits, labels)
+    logits_last, targets = (
+        logits.movedim(alignment.class_dim, -1),
+        alignment.targets(logits, labels),
+    )
     theirs, ours = given != alignment.ignore_index, targets != alignment.ignore_index
     if scores.shape[-1] != logits_last.shape[-1] or not given[theirs].long().equal(targets[ours]):
         return math.inf

@@ -120,14 +120,16 @@ class EvalMode:
         if norms:
             self._keep_buffers(norms)
             buffers = [buffer for module in norms for _, buffer, _ in self._buffers[module]]
-            first = ranks.on_first("sharing batch statistics", lambda: [b.tolist() for b in buffers])
+            first = ranks.on_first(
+                "sharing batch statistics", lambda: [b.tolist() for b in buffers]
+            )
             for buffer, values in zip(buffers, first, strict=True):
                 buffer.data.copy_(buffer.new_tensor(values))
 
     def _put_back(self) -> None:
         for module, kept in self._buffers.items():
             for name, buffer, values in kept:
-                # A buffer of another shape is a cache that has grown, and the module knows its size.
+                # One of another shape is a cache that has grown, whose size the module has noted.
                 if getattr(getattr(module, name, None), "shape", None) == values.shape:
                     buffer.data.copy_(values)
                     setattr(module, name, buffer)

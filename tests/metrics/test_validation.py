@@ -142,7 +142,7 @@ def test_what_is_missing_is_named_before_training():
     with pytest.raises(ValueError, match="task=model"):
         oo.ObserverList(oo.Validation([(X, Y)])).start_train()
     with pytest.raises(ValueError, match="mean"):
-        oo.Validation([], loss_fn=nn.MSELoss(reduction="sum"))
+        oo.Validation([], loss_fn=nn.MSELoss(reduction="none"))
     with pytest.raises(TypeError, match="step="):
         validated(nn.Identity(), [X])
 
