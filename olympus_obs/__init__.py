@@ -21,6 +21,7 @@ if _TYPE_CHECKING:
     from .hooks.observer import Metric, Observer
     from .metrics.accuracy import Accuracy
     from .metrics.confusion import F1, ConfusionMatrix, MeanIoU, Precision, Recall
+    from .metrics.evaluate import Evaluate
     from .metrics.learning_rate import LearningRate
     from .metrics.loss import Loss, Perplexity
     from .metrics.memory import Memory
@@ -61,6 +62,7 @@ __all__ = [
     "Checkpointer",
     "ConfusionMatrix",
     "EarlyStopping",
+    "Evaluate",
     "Histogram",
     "Image",
     "LearningRate",
@@ -109,6 +111,7 @@ _BUILT_INS = {
     "control.tuners": ("OptunaPruning", "TrialReporter"),
     "metrics.accuracy": ("Accuracy",),
     "metrics.confusion": ("F1", "ConfusionMatrix", "MeanIoU", "Precision", "Recall"),
+    "metrics.evaluate": ("Evaluate",),
     "metrics.learning_rate": ("LearningRate",),
     "metrics.loss": ("Loss", "Perplexity"),
     "metrics.memory": ("Memory",),
@@ -138,7 +141,6 @@ _OTHERS = {
     "task": ("Task",),
     "health.observer": ("Health",),
     "metrics.average": ("Average",),
-    "metrics.evaluate": ("Evaluate",),
     "metrics.gradients": ("Gradients",),
     "metrics.next_token": ("next_token",),
     "metrics.scalars": ("Scalars",),
