@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -62,6 +63,7 @@ class Comparison:
         self._chosen: dict[Run, dict[str, Any]] = {}
         if at_best is not None:
             self._choose_steps(at_best, shows_all=not keys)
+        self._standing, self._progress = self._standing_columns(), self._progress_columns()
         order = list(range(len(self._rows)))
         self._order = self._sorted(sort, reverse) if sort else order[::-1] if reverse else order
 
@@ -78,10 +80,10 @@ class Comparison:
             self._keys = list(dict.fromkeys([key, *there]))
 
     def table(self, for_programs: bool = False) -> Table:
-        standing = self._standing_columns()
+        standing = self._standing
         parameters = [self._parameter_column(name) for name in self._parameters]
         lead = [*parameters, *standing] if self._grouped else [*standing, *parameters]
-        columns = [*lead, *map(self._value_column, self._keys), *self._progress_columns()]
+        columns = [*lead, *map(self._value_column, self._keys), *self._progress]
         if for_programs:
             columns = [part for column in columns for part in column.parts or [column]]
         rows = [[column.cells[index] for column in columns] for index in self._order]
@@ -159,9 +161,7 @@ class Comparison:
         return _Column(name, cells, parts=parts if self._grouped else ())
 
     def _parameter_column(self, name: str) -> _Column:
-        facts_shown = (*self._standing_columns(), *self._progress_columns())
-        reserved = name in ("run", "runs", "status", "changed", *_PROGRESS)
-        taken = reserved and name in (column.header for column in facts_shown)
+        taken = name in (column.header for column in (*self._standing, *self._progress))
         parameters = [runs[0].parameters for runs in self._rows]
         cells = [parameter_cell(each[name]) if name in each else Cell(None) for each in parameters]
         digits = _digits_that_differ({cell.value for cell in cells if type(cell.value) is float})
@@ -200,7 +200,7 @@ class Comparison:
         return list(dict.fromkeys([*numbers, *texts, *range(len(values))]))  # NaN and gaps last.
 
     def _sort_column(self, key: str) -> _Column:
-        known = [*self._standing_columns(), *self._progress_columns()]
+        known = [*self._standing, *self._progress]
         shown = [*known, *map(self._parameter_column, self._parameters)]
         shown += [self._value_column(k) for k in self._keys if k != key]
         if column := next((column for column in shown if column.header == key), None):
@@ -223,4 +223,8 @@ def _mean_cell(key: str, found: Spread | None, runs: int) -> Cell:
     if found is None:
         return Cell(None)
     deviation = "" if found.std is None else f" ± {format_value(key, found.std)}"
+    # As in a paper, the deviation has as many decimals as its mean.
+    plain = re.fullmatch(r"-?\d+\.(\d+)", format_value(key, found.mean))
+    if plain and found.std is not None:
+        deviation = f" ± {found.std:.{len(plain[1])}f}"
     return Cell(found.mean, key, suffix=deviation + f" (n={found.n})" * (found.n < runs))

@@ -110,7 +110,7 @@ def _draw(axes: Axes, panel: Panel, span: tuple[float, float]) -> None:
     if panel.is_log:
         axes.set_yscale("log", nonpositive="mask")
     for series in panel.series:
-        _draw_line(axes, series.points, series.style)
+        _draw_line(axes, series, series.points)
     for series in panel.series:
         _draw_bands(axes, series, panel.is_log)
     margin = (span[1] - span[0]) * 0.03
@@ -126,9 +126,10 @@ def _draw(axes: Axes, panel: Panel, span: tuple[float, float]) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _draw_line(axes: Axes, points: Points, style: int, alpha: float = 1) -> None:
-    x, values = points.finite()
-    marker = "o" if len(x) <= _FEW_POINTS else ""
+def _draw_line(axes: Axes, series: Series, points: Points, alpha: float = 1) -> None:
+    (x, values), style = points.finite(), series.style
+    few = sum(len(each.finite().x) for each in series.stretches) <= _FEW_POINTS
+    marker = "o" if few else ""
     axes.plot(x, values, marker=marker, markersize=3.5, linewidth=1.2, alpha=alpha, **look(style))
     if len(marked := points.x_not_finite()):
         top = {"transform": axes.get_xaxis_transform(), "color": look(style)["color"]}
@@ -144,7 +145,7 @@ def _draw_bands(axes: Axes, series: Series, is_log: bool) -> None:
     for number, band in enumerate(series.bands):
         (x, mean), alpha = band.mean, 0.45 if number else 1
         if number:
-            _draw_line(axes, band.mean, series.style, alpha)
+            _draw_line(axes, series, band.mean, alpha)
         if band.runs > 1:
             low = mean - band.std
             if is_log:  # The band may reach below zero, where the axis does not.
@@ -152,7 +153,8 @@ def _draw_bands(axes: Axes, series: Series, is_log: bool) -> None:
             axes.fill_between(x, low, mean + band.std, color=color, alpha=0.2 * alpha, linewidth=0)
         shown = band.mean.finite()
         if any(band is each for each in labelled) and len(shown.x):
-            middle = (shown.x[len(shown.x) // 2], shown.values[len(shown.x) // 2])
+            half_way = (shown.x[0] + shown.x[-1]) / 2
+            middle = (half_way, float(np.interp(half_way, *shown)))
             above: dict[str, Any] = {"xytext": (0, 5), "textcoords": "offset points"}
             axes.annotate(f"n={band.runs}", middle, color=color, size="small", ha="center", **above)
 
@@ -161,7 +163,7 @@ class _PlainLogFormatter(LogFormatter):
     """Labels the ticks that matplotlib would, as 0.2 in place of 2e-01."""
 
     def __init__(self, key: str) -> None:
-        super().__init__(minor_thresholds=(2, 0.5))
+        super().__init__(minor_thresholds=(2, 0.7))
         self._key = key
 
     def __call__(self, x: float, pos: int | None = None) -> str:
@@ -180,6 +182,7 @@ def _label_values(axes: Axes, panel: Panel) -> None:
     if panel.is_log:
         axes.yaxis.set_major_formatter(_PlainLogFormatter(key))
         axes.yaxis.set_minor_formatter(_PlainLogFormatter(key))
+        axes.grid(axis="y", which="minor", alpha=0.15)
         return
     axes.yaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
     if _has_unit(key):

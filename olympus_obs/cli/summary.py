@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,7 @@ def final_report(run: Run, keys: Sequence[str] | None = None) -> list[Table]:
         seen = {}
     outcome = Outcome(
         name=run.name,
-        started=run.info.get("start_time"),
+        started=_start(run),
         status=run.status,
         stop_reason=run.info.get("stop_reason"),
         values={key: last[key].value for key in keys or last if keys or not is_axis(key)},
@@ -60,6 +61,11 @@ def final_report(run: Run, keys: Sequence[str] | None = None) -> list[Table]:
         annotations={**run.info, "folder": run.directory, "best_checkpoint": _best_file(run)},
     )
     return report_tables(outcome)
+
+
+def _start(run: Run) -> str | None:
+    written = run.info.get("start_time")
+    return re.sub(r"T(\d\d:\d\d):\d\d\+00:00$", r" \1 UTC", str(written)) if written else None
 
 
 def _best_file(run: Run) -> Path | None:

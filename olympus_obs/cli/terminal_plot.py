@@ -70,7 +70,8 @@ def _remarks(panels: Sequence[Panel]) -> list[str]:
             fewer = [band for band in series.bands if band.runs < series.runs]
             if len(fewer) > _MOST_COUNTS:
                 fewer = [fewer[0], fewer[len(fewer) // 2], fewer[-1]]
-            if counts := [f"n={band.runs} to {band.mean.x[-1]:,.10g}" for band in fewer]:
+            ends = [(band.runs, round(float(band.mean.x[-1]), 2)) for band in fewer]
+            if counts := [f"n={runs} until {style.x} {end:,.15g}" for runs, end in ends]:
                 lines.append(f"{series.label} goes on with {', '.join(counts)}")
     return list(dict.fromkeys(lines))
 

@@ -38,7 +38,10 @@ def bands(curves: Sequence[Points]) -> list[Band]:
     cuts = np.flatnonzero((covered[:, 1:] != covered[:, :-1]).any(0)) + 1
     found = []
     for start, stop in zip([0, *cuts], [*cuts, len(grid)], strict=True):
-        part = values[covered[:, start], start:stop]
+        members = covered[:, start]
+        if start and covered[members, start - 1].all():  # It takes over where the last one ended.
+            start -= 1
+        part = values[members, start:stop]
         with np.errstate(over="ignore"):
             std = part.std(0, ddof=1) if len(part) > 1 else np.zeros(stop - start)
         found.append(Band(Points(grid[start:stop], part.mean(0)), std, len(part)))

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 from .layout import exact
 from .run import Run
 
-_NAMES_A_PLACE = re.compile(r"(dir|directory|folder|path|file|name|out|output)$", re.IGNORECASE)
-_NAMES_A_FOLDER = re.compile(r"(dir|directory|folder|out|output)$", re.IGNORECASE)
+_FOLDER = r"dir|directory|folder|(^|[._-])(out|output)"
+_RUN_NAME = r"^name|(run|exp|experiment|job|trial)[._-]?name"
+_NAMES_A_FOLDER = re.compile(rf"({_FOLDER})$", re.IGNORECASE)
+_NAMES_A_PLACE = re.compile(rf"({_FOLDER}|{_RUN_NAME}|path|file)$", re.IGNORECASE)
 _SEPARATOR = re.compile(r"[/\\]")
 
 

@@ -115,10 +115,10 @@ def test_the_plot_of_a_mean_breaks_where_a_run_ends_and_says_so(cli, seeds):
     figure = oo.plot_runs(seeds, keys="validation_loss", over="seed")
     first, _, tail = (line.get_xydata().ravel().tolist() for line in figure.axes[0].lines)
     assert first == pytest.approx([50, 1.9 / 3, 100, 1.6 / 3])
-    assert tail == pytest.approx([150, 0.65])
+    assert tail == pytest.approx([100, 0.5, 150, 0.65])
     assert [text.get_text() for text in figure.axes[0].texts] == ["n=2"]
     assert [t.get_text() for t in figure.legends[0].get_texts()] == ["lr=0.1 (n=3)", "lr=0.2 (n=2)"]
     top = figure.axes[0].collections[0].get_paths()[0].vertices[:, 1].max()
     assert top == pytest.approx(1.9 / 3 + statistics.stdev([0.9, 0.7, 0.3]))
     out = cli("plot", seeds, "--over", "seed", "--keys", "validation_loss").out
-    assert "lr=0.1 (n=3) goes on with n=2 to 150" in out
+    assert "lr=0.1 (n=3) goes on with n=2 until step 150" in out

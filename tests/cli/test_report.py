@@ -107,5 +107,5 @@ def test_histograms_are_drawn_by_step_with_what_is_not_finite(report, tmp_path):
 
 def test_over_gives_the_page_a_row_and_a_curve_for_each_group(report, runs):
     page = report(runs, "--over", "optimizer.lr", "--keys", "validation_loss")
-    assert page.tables[0][1][:3] == ["2", "complete", "0.4500 ± 0.07071"]
+    assert page.tables[0][1][:3] == ["2", "complete", "0.4500 ± 0.0707"]
     assert "mean (n=2)" in page.texts
