@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from itertools import count, islice
+from itertools import count, islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+
+import numpy as np
 
 from ..problems import require
 from ..runs.info import flat_parameters
 from ..runs.rows import ROWS_FILE, Row, iter_rows
-from .tracked import as_text, encodable, numbers_and_texts
+from .tracked import as_text, encodable, media_files, numbers_and_texts, read_histogram
 from .writers import Writer
 
 _FILE_PREFIX = "events.out.tfevents."
@@ -25,17 +27,34 @@ _HEAD, _TAIL = 12, 4
 class TensorBoardWriter(Writer):
     """Writes to `tensorboard/<start of the run's id>` in the run's folder.
 
-    A resume starts a new event file that holds just the rows that the log kept. Marking the
-    restart would not do: it cannot bring back what a killed process had not flushed.
+    Numbers, texts, pictures and histograms are shown by global step, and parameters in the
+    HParams tab. It needs the extra `tensorboard`.
+
+    Example:
+        oo.Logger("runs/a", writers=[oo.TensorBoardWriter()])
     """
 
     def __init__(self) -> None:
         require("tensorboard.summary.writer.record_writer", "tensorboard")
         require("tensorboard.plugins.hparams.summary_v2", "tensorboard")
+        self._file: BinaryIO
 
     def open(self, directory: Path, info: Mapping[str, Any], kept_rows: int) -> None:
+        """A resume starts a new event file that holds just the rows that the log kept.
+
+        Marking the restart would not do: it cannot bring back what a killed process had not
+        flushed.
+
+        Args:
+            directory: The run's folder.
+            info: The contents of `run.json`.
+            kept_rows: How many of the log's rows are from before the resume.
+        """
         from tensorboard.summary.writer.record_writer import RecordWriter
 
+        if hasattr(self, "_file"):  # The last trial may have ended without closing it.
+            self._file.close()
+        self._directory = directory
         folder = directory / "tensorboard" / info["id"][:8]
         folder.mkdir(parents=True, exist_ok=True)
         earlier = sorted(folder.glob(_FILE_PREFIX + "[0-9]" * 10))
@@ -58,10 +77,9 @@ class TensorBoardWriter(Writer):
         for name, number in numbers.items():
             summary.value.add(tag=name, simple_value=number)
         for name, text in texts.items():
-            value = summary.value.add(tag=name)
-            value.metadata.plugin_data.plugin_name = "text"
-            value.tensor.dtype = "DT_STRING"
-            value.tensor.string_val.append(text.encode())
+            _add_text(summary, name, text)
+        for name, kind, path in media_files(row, self._directory):
+            _ADD_MEDIA[kind](summary, name, path)
         self._write_event(step=row["global_step"], summary=summary)
 
     def flush(self) -> None:
@@ -97,6 +115,45 @@ class TensorBoardWriter(Writer):
                     self._file.write(record)
                 else:
                     self.write(row)
+
+
+def _add_text(summary: Any, name: str, text: str) -> None:
+    value = summary.value.add(tag=name)
+    value.metadata.plugin_data.plugin_name = "text"
+    value.tensor.dtype = "DT_STRING"
+    value.tensor.string_val.append(text.encode())
+
+
+def _add_verbatim(summary: Any, name: str, path: Path) -> None:
+    """TensorBoard reads a text as Markdown, where an indented block is shown as it is."""
+    lines = path.read_text("utf-8", "replace").split("\n")
+    _add_text(summary, name, "\n".join(f"    {line}" for line in lines))
+
+
+def _add_image(summary: Any, name: str, path: Path) -> None:
+    png = path.read_bytes()
+    width, height = (int.from_bytes(png[at : at + 4]) for at in (16, 20))  # PNG's header.
+    image = {"width": width, "height": height, "encoded_image_string": png}
+    summary.value.add(tag=name, image=image)
+
+
+def _add_histogram(summary: Any, name: str, path: Path) -> None:
+    from tensorboard.util.tensor_util import make_tensor_proto
+
+    edges, counts, not_finite = read_histogram(path)
+    bins = [[*ends, count] for ends, count in zip(pairwise(edges), counts, strict=True)]
+    value = summary.value.add(tag=name, tensor=make_tensor_proto(np.array(bins, np.float64)))
+    value.metadata.plugin_data.plugin_name = "histograms"
+    if not_finite:
+        summary.value.add(tag=f"{name}/not_finite", simple_value=not_finite)
+
+
+_ADD_MEDIA: dict[str, Callable[[Any, str, Path], None]] = {
+    "image": _add_image,
+    "text": _add_verbatim,
+    "histogram": _add_histogram,
+    "file": lambda summary, name, path: _add_text(summary, name, encodable(path.name)),
+}
 
 
 def _row_records(paths: list[Path]) -> Generator[tuple[int, bytes], None, None]:

@@ -2,33 +2,52 @@
 
 from __future__ import annotations
 
+import html
 import inspect
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..problems import require
+from ..registry import suggestion
 from ..runs.rows import KINDS, Row
-from .tracked import numbers_and_texts
+from .tracked import encodable, media_files, media_name, numbers_and_texts, read_histogram
 from .writers import Writer
 
 
 class WandbWriter(Writer):
-    """Starts a W&B run beside any other, with `project` and `options` as for `wandb.init`.
+    """Sends rows to a W&B run of its own, and leaves `wandb.run` alone. Needs the extra `wandb`.
 
-    Given `run`, one that the caller started, it writes there instead and never finishes it.
+    Args:
+        project: The W&B project. By default, W&B chooses it.
+        run: A run that you started, to write to instead. You finish it.
+        **options: For `wandb.init`, such as `entity`, `group` or `tags`. The writer sets `id`,
+            `resume` and `reinit` itself.
+
+    Example:
+        oo.Logger("runs/a", writers=[oo.WandbWriter("digits", group="wide")])
     """
 
     def __init__(self, project: str | None = None, *, run: Any = None, **options: Any) -> None:
         known = inspect.signature(require("wandb", "wandb").init).parameters
         for name in options:
             if name not in known:
-                raise TypeError(f"WandbWriter: {name!r} is not an option of wandb.init().")
+                raise TypeError(
+                    f"WandbWriter: {name!r} is not an option of wandb.init(). "
+                    f"{suggestion(name, known)}"
+                )
             if name in ("id", "resume", "reinit"):
                 raise ValueError(
                     f"WandbWriter sets {name!r} itself, so that a resume finds its run. "
                     "To choose it, pass run=wandb.init(...)."
                 )
+        if not isinstance(project, str | None):
+            raise TypeError(
+                f"WandbWriter: project is a name, not {project!r}. Pass a run of yours as run=."
+            )
+        if run is not None and not hasattr(run, "define_metric"):
+            raise TypeError(f"WandbWriter: run is what wandb.init() returns, not {run!r}.")
         if run is not None and (project is not None or options):
             raise ValueError("WandbWriter takes a run, or the options to start one, not both.")
         self._given = run
@@ -36,7 +55,9 @@ class WandbWriter(Writer):
         self._run: Any = None
 
     def open(self, directory: Path, info: Mapping[str, Any], kept_rows: int) -> None:
-        self._run = self._given
+        if self._run is not None:  # The last trial ended without closing its run.
+            self.close("stopped")
+        self._directory, self._run = directory, self._given
         if self._run is None:
             options = {"name": info["name"], **self._options}
             # "create_new" leaves `wandb.run`, and any run that the user has going, as they are.
@@ -50,9 +71,28 @@ class WandbWriter(Writer):
 
     def write(self, row: Row) -> None:
         numbers, texts = numbers_and_texts(row)
-        self._run.log({"global_step": row["global_step"], **numbers, **texts})
+        values: dict[str, Any] = {"global_step": row["global_step"], **numbers, **texts}
+        for name, kind, path in media_files(row, self._directory):
+            values |= _media_values(name, kind, path)
+        self._run.log(values)
 
     def close(self, status: str) -> None:
         run, self._run = self._run, None
         if run is not None and run is not self._given:
             run.finish(exit_code=int(status == "failed"))
+
+
+def _media_values(name: str, kind: str, path: Path) -> dict[str, Any]:
+    wandb = require("wandb", "wandb")
+    if kind == "image":
+        return {media_name(name): wandb.Image(str(path))}
+    if kind == "text":  # W&B shows a plain string only for the last step.
+        page = html.escape(path.read_text("utf-8", "replace"))
+        return {media_name(name): wandb.Html(f'<pre style="white-space: pre-wrap">{page}</pre>')}
+    if kind != "histogram":
+        return {name: encodable(path.name)}
+    edges, counts, not_finite = read_histogram(path)
+    joined = math.ceil(len(counts) / wandb.Histogram.MAX_LENGTH)  # It refuses more bins.
+    counts = [sum(counts[first : first + joined]) for first in range(0, len(counts), joined)]
+    histogram = wandb.Histogram(np_histogram=(counts, [*edges[:-1:joined], edges[-1]]))
+    return {name: histogram} | ({f"{name}/not_finite": not_finite} if not_finite else {})

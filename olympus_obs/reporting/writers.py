@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import queue
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,28 +25,47 @@ BACKLOG = 100_000
 class Writer:
     """Receives a Logger's rows, on rank 0. Any object with `write(row)` will do as well.
 
-    It runs in a thread of its own, and its errors become one warning.
+    It runs in a thread of its own, and its errors become one warning. Only `write` is required.
+
+    Example:
+        class Printer(oo.Writer):
+            def write(self, row):
+                print(row["global_step"], row.get("loss"))
+
+        oo.Logger("runs/a", writers=[Printer()])
     """
 
     #: If true, it runs in the loop's thread instead, and its errors are raised there.
     local: ClassVar[bool] = False
 
     def open(self, directory: Path, info: Mapping[str, Any], kept_rows: int) -> None:
-        """A run starts or goes on. `info` is `run.json`, whose `id` is the same after a resume.
+        """A run starts or goes on.
 
-        The first `kept_rows` rows of `read_log(directory)` are from before the resume. Any
-        later ones that a killed process gave this writer have been wound back.
+        Args:
+            directory: The run's folder.
+            info: The contents of `run.json`, whose `id` is the same after a resume.
+            kept_rows: How many rows of `read_log(directory)` are from before the resume. Any
+                later ones that a killed process gave this writer have been wound back.
         """
 
     def write(self, row: Row) -> None:
-        """A row as `read_log` gives it."""
+        """Takes the next row.
+
+        Args:
+            row: A dict, as `read_log` gives it. An `Image`, `Text` or `Histogram` is the path
+                of its file inside the run's folder.
+        """
         raise NotImplementedError
 
     def flush(self) -> None:
         """No row is waiting now. Send what was held back to go together."""
 
     def close(self, status: str) -> None:
-        """The run is `"complete"`, `"stopped"`, `"pruned"` or `"failed"`."""
+        """The run is over.
+
+        Args:
+            status: `"complete"`, `"stopped"`, `"pruned"` or `"failed"`.
+        """
 
 
 class Direct:
@@ -62,34 +83,42 @@ class Direct:
 
 
 class Relay(Direct):
-    """Calls them from a thread, so that a slow or failing tracker costs the loop nothing."""
+    """Calls them from a thread, so that a slow or failing tracker costs the loop nothing.
+
+    One writer may serve trial after trial, so each relay waits for the one before it.
+    """
 
     def __init__(self, writer: Any) -> None:
         super().__init__(writer)
         self._calls: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
         self._trouble: str | None = None
-        self._warned = False
-        self._closing_name = f"olympus_obs closing writer {id(writer)}"
-        self._earlier = [t for t in threading.enumerate() if t.name == self._closing_name]
+        self._warned = self._given_up = False
+        self._handed_over = threading.Event()
+        self._earlier = _newest.get(id(writer))
         self._thread = threading.Thread(target=self._work, name="olympus_obs writer", daemon=True)
-        self._thread.start()
         if threading.current_thread() is threading.main_thread():  # Another may outlive that.
             _open.add(self)
+        self._thread.start()
+        _newest[id(writer)] = self
 
     def send(self, method: str, *args: Any) -> None:
-        if method == "close":
-            _open.discard(self)
-            self._thread.name = self._closing_name
         if method != "write" or self._calls.qsize() < BACKLOG:
             self._calls.put((method, args))
         else:
             self._trouble = self._trouble or f"is {BACKLOG:,} rows behind, so it misses some"
         self._tell()
 
+    def abandon(self) -> None:
+        """Nobody is left to close the run. A finalizer calls this, so it takes no lock."""
+        self._calls.put(("abandon", ()))
+
     def wait(self, deadline: float) -> None:
-        if not any(thread.is_alive() for thread in self._earlier):  # It was waited for once.
+        _open.discard(self)
+        earlier = self._earlier
+        if earlier is None or not earlier._given_up or earlier._handed_over.is_set():
             self._thread.join(max(0.0, deadline - time.monotonic()))
         if self._thread.is_alive():
+            self._given_up = True  # The next trial need not wait for the same tracker again.
             self._trouble = self._trouble or f"did not finish in {PATIENCE_SECONDS:g} s"
         self._tell()
 
@@ -99,14 +128,28 @@ class Relay(Direct):
             warn(f"{type(self.writer).__name__} {self._trouble}. The local logs are whole.")
 
     def _work(self) -> None:
-        for thread in self._earlier:  # The last trial may have given up waiting for this writer.
-            thread.join()
-        method = ""
-        while method != "close":
-            method, args = self._calls.get()
+        if self._earlier is not None:
+            self._earlier._calls.put(("hand over", ()))
+            self._earlier._handed_over.wait()
+            self._earlier = None
+        try:
+            method = ""
+            while method not in ("close", "abandon"):
+                method, args = self._calls.get()
+                self._handle(method, args)
+        finally:
+            self._handed_over.set()
+            _open.discard(self)
+
+    def _handle(self, method: str, args: tuple[Any, ...]) -> None:
+        if method == "hand over":
+            self._handed_over.set()
+        elif method != "abandon":
             self._attempt(method, *args)
             if method == "write" and self._calls.empty():
                 self._attempt("flush")
+        elif not self._handed_over.is_set():  # Otherwise this would close the next trial's run.
+            self._attempt("close", "stopped")
 
     def _attempt(self, method: str, *args: Any) -> None:
         try:
@@ -115,8 +158,22 @@ class Relay(Direct):
             self._trouble = self._trouble or f"failed in {method}() with {error!r}"
 
 
+class _Owned(Direct):
+    """A log's hold on a relay. When the log is dropped unclosed, the thread and the writer end."""
+
+    def __init__(self, relay: Relay) -> None:
+        super().__init__(relay)
+        weakref.finalize(self, relay.abandon)
+
+    def send(self, method: str, *args: Any) -> None:
+        self.writer.send(method, *args)
+
+    def wait(self, deadline: float) -> None:
+        self.writer.wait(deadline)
+
+
 def connect(writer: Any) -> Direct:
-    return Direct(writer) if getattr(writer, "local", False) else Relay(writer)
+    return Direct(writer) if getattr(writer, "local", False) else _Owned(Relay(writer))
 
 
 def finish(writers: Sequence[Direct], status: str) -> None:
@@ -135,5 +192,10 @@ def _finish_at_exit() -> None:
 
 
 _open: set[Relay] = set()
+#: By the id of its writer, which it keeps alive.
+_newest: weakref.WeakValueDictionary[int, Relay] = weakref.WeakValueDictionary()
+if hasattr(os, "register_at_fork"):  # A forked process has none of the threads.
+    os.register_at_fork(after_in_child=_newest.clear)
+    os.register_at_fork(after_in_child=_open.clear)
 # With `atexit`, the trackers' own hooks would come first, and shut their clients down.
 threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
