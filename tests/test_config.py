@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import warnings
 from dataclasses import dataclass, field
 
 import pytest
@@ -257,3 +258,108 @@ for call in (
     )
     extras = [line.split("olympus_obs[")[1].split("]")[0] for line in done.stdout.splitlines()]
     assert extras == ["config", "lightning", "ignite"]
+
+
+@pytest.mark.parametrize("text", ["007", "1.10", "7", "1e5", "no", "1_000", "-0", ".inf"])
+def test_an_override_of_text_stays_text(load, text):
+    given = [f"name={text}", f"run.tags=[{text}]", f"list.0={text}", f"group={{id: {text}}}"]
+    file = "name: a\nrun: {tags: [a, b]}\nlist: [a, 1]\ngroup: {id: a}"
+    expected = {"name": text, "run": {"tags": [text]}, "list": [text, 1], "group": {"id": text}}
+    assert load(file, *given) == load("", *given, defaults=yaml.safe_load(file)) == expected
+
+
+@pytest.mark.parametrize(
+    ("old", "text", "value"),
+    [
+        *[(0.1, "1", 1.0), (10, "1e3", 1000), (0, "0.5", 0.5), (True, "0", False)],
+        *[(None, "007", 7), ("auto", "32", 32), ("epoch", "100", 100), ("HIGH", "5", 5)],
+        *[("a.pt", "null", None), ("a.pt", "false", False), (8, "auto", "auto")],
+    ],
+)
+def test_an_override_has_the_type_that_its_setting_calls_for(old, text, value):
+    found = oo.load_config(None, [f"x={text}"], {"x": old}).x
+    assert (found, type(found)) == (value, type(value))
+
+
+@dataclass
+class Names:
+    required: str = "???"
+    optional: str | None = None
+    several: list[str] = field(default_factory=list)
+
+
+def test_text_settings_keep_their_spelling_by_declared_type_and_in_a_file(load):
+    expected = {"required": "007", "optional": "1.10", "several": ["01"]}
+    assert load("", "required=007", "optional=1.10", "several=[01]", defaults=Names) == expected
+    assert load("required: 007\noptional: 1.10\nseveral: [01]", defaults=Names) == expected
+    defaults = {"version": "1.0", "country": "se", "precision": "bf16"}
+    found = load("version: 1.10\ncountry: no\nprecision: 32", defaults=defaults)
+    assert found == {"version": "1.10", "country": "no", "precision": 32}
+
+
+@pytest.mark.parametrize("override", ["shuffle=flase", "lr=0,01"])
+def test_text_in_place_of_a_number_or_a_flag_warns(load, override):
+    with pytest.warns(oo.ObserverWarning, match="puts the text"):
+        load("shuffle: true\nlr: 0.1", override)
+
+
+@pytest.mark.parametrize("blank", ["\xa0", "\u202f", "\u3000", "\u200b"])
+@pytest.mark.parametrize(
+    "second", ["__lr: 1", "  _lr: 1", "  lr:_1", "  -_a", "  -_a: 1", "b:_1", "_# c", "_"]
+)
+def test_a_false_space_is_named_with_its_line(load, second, blank):
+    with pytest.raises(ValueError, match=rf"line [23]: .*U\+{ord(blank):04X}"):
+        load(f"sgd:\n{second.replace('_', blank)}\nlast: 1\n")
+
+
+def test_false_spaces_are_kept_where_they_are_text(load):
+    text = "a: 10\xa0km # \xa0c\nb: '\xa0x'\nc: |\n  \xa0x:\xa0y\n"
+    assert load(text) == {"a": "10\xa0km", "b": "\xa0x", "c": "\xa0x:\xa0y\n"}
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ("0.1\xa0", "no-break space"),
+        ("{lr\xa0: 1}", "no-break space"),
+        ("\u201cadam\u201d", "straight quotes"),
+        ("1e\u20133", "not a minus"),
+        (r'"C:\new\train"', "backslash"),
+    ],
+)
+def test_a_value_that_is_not_what_it_looks_like_warns(load, value, cause):
+    with pytest.warns(oo.ObserverWarning, match=f"line 2: .*{cause}"):
+        load(f"a: 1\nb: {value}\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.yaml", "```yaml\na: 1\n```", "Markdown"),
+        ("a.yaml", r'a: "C:\data"', "backslash"),
+        ("a.yaml", "a: 1\nb:2\nc: 3", "space after the colon"),
+        ("a.yaml", "a = 1\nb = 2", "key: value"),
+        ("a.yaml", "a: 1\nb\uff1a 2\nc: 3", "fullwidth colon"),
+        ("a.yaml", "a: *.pt", "quote text"),
+        ("a.yaml", "a: 1\n<<<<<<< HEAD\nb: 2", "merge conflict"),
+        ("a.json", '{\n\xa0"a": 1}', "no-break space"),
+        ("a.json", "{\u201ca\u201d: 1}", "straight quotes"),
+        ("a.json", '{"a": 1,\n}', "no comma"),
+        ("a.json", '// note\n{"a": 1}', "no comments"),
+        ("a.json", '{"a": True}', "unlike Python"),
+        ("a.json", "", "is empty"),
+    ],
+)
+def test_a_syntax_error_comes_with_its_likely_cause(load, name, text, cause):
+    with pytest.raises(ValueError, match=f"Likely cause: .*{cause}"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", oo.ObserverWarning)
+        load(text, name=name)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [(({"lr": 1},), "path"), ((None, {"lr": 1}), "overrides"), ((None, [1]), "overrides")],
+)
+def test_an_argument_of_the_wrong_type_is_named(arguments, name):
+    with pytest.raises(TypeError, match=f"load_config: {name} is"):
+        oo.load_config(*arguments)
