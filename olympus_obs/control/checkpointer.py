@@ -23,6 +23,7 @@ from ..problems import warn
 from ..runs.checkpoints import FOLDER, Damaged, entries_in, file_name, read_checkpoint
 from ..runs.formatting import printable
 from ..runs.info import jsonable
+from ..runs.trials import same_parameters
 from .monitor import Monitor
 from .objects import Objects, gathered_by_first
 from .signals import Signals
@@ -146,7 +147,7 @@ class Checkpointer(Housed, Monitor):
                     "afresh, use another folder, or resume=False, which keeps them in previous/."
                 )
             found = newest_whole(self._files)
-            if found is None or found[1]["trial"] == self._trial():
+            if found is None or same_parameters(found[1]["trial"], self._trial()):
                 return found
             warn(
                 f"{self.run_directory} holds a trial with other parameters: {found[1]['trial']}. "

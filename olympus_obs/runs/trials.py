@@ -1,9 +1,10 @@
-"""The rows of a `TrialTable` on disk: a file each, so that processes need no lock."""
+"""Trials on disk. A `TrialTable` has a file for each row, so that processes need no lock."""
 
 from __future__ import annotations
 
 import json
 import os
+import re
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +16,49 @@ from .info import jsonable
 
 FOLDER = "trials"
 VERSION = 1
+
+_CLOSING = {"{": "}", "(": ")", "[": "]"}
+#: A quoted text, a separator, a word, or any one character.
+_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|, |\w+|.""", re.DOTALL)
+
+
+def same_parameters(saved: str | None, given: str | None) -> bool:
+    """Whether two JSON texts hold one trial's parameters, whatever the order of their sets."""
+    if saved is None or given is None:
+        return saved == given
+    return bool(_unordered(json.loads(saved)) == _unordered(json.loads(given)))
+
+
+def _unordered(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_unordered(key): _unordered(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_unordered(item) for item in value]
+    if isinstance(value, str):
+        return sorted_sets(value)
+    return (value,) if isinstance(value, bool) else value  # True is not the trial with 1.
+
+
+def sorted_sets(text: str) -> str:
+    """`text` with the items between each pair of braces in order.
+
+    A set is stored as Python prints it, alone or inside the text of another object, and each
+    process prints it in an order of its own.
+    """
+    opened: list[tuple[str, list[str]]] = [("", [""])]
+    for token in _TOKEN.findall(text):
+        bracket, items = opened[-1]
+        if token in _CLOSING:
+            opened.append((token, [""]))
+        elif token == _CLOSING.get(bracket):
+            opened.pop()
+            opened[-1][1][-1] += bracket + ", ".join(sorted(items) if bracket == "{" else items)
+            opened[-1][1][-1] += token
+        elif token == ", ":
+            items.append("")
+        else:
+            items[-1] += token
+    return "".join(bracket + ", ".join(items) for bracket, items in opened)
 
 
 def write_trial(directory: Path, row: Mapping[str, Any]) -> None:
