@@ -16,14 +16,18 @@ from ..problems import require, warn
 from .durable import replacing
 from .folder import TRIAL_PREFIX
 from .info import INFO_FILE, read_info
+from .media import MEDIA_FOLDER, media_file
 from .rows import ROWS_FILE
 
 _CHECKPOINTS = "checkpoints/"
+_SHARDS = ".shards"
 _JOURNALS = (ROWS_FILE, "train.log")
 #: A run writes these anew as it goes, so its older copies of them hold nothing more.
 _REWRITTEN = (INFO_FILE, "metrics.csv", _CHECKPOINTS)
 _FOREIGN_FOLDERS = ("previous", "rewound", "wandb")
 _BLOCK_BYTES = 2**22
+#: These have no folders to make. Asked for one, they create the bucket, also a mistyped one.
+_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oss", "oci", "cos", "tos"}
 
 
 class Destination:
@@ -37,7 +41,13 @@ class Destination:
         storage_options: Mapping[str, Any] | None,
     ) -> None:
         require("fsspec", "remote")
-        self._suffixes = (suffixes,) if isinstance(suffixes, str) else tuple(suffixes)
+        if not isinstance(url, str | os.PathLike):
+            raise TypeError(f"Logger: out_dir is a URL or a folder, not {url!r}.")
+        if not isinstance(storage_options or {}, Mapping):  # It may hold secrets.
+            kind = type(storage_options).__name__
+            raise TypeError(f"Logger: storage_options is a dict, not a {kind}.")
+        is_many = isinstance(suffixes, Iterable) and not isinstance(suffixes, str)
+        self._suffixes: tuple[Any, ...] = tuple(suffixes) if is_many else (suffixes,)
         if not self._suffixes or not all(isinstance(s, str) and s for s in self._suffixes):
             raise ValueError(f"Logger: out_suffix lists endings such as '.csv', not {suffixes!r}.")
         self._url, self._keep_local = os.fspath(url), keep_local
@@ -47,14 +57,15 @@ class Destination:
         # Most file systems check nothing until they are used, which would be after the training.
         try:
             fs, self._root = self._connect()
-            fs.makedirs(self._root, exist_ok=True)
+            _make_folder(fs, self._root)
             fs.pipe_file(probe := self._folder(f".olympus_obs-{uuid4().hex}"), b"probe")
             fs.rm_file(probe)
         except ImportError:
             raise
         except Exception as error:
             raise ValueError(
-                f"Logger cannot write to out_dir: {error!r}. Check it and storage_options."
+                f"Logger cannot write to out_dir: {error!r}. Check it and storage_options. "
+                "A bucket must exist already."
             ) from error
 
     def check(self, directory: Path, name: str) -> None:
@@ -72,8 +83,13 @@ class Destination:
         copy = _Copy(self._connect()[0], self._folder(name))
         # Another run of the same name may have displaced it.
         found = copy if copy.run_id() in (run_id, None) else copy.displaced(run_id)
-        for file in missing:
-            if found is not None and found.has(file):
+        if found is None:
+            return
+        # The logs come last, so that a fetch that is cut short is tried again.
+        media = [file for file in found.files(MEDIA_FOLDER) if media_file(file)]
+        for file in (*media, *filter(found.has, missing)):
+            if not (directory / file).exists():
+                (directory / file).parent.mkdir(exist_ok=True)
                 with replacing(directory / file) as local, found.open(file) as remote:
                     shutil.copyfileobj(remote, local, _BLOCK_BYTES)
 
@@ -88,10 +104,11 @@ class Destination:
         found = (p for p in directory.rglob("*") if p.is_file() and not p.is_symlink())
         files = self._chosen(path.relative_to(directory).as_posix() for path in found)
         displaced = self._make_way(copy, directory, files)
-        for file in files:
+        # What a log or a checkpoint's file refers to arrives before it.
+        for file in sorted(files, key=lambda file: -file.count("/")):
             copy.put(directory / file, file)
         if not self._keep_local:
-            for file in files:
+            for file in sorted(files, key=lambda file: file.count("/")):
                 if not file.startswith(_CHECKPOINTS):  # A resume and `load_best` need these.
                     (directory / file).unlink()
         if displaced:
@@ -118,12 +135,21 @@ class Destination:
         return [
             str(path)
             for path in paths
-            if path.name.endswith(self._suffixes)
+            if self._wanted(path)
             and path.parts[0] not in _FOREIGN_FOLDERS
             and not str(path.parent).startswith(TRIAL_PREFIX)
-            and not any(part.startswith(".") for part in path.parts)
             and inner_runs.isdisjoint(path.parents)
         ]
+
+    def _wanted(self, path: PurePosixPath) -> bool:
+        """Media go with the log that names them, and a folder of shards with the `.pt` files."""
+        if media_file(str(path)) and ROWS_FILE.endswith(self._suffixes):
+            return True
+        # A hidden file among the shards is their index, without which they cannot be read.
+        if path.match(f"{_CHECKPOINTS}[!.]*{_SHARDS}/*"):
+            return path.parent.with_suffix(".pt").name.endswith(self._suffixes)
+        hidden = any(part.startswith(".") for part in path.parts)
+        return path.name.endswith(self._suffixes) and not hidden
 
     def _connect(self) -> Any:
         # A connection or a listing from the start of a long run would be stale by its end.
@@ -143,9 +169,12 @@ class _Copy:
     def has(self, file: str) -> bool:
         return bool(self._fs.exists(f"{self._folder}/{file}"))
 
-    def files(self) -> list[str]:
+    def files(self, inside: str = "") -> list[str]:
+        if inside and not self.has(inside):
+            return []
         listed_as = self._fs.info(self._folder)["name"].rstrip("/")
-        return [path.removeprefix(f"{listed_as}/") for path in self._fs.find(self._folder)]
+        paths = self._fs.find(f"{self._folder}/{inside}".rstrip("/"))
+        return [path.removeprefix(f"{listed_as}/") for path in paths]
 
     def open(self, file: str) -> Any:
         return self._fs.open(f"{self._folder}/{file}", "rb")
@@ -189,13 +218,23 @@ class _Copy:
 
     def _write(self, source: Any, file: str) -> None:
         target = f"{self._folder}/{file}"
-        self._fs.makedirs(target.rpartition("/")[0], exist_ok=True)
+        _make_folder(self._fs, target.rpartition("/")[0])
         with self._fs.open(target, "wb") as remote:
             shutil.copyfileobj(source, remote, _BLOCK_BYTES)
         source.seek(0)
         with self.open(file) as remote:
             if not _begins(source, remote) or source.read(1):
                 raise OSError(f"{target} differs from what was written. The original is kept.")
+
+
+def _make_folder(fs: Any, path: str) -> None:
+    layer = fs
+    while layer is not None:  # A cache or a prefix wraps the file system that stores the files.
+        protocols = [layer.protocol] if isinstance(layer.protocol, str) else layer.protocol
+        if _OBJECT_STORES.intersection(protocols):
+            return
+        layer = getattr(layer, "fs", None)
+    fs.makedirs(path, exist_ok=True)
 
 
 def _begins(whole: Any, part: Any) -> bool:

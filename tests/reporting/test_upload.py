@@ -1,10 +1,12 @@
 import json
 import os
+from pathlib import Path
 from uuid import uuid4
 
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 
 import olympus_obs as oo
 from olympus_obs.runs.upload import Destination
@@ -208,3 +210,72 @@ def test_logs_that_a_run_of_the_same_name_displaced_are_fetched_back(tmp_path, r
         destination.upload(with_log(tmp_path / identity, f"{identity}\n", identity), "a")
     destination.restore(tmp_path / "one", "a", "one")
     assert (tmp_path / "one/metrics.jsonl").read_text() == "one\n"
+
+
+class Buckets(MemoryFileSystem):
+    """As in s3fs, `makedirs` creates a missing bucket, and a write to one fails."""
+
+    protocol = ("s3", "buckets")
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("buckets://"))
+
+    def _open(self, path, mode="rb", **options):
+        if not self.exists(self._strip_protocol(path).split("/")[1]):
+            raise FileNotFoundError("The specified bucket does not exist")
+        return super()._open(path, mode, **options)
+
+    def put_file(self, local, path, **options):
+        self.pipe_file(path, Path(local).read_bytes())
+
+
+@pytest.mark.parametrize("chain", ["", "simplecache::"])
+def test_a_mistyped_bucket_is_refused_and_not_created(tmp_path, chain):
+    fsspec.register_implementation("buckets", Buckets, clobber=True)
+    store, bucket = Buckets(), uuid4().hex
+    with pytest.raises(ValueError, match="bucket must exist"):
+        oo.Logger(tmp_path / "a", out_dir=f"{chain}buckets://{bucket}/runs")
+    assert not store.exists(bucket)
+    store.mkdir(bucket)
+    logger = oo.Logger(tmp_path / "a", out_dir=f"{chain}buckets://{bucket}/runs")
+    train(oo.ObserverList(oo.Loss(), logger))
+    assert store.exists(f"{bucket}/runs/a/metrics.jsonl")
+
+
+def test_media_go_with_the_log_and_come_back_with_it(tmp_path, remote):
+    run = tmp_path / "a[1]"
+    (run / "media").mkdir(parents=True)
+    (run / "media/mine.png").write_text("the user's own")
+    obs = oo.ObserverList(oo.Loss(), oo.Logger(run, out_dir=remote.url, keep_local=False))
+    for _ in obs.epochs(1):
+        obs.record(loss=1.0)
+        obs.publish(sample=oo.Text("hello"), picture=oo.Image(torch.zeros(2, 2)))
+    copied = {name.removeprefix("a[1]/"): data for name, data in remote.files().items()}
+    (row,) = (r for r in map(json.loads, copied["metrics.jsonl"].splitlines()) if "sample" in r)
+    assert (copied[row["sample"]], copied[row["picture"]][1:4]) == (b"hello", b"PNG")
+    assert local_files(run) == {"media/mine.png": b"the user's own"}
+    identity = json.loads(copied["run.json"])["id"]
+    Destination(remote.url, LOGS, False, None).restore(run, "a[1]", identity)
+    assert local_files(run) == copied | {"media/mine.png": b"the user's own"}
+
+
+def test_a_folder_of_shards_is_copied_and_set_aside_whole_and_stays(tmp_path, remote):
+    parts = [f"checkpoints/1.{end}" for end in ("pt", "shards/.metadata", "shards/__0_0.distcp")]
+    run = lay_out(tmp_path / "a", **dict.fromkeys(parts, "weights"))
+    Destination(remote.url, LOGS, True, None).upload(run, "a")
+    assert set(remote.files()) == {"a/run.json"}
+    destination = Destination(remote.url, (*LOGS, ".pt"), False, None)
+    destination.upload(run, "a")
+    assert set(local_files(run)) == set(parts)
+    destination.upload(lay_out(tmp_path / "b", "two"), "a")
+    assert set(remote.files()) == {
+        "a/run.json",
+        *(f"a/previous/1/{p}" for p in ["run.json", *parts]),
+    }
+
+
+@pytest.mark.parametrize("option", ["out_dir", "out_suffix", "storage_options"])
+def test_an_option_of_the_wrong_type_is_named(tmp_path, option):
+    with pytest.raises((TypeError, ValueError), match=f"Logger: {option} "):
+        oo.Logger(tmp_path / "a", **{"out_dir": tmp_path / "remote", option: 3})
