@@ -20,9 +20,25 @@ def attach_ignite(
 ) -> None:
     """Has `engine` send its events to `obs`, and terminate when that asks to stop.
 
-    The engine's output, after `output_transform`, is a context, a loss or `(y_pred, y)`.
+    It needs the extra `ignite`.
+
+    Args:
+        engine: The engine that trains.
+        obs: The list that gets its events.
+        output_transform: Turns the engine's output into a context, a loss or `(y_pred, y)`, if
+            it is none of those.
+
+    Example:
+        oo.integrations.attach_ignite(trainer, obs, output_transform=lambda out: out["loss"])
     """
     events = require("ignite.engine", "ignite").Events
+    if not hasattr(engine, "add_event_handler"):
+        raise TypeError(f"attach_ignite: engine is an Ignite Engine, not {engine!r:.80}.")
+    if output_transform is not None and not callable(output_transform):
+        raise TypeError(
+            "attach_ignite: output_transform is a function of the engine's output, "
+            f"not {output_transform!r:.80}."
+        )
     driver = Driver(checked_list("attach_ignite", obs))
 
     def start() -> None:

@@ -15,7 +15,15 @@ if TYPE_CHECKING:
 def lightning_callback(obs: ObserverList) -> Callback:
     """A callback for `Trainer(callbacks=[...])`, whose checkpoints then hold the list's state.
 
-    What `training_step` returns is the context, and what validation logs is published.
+    What `training_step` returns is the context, and what validation logs is published. With
+    several optimizers, the list counts one step for each batch in which any of them stepped,
+    where Lightning's `global_step` counts each optimizer's step. It needs the extra `lightning`.
+
+    Args:
+        obs: The list that gets the trainer's events. When it asks to stop, the trainer stops.
+
+    Example:
+        trainer = Trainer(callbacks=[oo.integrations.lightning_callback(obs)])
     """
     require("lightning.pytorch", "lightning")
     from .lightning_hooks import ObserverCallback

@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from ..observers.observer_list import ObserverList
 from ..observers.saving import describe, joined_ranks
+from ..packing import pack
 from ..problems import warn
 from .driver import Driver
 
@@ -95,7 +96,10 @@ class ObserverCallback(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         # Lightning asks every rank, and writes only the first one's answer.
-        return joined_ranks(self._obs.ranks.gather("a checkpoint", self._obs.state_dict()))
+        state = self._obs.state_dict()
+        if self._obs.ranks.size > 1:  # Unpickling would put each tensor on its sender's device.
+            state = pack(state, "The list's state", copy=False, host=True)
+        return joined_ranks(self._obs.ranks.gather("a checkpoint", state))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not self._fitting:  # Testing an earlier checkpoint must not wind the list back.
