@@ -15,7 +15,16 @@ from ..runs.info import flat_parameters
 from ..runs.media import MEDIA_FOLDER
 from ..runs.rows import ROWS_FILE, Row, iter_rows
 from .mlflow_process import RemoteClient
-from .tracked import MAX_NAME, as_text, encodable, legal_name, media_files, media_name, numbers_and_texts, read_histogram
+from .tracked import (
+    MAX_NAME,
+    as_text,
+    encodable,
+    legal_name,
+    media_files,
+    media_name,
+    numbers_and_texts,
+    read_histogram,
+)
 from .writers import Writer
 
 _ID_TAG = "olympus_obs.id"
@@ -157,7 +166,9 @@ class MLflowWriter(Writer):
         metric = require("mlflow.entities", "mlflow").Metric
         numbers, texts = numbers_and_texts(row)
         now, step = int(time.time() * 1000), row["global_step"]
-        self._metrics += [metric(legal_name(name), value, now, step) for name, value in numbers.items()]
+        self._metrics += [
+            metric(legal_name(name), value, now, step) for name, value in numbers.items()
+        ]
         self._texts |= {legal_name(name): text for name, text in texts.items()}
         for name, kind, path in media_files(row, self._directory):
             self._media.append((name, kind, path, step))

@@ -1,4 +1,4 @@
-"""A row in the terms that trackers share: numbers, texts and files, each under a name of its own."""
+"""A row in the terms that trackers share: numbers, texts and files, each under its own name."""
 
 from __future__ import annotations
 

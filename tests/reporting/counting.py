@@ -1,6 +1,11 @@
 """The loop that the trackers' tests share."""
 
+import math
 import warnings
+
+import numpy as np
+
+import olympus_obs as oo
 
 
 def train(obs, offset=0.0, crash_at=None, epochs=2):
@@ -14,3 +19,20 @@ def train(obs, offset=0.0, crash_at=None, epochs=2):
                 if step == crash_at:
                     raise InterruptedError
                 obs.record(loss=step + offset)
+
+
+PIXELS = np.arange(2 * 5 * 3, dtype=np.uint8).reshape(2, 5, 3)
+SAMPLE = "# <b>é</b> *x*\n\n  second"
+
+
+def publish_media(obs, bins=2):
+    spread = oo.Histogram([0, 1, 3, 4, 4, math.nan], bins=bins)
+    obs.publish(picture=oo.Image(PIXELS), sample=oo.Text(SAMPLE), spread=spread)
+    obs.publish(**{"../é@1": oo.Image(PIXELS)})
+
+
+def pixels_of(file):
+    import PIL.Image
+
+    with PIL.Image.open(file) as image:
+        return np.asarray(image).tolist()

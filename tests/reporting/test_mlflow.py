@@ -1,3 +1,4 @@
+import json
 import math
 import random
 import shutil
@@ -6,10 +7,11 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import urllib3
 
 import olympus_obs as oo
 from olympus_obs.runs.rows import encode_row
-from tests.reporting.counting import train
+from tests.reporting.counting import PIXELS, SAMPLE, pixels_of, publish_media, train
 
 INFO = {"id": "0123456789abcdef", "name": "a", "parameters": {}}
 
@@ -188,9 +190,53 @@ def test_retries_against_a_failing_server_draw_no_global_random(mlflow, tmp_path
         server.shutdown()
     assert len(requests) >= 3
     assert random.getstate() == before
+    assert urllib3.util.retry.random is mlflow.utils.rest_utils.random is random
     assert len(oo.read_log("a")) == 6
 
 
 def test_a_given_run_takes_no_options(mlflow):
     with pytest.raises(ValueError, match="not both"):
         oo.MLflowWriter("digits", run_id="abc")
+
+
+@pytest.mark.parametrize("option", ["experiment", "tracking_uri", "run_name", "tags", "run_id"])
+def test_an_option_of_the_wrong_type_is_named(mlflow, option):
+    with pytest.raises(TypeError, match=f"MLflowWriter: {option} is"):
+        oo.MLflowWriter(**{option: ["a"]})
+
+
+def with_media(client, artifacts):
+    client.create_experiment("media", artifacts.as_uri())
+    obs = observers(oo.MLflowWriter("media"))
+    for _ in obs.epochs(1):
+        obs.record(loss=1.0)
+        publish_media(obs)
+
+
+def test_media_arrive_as_artifacts(client, tmp_path):
+    with_media(client, tmp_path / "store")
+    (run,) = runs(client, "media")
+    files = tmp_path / "store" / run.info.run_id / "artifacts"
+    assert [pixels_of(path) for path in files.glob("images/*.png")] == [PIXELS.tolist()] * 2
+    assert [path.read_text("utf-8") for path in files.glob("media/sample-*")] == [SAMPLE]
+    assert [json.loads(p.read_text())["counts"] for p in files.glob("media/spread-*")] == [[2, 3]]
+    assert run.data.metrics["result/spread/not_finite"] == 1
+
+
+def test_a_broken_artifact_store_costs_only_the_media(client, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.warns(oo.ObserverWarning, match="MLflowWriter failed"):
+        with_media(client, tmp_path / "file")
+    (run,) = runs(client, "media")
+    assert (run.info.status, run.data.metrics["epoch/loss"]) == ("FINISHED", 1)
+
+
+def test_no_row_is_lost_when_the_clients_process_is_killed(client, tmp_path):
+    writer = oo.MLflowWriter()
+    writer.open(tmp_path, INFO, 0)
+    writer.write(log_row(tmp_path, 1, loss=1))
+    writer._client._process._child.kill()
+    with pytest.raises(RuntimeError, match="has ended"):
+        writer.flush()
+    writer.close("complete")
+    assert curve(client, *runs(client), "step/loss") == [(1, 1)]

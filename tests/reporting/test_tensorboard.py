@@ -1,9 +1,14 @@
+import gc
+import html
+import io
 import math
 import shutil
+import threading
 from functools import partial
 
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.hparams import metadata as hparams
 from tensorboard.util.tensor_util import make_ndarray
 
@@ -56,6 +61,8 @@ def test_every_kind_of_value_arrives(tmp_path):
     last = {t: curve(events, t)[-1][1] for t in events.Tags()["tensors"] if "result/" in t}
     assert math.isnan(last.pop("result/nan"))
     assert len(last.pop("result/long")) == 5000
+    assert last.pop("result/elapsed_seconds") >= 0
+    assert last.pop("result/samples_seen") == obs.clock.samples
     assert last == {
         "result/epoch": 3,
         "result/low": -math.inf,
@@ -117,3 +124,60 @@ def test_one_writer_keeps_trials_and_fresh_runs_apart(tmp_path):
         train(observers(tmp_path / "twice", writer=writer), offset)
     runs = [EventAccumulator(str(p)).Reload() for p in tmp_path.glob("twice/tensorboard/*")]
     assert sorted(curve(events, "epoch/loss")[0] for events in runs) == [(4, 3.5), (4, 4.5)]
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_media_arrive_as_what_they_are(tmp_path, rebuilt):
+    obs = observers(tmp_path)
+    for _ in obs.epochs(1):
+        for _ in obs.batches(range(4)):
+            obs.record(loss=1.0)
+        counting.publish_media(obs)
+    if rebuilt:
+        shutil.rmtree(tmp_path / "tensorboard")
+        obs.publish(late=1)
+    events = board(tmp_path)
+    assert set(events.PluginTagToContent("images")) == {"result/picture", "result/../é@1"}
+    (picture,) = events.Tensors("result/picture")
+    width, height, png = picture.tensor_proto.string_val
+    assert (picture.step, width, height) == (4, b"5", b"2")
+    assert counting.pixels_of(io.BytesIO(png)) == counting.PIXELS.tolist()
+    shown = markdown_to_safe_html(curve(events, "result/sample")[0][1])
+    assert shown == f"<pre><code>{html.escape(counting.SAMPLE)}\n</code></pre>"
+    assert set(events.PluginTagToContent("histograms")) == {"result/spread"}
+    (spread,) = events.Tensors("result/spread")
+    assert make_ndarray(spread.tensor_proto).tolist() == [[0, 2, 2], [2, 4, 3]]
+    assert curve(events, "result/spread/not_finite") == [(4, 1)]
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["own writers", "one writer"])
+def test_failed_trials_that_are_dropped_leave_no_thread_or_file(tmp_path, shared):
+    before, writers, lists = set(threading.enumerate()), [oo.TensorBoardWriter()], []
+    for uid in range(5):
+        writers.append(writers[0] if shared else oo.TensorBoardWriter())
+        lists.append(obs := observers(tmp_path, writer=writers[-1]))
+        obs.new_trial({}, uid)
+        with pytest.raises(ZeroDivisionError):
+            for step in obs.steps(9):
+                obs.record(loss=uid + 0 / (step - 3))
+    threads = set(threading.enumerate()) - before
+    del obs, lists
+    gc.collect()
+    for thread in threads:
+        thread.join(10)
+    assert not any(thread.is_alive() for thread in threads)
+    assert all(writer._file.closed for writer in writers[1:])
+    for uid in range(5):
+        assert curve(board(tmp_path / f"trial-{uid}"), "step/loss") == [(2, uid)]
+
+
+def test_dropping_a_failed_trial_does_not_close_the_writer_for_the_next(tmp_path):
+    writer = oo.TensorBoardWriter()
+    failed = observers(tmp_path / "failed", writer=writer)
+    failed.start_train()
+    obs = observers(tmp_path / "next", writer=writer)
+    for epoch in obs.epochs(2):
+        failed = None
+        gc.collect()
+        obs.record(loss=epoch)
+    assert [loss for _, loss in curve(board(tmp_path / "next"), "epoch/loss")] == [1, 2]

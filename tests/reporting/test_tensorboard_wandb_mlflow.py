@@ -27,6 +27,7 @@ def train(name, options):
                 for weight in model.parameters():
                     weight -= 0.1 * weight.grad
             obs.record(loss=loss)
+        obs.publish(a=oo.Image(torch.eye(2)), b=oo.Text("b"), c=oo.Histogram([1, 2]))
     generators = random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()
     return {
         "weights": [weight.detach().numpy().tobytes().hex() for weight in model.parameters()],

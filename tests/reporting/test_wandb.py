@@ -1,3 +1,4 @@
+import html
 import json
 import math
 import subprocess
@@ -5,7 +6,7 @@ import subprocess
 import pytest
 
 import olympus_obs as oo
-from tests.reporting.counting import train
+from tests.reporting.counting import PIXELS, SAMPLE, pixels_of, publish_media, train
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -71,6 +72,8 @@ def test_values_and_parameters_arrive_and_a_late_value_joins_the_run(tmp_path):
     assert first.curve("epoch/loss") == [(4, 2.5), (8, 6.5)]
     axes = {m.get("glob_name"): m.get("step_metric") for m in first.of("metric")}
     assert axes["step/*"] == axes["epoch/*"] == axes["result/*"] == "global_step"
+    assert late.history[0].pop("result/elapsed_seconds") >= 0
+    assert late.history[0].pop("result/samples_seen") == obs.clock.samples
     assert {k: v for k, v in late.history[0].items() if not k.startswith("_")} == {
         "global_step": 8,
         "result/epoch": 2,
@@ -132,3 +135,23 @@ def test_bad_options_raise_at_construction():
         oo.WandbWriter(projcet="digits")
     with pytest.raises(ValueError, match="sets 'id' itself"):
         oo.WandbWriter(id="mine")
+    with pytest.raises(TypeError, match="project is a name"):
+        oo.WandbWriter(["digits"])
+    with pytest.raises(TypeError, match="run is what"):
+        oo.WandbWriter(run="abc123")
+
+
+def test_media_arrive_as_what_they_are(tmp_path):
+    obs = observers(tmp_path / "a", oo.WandbWriter(dir=tmp_path))
+    for _ in obs.epochs(1):
+        obs.record(loss=1.0)
+        publish_media(obs, bins=1024)  # W&B takes 512.
+    (session,), (files,) = sessions(tmp_path), tmp_path.glob("wandb/offline-run-*/files")
+    (row,) = (row for row in session.history if "result/sample.path" in row)
+    assert pixels_of(files / row["result/picture.path"]) == PIXELS.tolist()
+    assert html.escape(SAMPLE) in (files / row["result/sample.path"]).read_text("utf-8")
+    assert row["result/spread.bins"] == [4 * n / 512 for n in range(513)]
+    counts = enumerate(row["result/spread.values"])
+    assert {n: count for n, count in counts if count} == {0: 1, 128: 1, 384: 1, 511: 2}
+    assert row["result/spread/not_finite"] == 1
+    assert len(list(files.glob("media/images/result/**/*.png"))) == 2
