@@ -6,7 +6,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,27 +15,68 @@ from ..bus.results import Measurement
 from ..data.randomness import capture_random, restore_random
 from ..hooks.folder import Housed
 from ..hooks.observer import Observer
-from ..hooks.schedule import checked_count
+from ..hooks.schedule import checked_choice, checked_count
 from ..observers.observer_list import ObserverList
 from ..observers.saving import describe, joined_ranks
 from ..packing import pack, unpack
 from ..problems import warn
-from ..runs.checkpoints import FOLDER, Damaged, entries_in, file_name, read_checkpoint
+from ..ranks import Ranks
+from ..runs.checkpoints import (
+    FOLDER,
+    NOT_FINITE,
+    UNRESUMABLE,
+    Damaged,
+    entries_in,
+    file_name,
+    read_checkpoint,
+)
+from ..runs.folder import local_folder
 from ..runs.formatting import printable
 from ..runs.info import jsonable
 from ..runs.trials import same_parameters
+from .export import export
+from .loading import Loading
+from .loop_changes import LoopChanges
 from .monitor import Monitor
-from .objects import Objects, gathered_by_first
+from .objects import Objects, why_unsavable
 from .signals import Signals
-from .store import Shelf, newest_whole
+from .start import Start, checked_resume, find_start, is_foreign, make_way, read_whole
+from .stopping import NaNGuard
+from .store import CheckpointStore, Payload, copied, holds_already, kept_for_good
+from .tensors import split_sharded
+from .together import gathered_by_first, together, unlike_first_rank
+from .weights import StartingWeights
 
 
 class Checkpointer(Housed, Monitor):
     """Saves `objects`, the list and the random generators to `directory/checkpoints`.
 
     It saves on its schedule, at a stop, at the end, and whenever `monitor` is among the
-    `keep_best`. SIGTERM and `signals` finish the step, save and exit. With `background`, the
-    loop waits only for a copy in host memory.
+    `keep_best`. A script that is started again goes on from the newest checkpoint.
+
+    Args:
+        directory: The run's folder. It may be the `Logger`'s.
+        objects: By name, anything with `state_dict` and `load_state_dict`, random generators,
+            and plain dicts and lists. Models and optimizers may be sharded with `DTensor`.
+        keep_last: How many of the newest checkpoints stay.
+        monitor: The name of a value. The checkpoints at its best measurements stay too.
+        mode: `"min"` or `"max"`. It may be left out for a built-in's value.
+        keep_best: How many of the best stay.
+        resume: True to go on from the folder's newest checkpoint, false to start afresh, or the
+            path of a checkpoint to go on from.
+        strict: Whether a `monitor` that nothing produces is an error.
+        signals: More signals to treat as SIGTERM, which finishes the step, saves and exits.
+        background: Whether the loop waits only for a copy in host memory.
+        on_change: `"warn"`, `"raise"` or `"ignore"`, for a script that differs from the one
+            that saved the checkpoint.
+        keep_every: Saves at multiples of this many updates are never deleted.
+        trainable_only: Whether to leave out parameters that are frozen and unchanged since the
+            start. The script has to build those again, and a resume checks that it did.
+
+    Example:
+        objects = {"model": model, "optimizer": optimizer}
+        checkpointer = Checkpointer("runs/first", objects, monitor="validation_loss")
+        obs = ObserverList(validation, checkpointer.every(global_step=1000))
     """
 
     default_schedule: ClassVar[Mapping[str, float]] = {"epoch": 1, "seconds": 900, "trial": 1}
@@ -49,28 +90,50 @@ class Checkpointer(Housed, Monitor):
         monitor: str | None = None,
         mode: str | None = None,
         keep_best: int = 1,
-        resume: bool = True,
+        resume: bool | str | os.PathLike[str] = True,
         *,
         strict: bool = True,
         signals: Iterable[int | str] = (),
         background: bool = False,
+        on_change: str = "warn",
+        keep_every: int | None = None,
+        trainable_only: bool = False,
     ) -> None:
         super().__init__(directory)
+        if not isinstance(monitor, str | None):
+            raise TypeError(f"Checkpointer: monitor must be a value's name, not {monitor!r}.")
         self.watch(monitor, mode, strict)
+        for option, given in (("strict", strict), ("background", background)):
+            if isinstance(given, str):
+                warn(f"Checkpointer: {option}={given!r} is text, so it counts as {bool(given)}.")
+        keep_last = checked_count("Checkpointer", "keep_last", keep_last)
         self.keep_best = checked_count("Checkpointer", "keep_best", keep_best, least=0)
-        self.resume, self.background = resume, background
+        if keep_every is not None:
+            keep_every = checked_count("Checkpointer", "keep_every", keep_every)
+        choices = "warn", "raise", "ignore"
+        self.on_change = checked_choice("Checkpointer", "on_change", on_change, choices)
+        checked_choice("Checkpointer", "trainable_only", trainable_only, (True, False))
+        self.resume, self.background = checked_resume(resume), background
+        self.keep_every, self.trainable_only = keep_every, trainable_only
         self._objects = Objects(objects)
-        self._shelf = Shelf(checked_count("Checkpointer", "keep_last", keep_last))
-        self._signals = Signals([signals] if isinstance(signals, str | int) else signals)
+        self._weights = StartingWeights(self._objects.modules)
+        self._changes = LoopChanges(self._objects)
+        self._loading = Loading(self._objects, self._changes)
+        self._store = CheckpointStore(self.directory, keep_last, keep_every)
+        self._signals = Signals(signals)
         self.state.best = []  # Scores and file names, the best first.
-        self._forget()
+        self._kept: list[str] = []  # Files that stay although no rule of this run keeps them.
+        self._origin: dict[str, Any] | None = None
+        self._knows_start = False
+        self._reset()
 
-    def _forget(self) -> None:
-        self._due = self._ending = self._trained = False
+    def _reset(self) -> None:
+        self._due = self._ending = self._trained = self._diverged = self._asked = False
         self._score: float | None = None
         self._measured_at: int | None = None
         self._serial = 0
         self._saved_at: tuple[int, int] | None = None
+        self._written: Path | None = None  # This process's file of that position.
         self._restored: Path | None = None
 
     def join(self, observers: ObserverList) -> Observer:
@@ -83,21 +146,28 @@ class Checkpointer(Housed, Monitor):
         return self.run_directory / FOLDER
 
     @property
+    def _ranks(self) -> Ranks:
+        return self.observers.ranks if hasattr(self, "observers") else Ranks(False)
+
+    @property
     def _saved_here(self) -> bool:
         """Whether a run could go on from a checkpoint of the clock's present position."""
         clock = self.observers.clock
         return self._saved_at == (clock.epoch, clock.batch)
 
+    # The files
+
     @property
     def latest_path(self) -> Path | None:
-        """The newest checkpoint that a run can go on from."""
-        self._shelf.wait()
-        return next((e.path for e in reversed(entries_in(self._files)) if e.resumable), None)
+        """The newest checkpoint that a run can go on from; or, if none is finite, the newest."""
+        self._store.wait()
+        entries = [entry for entry in entries_in(self._files) if entry.mark != UNRESUMABLE]
+        return max(entries, key=lambda e: (e.resumable, e.serial)).path if entries else None
 
     @property
     def best_path(self) -> Path | None:
         """The checkpoint with the best monitored value, also of an earlier process."""
-        self._shelf.wait()
+        self._store.wait()
         best = self.state.best
         for entry in reversed(entries_in(self._files)) if self._claimed_for is None else ():
             with suppress(Damaged):
@@ -107,54 +177,88 @@ class Checkpointer(Housed, Monitor):
             (path for _, name in best if (path := self._files / Path(name).name).exists()), None
         )
 
-    def load_best(self) -> Path:
-        """Loads rank 0's best checkpoint into `objects`, and leaves the list as it is."""
-        if (path := self.best_path) is None:
+    def _existing(self, best: bool) -> Path:
+        if (path := self.best_path if best else self.latest_path) is not None:
+            return path
+        if best:
             raise FileNotFoundError(
                 f"{self._files} has no best checkpoint. There is one once monitor= has had a "
                 "finite measurement."
             )
-        states = read_checkpoint(path)["objects"]
-        self._objects.check_fit(states, path)
-        self._objects.load(states, path)
+        raise FileNotFoundError(f"{self._files} has no checkpoint yet.")
+
+    def load_best(self) -> Path:
+        """Loads rank 0's best checkpoint into `objects`, and leaves the list as it is."""
+        path = self._existing(best=True)
+        contents = read_whole(path, Ranks(False))
+        rank = self._ranks.rank if contents.get("shards") else 0
+        self._loading.check_fit(path, contents, rank)
+        self._loading.check_left_out(path, contents)
+        self._loading.load_weights(path, contents, rank)
         return path
+
+    def export(self, path: str | os.PathLike[str], name: str = "model", best: bool = False) -> Path:
+        """Writes one object's whole state dict, which loads without this library.
+
+        On several ranks, call it on all. Only rank 0 writes.
+
+        Args:
+            path: A `.safetensors` file; with any other ending, `torch.save` writes it.
+            name: The object's name in `objects`.
+            best: Whether to take it from the best checkpoint and not from the newest.
+        """
+        target = local_folder("Checkpointer.export", path)
+        export(self._existing(best), name, self._objects, target, writes=self._ranks.rank == 0)
+        return target
+
+    def _forget_best(self) -> None:
+        """The best score starts anew. The files of the old one stay for good."""
+        self._kept += [name for _, name in self.state.best]
+        self.state.best, self._score = [], None
+
+    def _announce_best(self) -> None:
+        pass
 
     # Restoring
 
     def on_prepare_run(self, task: Any, may_restore: bool) -> None:
         super().on_prepare_run(task, may_restore)
-        self._forget()
-        found: list[tuple[Path, dict[str, Any]]] = []
+        self._reset()
+        self._store.reset()
+        fresh, ranks = not self.observers.run.started, self._ranks
+        if fresh or not self._knows_start:
+            self._objects.check_ranks(ranks)
+            self._changes.note_start()
+            if self.trainable_only:
+                self._weights.note_checksums()
+        if fresh:
+            self._kept, self._origin = [], None
+            self._go_on_from(self._find_start(may_restore))
+        if fresh or not self._knows_start:
+            self._weights.note_finite()
+        self._knows_start = True
+        entries = ranks.on_first("numbering the checkpoints", lambda: entries_in(self._files)[-1:])
+        self._serial = entries[0].serial if entries else 0
 
-        def choose() -> tuple[Path | None, int]:
-            if not self.observers.run.started:
-                found.extend(filter(None, [self._clear_or_find(may_restore)]))
-            serial = max((entry.serial for entry in entries_in(self._files)), default=0)
-            return found[0][0] if found else None, serial
-
-        path, self._serial = self.observers.ranks.on_first("finding a checkpoint", choose)
-        if path is not None:
-            self._restore(path, found[0][1] if found else read_checkpoint(path))
-
-    def _clear_or_find(self, may_restore: bool) -> tuple[Path, dict[str, Any]] | None:
-        assert self.folder is not None
-        entries = entries_in(self._files)
-        if self.resume and any(entry.resumable for entry in entries):
-            if not may_restore:
-                raise RuntimeError(
-                    f"{self._files} holds another run's checkpoints. To go on from them, use "
-                    "epochs(), steps() or start_or_resume() in place of start_train(). To start "
-                    "afresh, use another folder, or resume=False, which keeps them in previous/."
-                )
-            found = newest_whole(self._files)
-            if found is None or same_parameters(found[1]["trial"], self._trial()):
-                return found
-            warn(
-                f"{self.run_directory} holds a trial with other parameters: {found[1]['trial']}. "
-                "This one starts afresh, and the old files go to previous/."
+    def _find_start(self, may_restore: bool) -> Start:
+        start = find_start(self._files, self.resume, self._ranks)
+        if start.path is None:
+            return start
+        if not may_restore:
+            raise RuntimeError(
+                f"{start.path.parent} holds another run's checkpoints. To go on from them, use "
+                "epochs(), steps() or start_or_resume() in place of start_train(). To start "
+                "afresh, use another folder, or resume=False, which keeps them in previous/."
             )
-        self.folder.set_aside(entry.path for entry in entries)
-        return None
+        if start.chosen or same_parameters(start.contents["trial"], self._trial()):
+            return start
+        if self._ranks.rank == 0:
+            warn(
+                f"{self.run_directory} holds a trial with other parameters: "
+                f"{start.contents['trial']}. This one starts afresh, and the old files go to "
+                "previous/."
+            )
+        return Start(damaged=start.damaged)
 
     def _trial(self) -> str | None:
         """The trial's parameters, without the addresses that differ in each process."""
@@ -162,9 +266,25 @@ class Checkpointer(Housed, Monitor):
             return None
         return re.sub(r" at 0x\w+", "", json.dumps(jsonable(trial.parameters), sort_keys=True))
 
+    def _go_on_from(self, start: Start) -> None:
+        if start.path is not None:
+            self._check(start.path, start.contents)
+        with together(self._ranks, "making way for the run"):
+            if self.folder is not None:
+                make_way(start, self.folder, bool(self.resume))
+        if start.path is not None:
+            self._restore(start.path, start.contents)
+            self._take_over_files(start)
+
+    def _check(self, path: Path, contents: Mapping[str, Any]) -> None:
+        """All that may refuse a checkpoint. No object, observer or file has been touched yet."""
+        with together(self._ranks, "checking a checkpoint"):
+            self._loading.check_fit(path, contents, self._ranks.rank)
+        with together(self._ranks, "checking the frozen parameters"):
+            self._loading.check_left_out(path, contents)
+
     def _restore(self, path: Path, contents: dict[str, Any]) -> None:
-        observers, clock = self.observers, self.observers.clock
-        self._objects.check_fit(contents["objects"], path)
+        observers, clock, rank = self.observers, self.observers.clock, self._ranks.rank
         for name in self._objects.loaders_in_use():
             warn(
                 f"An iterator of {name!r} was made before the checkpoint was loaded, so it starts "
@@ -172,11 +292,12 @@ class Checkpointer(Housed, Monitor):
             )
         differences = observers.load_state_dict(contents["observers"], strict=False)
         differences["unexpected"] += self._objects.unused_among(contents["objects"])
-        self._load_objects(path, contents)
-        if observers.ranks.rank < len(contents["ranks"]):
-            restore_random(unpack(contents["ranks"][observers.ranks.rank]["random"]))
+        with together(self._ranks, "loading a checkpoint"):
+            self._loading.load_for_resume(path, contents, rank)
+        if rank < len(contents["ranks"]):
+            restore_random(unpack(contents["ranks"][rank]["random"]))
         self._saved_at, self._restored = (clock.epoch, clock.batch), path
-        if observers.ranks.rank == 0:
+        if rank == 0:
             if any(differences.values()):
                 warn(f"{path} was saved with other observers or objects: {describe(differences)}.")
             where = f"epoch {clock.current_epoch}, " * bool(clock.current_epoch)
@@ -184,15 +305,25 @@ class Checkpointer(Housed, Monitor):
             message = f"Resuming after {where}step {clock.global_step}, from {path}"
             print(printable(message), file=sys.stderr, flush=True)
 
-    def _load_objects(self, path: Path, contents: dict[str, Any], but: Sequence[Any] = ()) -> None:
-        rank = self.observers.ranks.rank
-        own = contents["ranks"][rank]["objects"] if rank < len(contents["ranks"]) else {}
-        self._objects.load(self._objects.with_own(contents["objects"], own), path, but)
+    def _take_over_files(self, start: Start) -> None:
+        """Which of the folder's files the restored run counts as its best, and keeps for good."""
+        self._origin = start.origin
+        entries = self._ranks.on_first("listing the checkpoints", lambda: entries_in(self._files))
+        if is_foreign(start, self._files):
+            self._trained = True  # Even if nothing is left to train, this folder gets a file.
+        else:
+            self._kept += start.contents.get("kept", [])
+            if (period := start.contents.get("keep_every")) != self.keep_every:
+                self._kept += kept_for_good(entries, period)
+        if start.chosen:
+            names = {entry.path.name for entry in entries}
+            self.state.best = [(score, name) for score, name in self.state.best if name in names]
+        self._announce_best()
 
     def on_place_restored(self, task: Any, placed: list[Any]) -> None:
         # The top of the epoch's body has run again, and may have stepped a scheduler.
-        if self._restored is not None:
-            self._load_objects(self._restored, read_checkpoint(self._restored), placed)
+        if (path := self._restored) is not None:
+            self._loading.load(path, read_checkpoint(path), self._ranks.rank, but=placed)
             self._restored = None
 
     # Deciding to save
@@ -222,7 +353,7 @@ class Checkpointer(Housed, Monitor):
         if self._measured_at in (None, self.observers.clock.global_step):
             self._score = score if self.beats(score, self._score) else self._score
             self.observers.request_safe_point()
-        elif self.observers.ranks.rank == 0:
+        elif self._ranks.rank == 0:
             warn(
                 f"A best {self.monitor} reached the other ranks after the weights had moved on, "
                 "so they are not saved. Publish at multiples of sync_every, or use Validation."
@@ -230,79 +361,145 @@ class Checkpointer(Housed, Monitor):
 
     def on_end_train(self, task: Any, step: int | None = None) -> None:
         self._ending = True
-        self._due = self._due or self._trained or not self._saved_here
 
     def on_safe_point(self, task: Any, resumable: bool) -> None:
-        self._shelf.check(wait=False)
+        if self._ranks.size == 1:  # Several ranks raise together, at the next save.
+            self._store.check(wait=False)
         super().on_safe_point(task, resumable)
         observers, clock = self.observers, self.observers.clock
+        if not self._saved_here:
+            self._loading.finish()
+        if resumable and not (clock.batch or clock.epoch_open):
+            self._changes.note_top()
+        resumable = resumable and not self._loading.unfinished
         stopped = observers.run.stopping.in_force is not None
-        unsaved = stopped and clock.position and not self._saved_here
+        unsaved = (self._ending or (stopped and clock.position)) and not self._saved_here
         if self._score is not None or (resumable and (self._due or unsaved)):
             unmoved = self._restored is not None and self._saved_here
             self._save(resumable, self.background and not (stopped or self._ending or unmoved))
+        elif resumable and self._ending and self._trained:
+            self._save(resumable, background=False, like=self._written)
 
     # Saving
 
-    def _save(self, resumable: bool, behind: bool) -> None:
-        observers, clock, before = self.observers, self.observers.clock, self.state.best
-        observers.sync("a checkpoint")
-        self._shelf.check(wait=True)
-        if self.folder is not None:
-            self.folder.check_claim()
+    def _save(self, resumable: bool, background: bool, like: Path | None = None) -> None:
+        """`like` is a checkpoint of this position, which makes a new one needless if it is equal."""
+        clock, ranks, before = self.observers.clock, self._ranks, self.state.best
+        self.observers.sync("a checkpoint")
+        with together(ranks, "taking the objects' state"):
+            self._store.check(wait=True)
+            if self.folder is not None:
+                self.folder.check_claim()
+            states = self._objects.states()
+            faults = self._weights.no_longer_finite(states)
+        finite = self._agree_on_finite(faults)
+        mark = NOT_FINITE if not finite else "" if resumable else UNRESUMABLE
         self._serial += 1
-        name = file_name(self._serial, clock.epoch, clock.batch, clock.global_step, resumable)
+        path = self._files / file_name(
+            self._serial, clock.epoch, clock.batch, clock.global_step, mark
+        )
         score, self._score = self._score, None
-        if score is not None:
+        if score is not None and finite:
             sign = self.sign()
-            ranked = sorted([*before, (score, name)], key=lambda entry: sign * entry[0])
+            ranked = sorted([*before, (score, path.name)], key=lambda entry: sign * entry[0])
             self.state.best = ranked[: self.keep_best]
         try:
-            contents = self._contents(copy=behind and observers.ranks.rank == 0)
-            job = (self._files / name, contents, [name for _, name in self.state.best])
-            if not behind:
-                observers.ranks.on_first("writing a checkpoint", lambda: self._shelf.write(*job))
-            elif observers.ranks.rank == 0:
-                self._shelf.write_behind(*job, observers.request_safe_point)
+            payload = self._payload(states)
+            if like is not None and holds_already(like, payload, ranks):
+                path = like
+            else:
+                self._write(path, payload, background)
         except BaseException:
             self.state.best = before
             raise
+        if self.state.best[:1] != before[:1]:
+            self._announce_best()
         if resumable:
             if self._restored is not None:  # This file has taken its place, or the run moved on.
-                self._restored = job[0] if self._saved_here else None
-            self._due, self._trained, self._saved_at = False, True, (clock.epoch, clock.batch)
+                self._restored = path if self._saved_here else None
+            self._due, self._trained = False, not self._ending
+            self._saved_at, self._written = (clock.epoch, clock.batch), path
 
-    def _contents(self, copy: bool) -> dict[str, Any]:
-        observers, ranks = self.observers, self.observers.ranks
-        states = self._objects.states(copy)
+    def _agree_on_finite(self, faults: list[str]) -> bool:
+        """Whether all ranks' weights are finite. If not, it says so once, or a NaNGuard raises."""
+        everyone = self._ranks.gather("looking for weights that are not finite", faults[:1])
+        found = [fault for faults in everyone for fault in faults]
+        if found:
+            problem = f"{found[0]} is not finite at step {self.observers.clock.global_step}"
+            if any(isinstance(observer, NaNGuard) for observer in self.observers):
+                raise FloatingPointError(f"NaNGuard: {problem}, so no checkpoint is saved.")
+            if not self._diverged and self._ranks.rank == 0:
+                warn(
+                    f"{problem}. Such weights are saved as *{NOT_FINITE}.pt, and the last finite "
+                    "checkpoint stays for a resume. Add NaNGuard() to stop such a run."
+                )
+        self._diverged = bool(found)
+        return not found
+
+    def _payload(self, states: dict[str, Any]) -> Payload:
+        """Everything that a checkpoint holds. docs/checkpoints.md describes each key."""
+        ranks, clock = self._ranks, self.observers.clock
+        left_out = self._weights.leave_out_frozen(states)
+        states, sharded = split_sharded(states, self._objects.tied())
+        with together(ranks, "taking the list's state"):
+            observers = pack(self.observers.state_dict(), "The list", copy=False, host=True)
         own = {
             "random": pack(capture_random(), "The random generators"),
-            "objects": self._objects.unlike_first_rank(states, ranks) if ranks.size > 1 else {},
+            "objects": unlike_first_rank(self._objects.own_parts(states), ranks),
         }
-        state = pack(observers.state_dict(), "The list", copy=False, host=True)
-        everyone = gathered_by_first((own, state), ranks)
-        return {
+        everyone = gathered_by_first((own, observers), ranks)
+        # A loop that sends only batches has no epochs, although the clock cannot tell.
+        in_epoch = clock.has_epochs and (clock.epoch_open or clock.epoch or clock.epoch_length)
+        contents = {
             "objects": states,
             "observers": joined_ranks([state for _, state in everyone]),
             "ranks": [own for own, _ in everyone],
             "best": self.state.best,
             "trial": self._trial(),
+            "left_out": left_out,
+            "loop_changes": self._changes.state_dict(bool(in_epoch and clock.batch)),
+            "keep_every": self.keep_every,
+            "kept": list(dict.fromkeys(self._kept)),
+            "origin": self._origin,
         }
+        any_sharded = any(ranks.gather("looking for sharded tensors", bool(sharded)))
+        return Payload(contents, sharded if any_sharded else None)
+
+    def _write(self, path: Path, payload: Payload, background: bool) -> None:
+        ranks, spared = self._ranks, {*self._kept, *(name for _, name in self.state.best)}
+        if background:
+            with together(ranks, "copying a checkpoint"):
+                copy = copied(payload, ranks.rank)
+            self._store.write_in_background(path, copy, spared, ranks, self._on_failed_write)
+        else:
+            self._store.write(path, payload, spared, ranks)
+
+    def _on_failed_write(self) -> None:
+        """From the writing thread. A stop brings all ranks to a save, where they raise."""
+        if self._ranks.size > 1:
+            self.observers.request_stop("a checkpoint could not be written")
+        else:
+            self.observers.request_safe_point()
 
     # Holding and letting go
 
     def on_enter_loop(self, task: Any) -> None:
         super().on_enter_loop(task)
         self._signals.catch(self.observers)
+        if not self._asked:  # On every rank, since an object's state_dict() may communicate.
+            self._asked = True
+            for reason in (*self._objects.unsavable(), *why_unsavable(self.observers.state_dict)):
+                warn(f"The first checkpoint will fail. {reason}")
 
     def on_close_run(self, task: Any, status: str) -> None:
         try:
-            self._shelf.check(wait=True)
+            self._loading.abandon()
+            self._store.check(wait=True)
             super().on_close_run(task, status)
         finally:
             self._signals.pass_on()
 
     def on_leave_loop(self, task: Any) -> None:
-        self._shelf.wait()
+        self._store.wait()
         self._signals.release()
         super().on_leave_loop(task)

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import copy
-import io
-import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from ..data.randomness import Generator, set_state, state_of, untouched_random
-from ..hooks.batch import arrays_in
 from ..packing import pack, unpack
 from ..ranks import Ranks
+from .containers import refill
+from .tensors import is_placeholder, is_sharded, map_tensors, shape_of
+from .weights import checksum_of, parameters_of, plain_name, with_names_of, with_plain_names
 
-_SHARDED = {"DTensor", "ShardedTensor", "FullyShardedDataParallel", "ZeroRedundancyOptimizer"}
+_UNSUPPORTED = {"ShardedTensor", "FullyShardedDataParallel", "ZeroRedundancyOptimizer"}
 
 
 def _unwrapped(thing: Any) -> Any:
@@ -29,133 +31,253 @@ def _unwrapped(thing: Any) -> Any:
     return thing if inner is None else _unwrapped(inner)
 
 
-def _refuse_sharded(name: str, parts: Any) -> None:
-    if found := _SHARDED & {type(part).__name__ for part in parts}:
+def _is_stateful(thing: Any) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
+def _refuse_unsupported(name: str, parts: Iterable[Any]) -> None:
+    if found := _UNSUPPORTED & {type(part).__name__ for part in parts}:
         raise TypeError(
-            f"Checkpointer cannot save {name!r}, which is sharded ({min(found)}). Use "
-            "torch.distributed.checkpoint, and give it the ObserverList as one more object."
+            f"Checkpointer cannot save {name!r}, which uses {min(found)}. Shard it with "
+            "fully_shard(); or use torch.distributed.checkpoint, and give it the ObserverList "
+            "as one more object."
         )
 
 
-def _as_bytes(state: Any) -> bytes:
-    buffer = io.BytesIO()
-    torch.save(state, buffer)
-    return buffer.getvalue()
-
-
-def gathered_by_first(state: Any, ranks: Ranks) -> list[Any]:
-    """Every rank's `state` on rank 0, and its own on the others."""
-    if ranks.size == 1:
-        return [state]
-    # Plain pickling, as collectives do it, fails for some of torch's types.
-    others = ranks.gather("gathering a checkpoint", _as_bytes(state) if ranks.rank else b"")[1:]
-    loaded = (torch.load(io.BytesIO(data), "cpu", weights_only=True) for data in others)
-    return [state] if ranks.rank else [state, *loaded]
+def tensors_in(state: Any) -> dict[tuple[Any, ...], Any]:
+    """Its tensors and placeholders, by the keys that lead to them."""
+    found: dict[tuple[Any, ...], Any] = {}
+    map_tensors(state, lambda tensor, at: found.setdefault(at, tensor))
+    return found
 
 
 class Objects:
     def __init__(self, objects: Mapping[str, Any]) -> None:
         if not isinstance(objects, Mapping):
             raise TypeError("Checkpointer needs its objects by name, as in {'model': model}.")
-        self._objects = {name: _unwrapped(thing) for name, thing in objects.items()}
-        for name, thing in self._objects.items():
-            stateful = hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
-            if not stateful and not isinstance(thing, Generator):
+        self.by_name = {name: _unwrapped(thing) for name, thing in objects.items()}
+        for name, thing in self.by_name.items():
+            if not _is_stateful(thing) and not isinstance(thing, Generator | dict | list):
                 raise TypeError(
                     f"Checkpointer cannot save {name!r}, a {type(thing).__name__}. It needs "
-                    "state_dict() and load_state_dict(), or to be a random generator."
+                    "state_dict() and load_state_dict(), or to be a dict, a list or a random "
+                    "generator. Keep a single value in a dict."
                 )
             inner = [*thing.modules(), *thing.parameters()] if isinstance(thing, nn.Module) else []
-            _refuse_sharded(name, [thing, *inner])
-        self.generators = [t for t in self._objects.values() if isinstance(t, Generator)]
+            _refuse_unsupported(name, [thing, *inner])
+        self.modules: dict[str, nn.Module] = self._of_type(nn.Module)
+        self.optimizers: dict[str, Optimizer] = self._of_type(Optimizer)
+        self.generators: list[Generator] = list(self._of_type(Generator).values())
 
-    def states(self, copy: bool) -> dict[str, Any]:
-        """With `copy`, in host memory of their own."""
-        states = {}
-        for name, thing in self._objects.items():
-            state = state_of(thing) if isinstance(thing, Generator) else thing.state_dict()
-            _refuse_sharded(name, arrays_in(state))
-            states[name] = pack(state, f"The state of {name!r}", copy=copy, host=copy)
-        return states
+    def _of_type(self, kind: Any) -> dict[str, Any]:
+        return {name: thing for name, thing in self.by_name.items() if isinstance(thing, kind)}
 
-    def unlike_first_rank(self, states: Mapping[str, Any], ranks: Ranks) -> dict[str, Any]:
-        """What is this rank's own. Parameters and optimizers are the same on all."""
-        parts = {}
-        for name, thing in self._objects.items():
+    def _sharded_parameters(self) -> list[tuple[str, Any]]:
+        modules = self.modules.items()
+        return [(n, p) for n, module in modules for p in module.parameters() if is_sharded(p)]
+
+    def check_ranks(self, ranks: Ranks) -> None:
+        for name, parameter in {
+            p.device_mesh: (n, p) for n, p in self._sharded_parameters()
+        }.values():
+            from .shards import check_ranks
+
+            check_ranks(parameter, name, ranks)
+
+    # Taking state
+
+    def state(self, name: str) -> Any:
+        """As a file holds it, but sharing its tensors with the object."""
+        thing = self.by_name[name]
+        if isinstance(thing, Generator):
+            state = state_of(thing)
+        else:
+            state = thing.state_dict() if _is_stateful(thing) else thing
+        state = with_plain_names(state) if name in self.modules else state
+        state = pack(state, f"The state of {name!r}", copy=False)
+        _refuse_unsupported(name, tensors_in(state).values())
+        return state
+
+    def states(self) -> dict[str, Any]:
+        return {name: self.state(name) for name in self.by_name}
+
+    def unsavable(self) -> Iterator[str]:
+        """Why a save would fail. Lazy modules and what may be a loader are not asked this early."""
+        for name, thing in self.by_name.items():
             if isinstance(thing, nn.Module):
-                buffers = (key for key, _ in thing.named_buffers() if key in states[name])
-                parts[name] = {key: states[name][key] for key in buffers}
-            elif not isinstance(thing, torch.optim.Optimizer):
-                parts[name] = states[name]
-        parts = pack(parts, "The objects", copy=False, host=True)
-        own = {name: zlib.crc32(_as_bytes(part)) for name, part in parts.items()}
-        first = ranks.gather("comparing objects", own)[0]
-        return {name: parts[name] for name in own if own[name] != first.get(name)}
-
-    def with_own(self, states: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-        """Rank 0's `states`, with what `unlike_first_rank` gave another rank put in."""
-        joined = {**states, **own}
-        for name in own:
-            if isinstance(self._objects.get(name), nn.Module):
-                joined[name] = copy.copy(states[name])
-                joined[name].update(own[name])
-        return joined
-
-    def check_fit(self, states: Mapping[str, Any], source: object) -> None:
-        """Raises for the usual misfits, before anything is half loaded."""
-        for name, thing in self._objects.items():
-            if name not in states:
-                problem: str | None = f"it holds only {', '.join(map(repr, states)) or 'nothing'}"
-            elif isinstance(thing, nn.Module):
-                problem = _module_misfit(thing.state_dict(), states[name])
-            elif isinstance(thing, torch.optim.Optimizer):
-                problem = _optimizer_misfit(thing.param_groups, states[name])
-            else:
+                if any(map(nn.parameter.is_lazy, (*thing.parameters(), *thing.buffers()))):
+                    continue
+            elif isinstance(thing, Iterable) and _is_stateful(thing):
                 continue
-            if problem:
-                raise ValueError(
-                    f"{source} does not fit {name!r}: {problem}. Nothing was changed. Build what "
-                    "was saved, use another folder, or pass resume=False."
-                )
+            yield from why_unsavable(self.state, name)
 
-    def load(self, states: Mapping[str, Any], source: object, but: Collection[Any] = ()) -> None:
-        for name, thing in self._objects.items():
-            state = unpack(states[name], copy=False)
+    def tied(self) -> dict[tuple[str, str], tuple[str, str]]:
+        """For each parameter's object and key, the first under which that parameter comes."""
+        first: dict[int, tuple[str, str]] = {}
+        return {
+            (name, key): first.setdefault(id(parameter), (name, key))
+            for name, module in self.modules.items()
+            for key, parameter in parameters_of(module).items()
+        }
+
+    def own_parts(self, states: Mapping[str, Any]) -> dict[str, Any]:
+        """What may differ by rank. Replicated parameters and their optimizers do not."""
+        parts = {}
+        for name, state in states.items():
+            if _has_placeholders(state) or name not in self.modules | self.optimizers:
+                parts[name] = state
+            elif name in self.modules:
+                buffers = (plain_name(key) for key, _ in self.modules[name].named_buffers())
+                parts[name] = {key: state[key] for key in buffers if key in state}
+        return parts
+
+    # Putting it back
+
+    def saved_states(self, contents: Mapping[str, Any], rank: int) -> dict[str, Any]:
+        """A checkpoint's states, with those that `rank` had of its own put in."""
+        states = dict(contents["objects"])
+        own = contents["ranks"][rank]["objects"] if rank < len(contents["ranks"]) else {}
+        for name, part in own.items():
+            if name in self.modules and not _has_placeholders(part):
+                states[name] = copy.copy(states[name])
+                states[name].update(part)
+            else:
+                states[name] = part
+        return {n: with_plain_names(s) if n in self.modules else s for n, s in states.items()}
+
+    def misfit(self, name: str, states: Mapping[str, Any], left_out: Collection[str]) -> str | None:
+        """Why the saved state does not fit, for the usual reasons. Optimizers are not looked at."""
+        thing = self.by_name[name]
+        if name not in states:
+            return f"it holds only {', '.join(map(repr, states)) or 'nothing'}"
+        if isinstance(thing, nn.Module):
+            return _module_misfit(with_plain_names(thing.state_dict()), states[name], left_out)
+        if isinstance(thing, dict | list) and not _is_stateful(thing):
+            kind = dict if isinstance(thing, dict) else list
+            return None if isinstance(states[name], kind) else f"it is no {kind.__name__} there"
+        return None
+
+    def left_out_values(self, name: str, checksums: Mapping[str, int], source: Path) -> Any:
+        """The live parameters that a checkpoint left out, once they are known to be the same."""
+        if not checksums:
+            return {}
+        if name not in self.modules:
+            raise ValueError(
+                f"{source} was saved with trainable_only, so the rest of {name!r} must come from "
+                "the model. Build it as training began, and pass it in objects."
+            )
+        live = with_plain_names(self.modules[name].state_dict())
+        for key, checksum in checksums.items():
+            if key not in live or nn.parameter.is_lazy(live[key]):
+                raise ValueError(f"{source} does not fit {name!r}: only the file has {key}.")
+            if checksum_of(live[key]) != checksum:
+                raise ValueError(
+                    f"{source} was saved with trainable_only, and left out {key} of {name!r}, "
+                    "which has other values here. Nothing was changed. Build the model from the "
+                    "same pretrained weights, or with the same seed, as when training began."
+                )
+        return {key: live[key] for key in checksums}
+
+    def load(self, states: Mapping[str, Any], source: Path, but: Collection[Any] = ()) -> None:
+        """Loads the objects that `states` has, `but` for some. Generators are always loaded."""
+        for name, thing in self.by_name.items():
+            if name not in states:
+                continue
             try:
                 if isinstance(thing, Generator):
-                    set_state(thing, state)
+                    set_state(thing, unpack(states[name], copy=False))
                 elif not any(thing is other for other in but):
-                    thing.load_state_dict(state)
-                    if isinstance(thing, DataLoader):
-                        # This makes its iterator, with a draw that an unbroken run would not have.
-                        with untouched_random(self.generators):
-                            thing.state_dict()  # type: ignore[attr-defined]
+                    self._load(thing, states[name], source)
             except Exception as error:
                 error.add_note(f"{source} does not fit {name!r}. The file is left as it is.")
                 raise
 
+    def _load(self, thing: Any, state: Any, source: Path) -> None:
+        state = unpack(self._laid_out_for(thing, state, source), copy=False)
+        if isinstance(thing, nn.Module):
+            live = thing.state_dict()
+            state = with_names_of(live, state)
+            # A checked file lacks only what trainable_only left out.
+            state.update({key: value for key, value in live.items() if key not in state})
+            thing.load_state_dict(state)
+        elif isinstance(thing, Optimizer):
+            with _only_first_groups(thing, len(state["param_groups"])):
+                thing.load_state_dict(state)
+        elif not _is_stateful(thing):
+            refill(thing, state)
+        else:
+            thing.load_state_dict(state)
+            if isinstance(thing, DataLoader):
+                # This makes its iterator, with a draw that an unbroken run would not have.
+                with untouched_random(self.generators):
+                    thing.state_dict()  # type: ignore[attr-defined]
+
+    def _laid_out_for(self, thing: Any, state: Any, source: Path) -> Any:
+        """`state` with its tensors sharded, or not, as those of `thing` are."""
+        sharded_here = [parameter for _, parameter in self._sharded_parameters()]
+        sharded_there = _has_placeholders(state)
+        if not sharded_there and not (sharded_here and tensors_in(state)):
+            return state
+        from .shards import Shards, distributed_like
+
+        live: dict[tuple[Any, ...], Any]
+        if isinstance(thing, Optimizer):  # A fresh one has no state to go by, only parameters.
+            saved = (index for group in state["param_groups"] for index in group["params"])
+            own = (parameter for group in thing.param_groups for parameter in group["params"])
+            live = {("state", index): p.detach() for index, p in zip(saved, own, strict=False)}
+        elif isinstance(thing, nn.Module):
+            live = tensors_in(with_plain_names(thing.state_dict()))
+        else:
+            live = tensors_in(thing.state_dict() if _is_stateful(thing) else thing)
+        if not sharded_there:
+            return distributed_like(state, live)
+        return Shards(source).filled(state, live, next(iter(sharded_here), None))
+
     def loaders_in_use(self) -> list[str]:
-        loaders = {n: t for n, t in self._objects.items() if isinstance(t, DataLoader)}
-        return [
-            name for name, loader in loaders.items() if vars(loader).get("_iterator") is not None
-        ]
+        loaders = self._of_type(DataLoader).items()
+        return [name for name, loader in loaders if vars(loader).get("_iterator") is not None]
 
     def unused_among(self, states: Mapping[str, Any]) -> list[str]:
-        return [name for name in states if name not in self._objects]
+        return [name for name in states if name not in self.by_name]
 
 
-def _module_misfit(own: Mapping[str, Any], saved: Mapping[str, Any]) -> str | None:
-    for key in (*own, *saved):
-        if key not in own or key not in saved:
+def why_unsavable(take_state: Any, *args: Any) -> list[str]:
+    """Any other error is left to the first save, by when the object may be ready."""
+    try:
+        take_state(*args)
+    except Exception as error:
+        if isinstance(error, TypeError) and "weights_only" in str(error):
+            return [str(error)]
+    return []
+
+
+def _has_placeholders(state: Any) -> bool:
+    return any(map(is_placeholder, tensors_in(state).values()))
+
+
+@contextmanager
+def _only_first_groups(optimizer: Optimizer, count: int) -> Iterator[None]:
+    """Groups that the loop added after a checkpoint stay as they are while that is loaded."""
+    later = optimizer.param_groups[count:]
+    kept = {p: optimizer.state[p] for g in later for p in g["params"] if p in optimizer.state}
+    del optimizer.param_groups[count:]
+    try:
+        yield
+    finally:
+        optimizer.param_groups.extend(later)
+        for parameter, state in kept.items():
+            optimizer.state[parameter] = state
+
+
+def _module_misfit(own: Mapping[str, Any], saved: Any, left_out: Collection[str]) -> str | None:
+    if not isinstance(saved, Mapping):
+        return "it is no module there"
+    for key in (*own, *saved, *left_out):
+        if key not in own or (key not in saved and key not in left_out):
             return f"only the {'model' if key in own else 'file'} has {key}"
     for key, tensor in own.items():
         # Lazy modules and quantization's buffers take the shape that they are given.
-        sized = torch.is_tensor(tensor) and not nn.parameter.is_lazy(tensor) and tensor.numel() > 1
-        if sized and tensor.shape != saved[key].shape:
-            return f"{key} is {tuple(saved[key].shape)} in the file, and {tuple(tensor.shape)} here"
+        sized = isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor)
+        if sized and tensor.numel() > 1 and key in saved and tensor.shape != shape_of(saved[key]):
+            return f"{key} is {shape_of(saved[key])} in the file, and {tuple(tensor.shape)} here"
     return None
-
-
-def _optimizer_misfit(groups: list[dict[str, Any]], saved: Mapping[str, Any]) -> str | None:
-    own, other = ([len(g["params"]) for g in each] for each in (groups, saved["param_groups"]))
-    return None if own == other else f"its groups have {other} parameters there, and {own} here"

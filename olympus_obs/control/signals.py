@@ -27,7 +27,13 @@ def checked_signal(given: int | str) -> signal.Signals:
 
 
 class Signals:
-    def __init__(self, signals: Iterable[int | str]) -> None:
+    def __init__(self, signals: Iterable[int | str] | int | str) -> None:
+        if isinstance(signals, str | int):
+            signals = [signals]
+        if not isinstance(signals, Iterable):
+            raise TypeError(
+                f"Checkpointer: signals must be a list, such as ['SIGUSR1'], not {signals!r}."
+            )
         self._numbers = {signal.SIGTERM, *map(checked_signal, signals)}
         self._previous: dict[int, Any] = {}
         self._caught: int | None = None

@@ -1,61 +1,143 @@
-"""A run's checkpoints on rank 0: the one to resume from, and writing the next."""
+"""Writing a run's checkpoints, now or in the background, and deleting those that may go."""
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..problems import warn
-from ..runs.checkpoints import Damaged, entries_in, prune, read_checkpoint, write_checkpoint
+import torch
 
-
-def newest_whole(folder: Path) -> tuple[Path, dict[str, Any]] | None:
-    """The checkpoint to go on from. Damaged newer ones are renamed, and so kept but ignored."""
-    damaged: dict[Path, Damaged] = {}
-    for entry in reversed(entries_in(folder)):
-        if not entry.resumable:
-            continue
-        try:
-            contents = read_checkpoint(entry.path)
-        except Damaged as error:
-            damaged[entry.path] = error
-            continue
-        for path, problem in damaged.items():
-            warn(f"{problem}. Going on from {entry.path.name}.")
-            path.rename(path.with_name(path.name + ".damaged"))
-        return entry.path, contents
-    if damaged:
-        raise ValueError(
-            f"Every checkpoint in {folder} is damaged: {', '.join(p.name for p in damaged)}. "
-            "Put a whole copy there, or pass resume=False to start afresh."
-        )
-    return None
+from ..ranks import Ranks
+from ..runs.checkpoints import (
+    Entry,
+    delete_checkpoint,
+    entries_in,
+    entry_of,
+    write_checkpoint,
+)
+from .tensors import host_copy, same_state
 
 
-class Shelf:
-    """At most one write is under way. Its failure is raised by the next call here."""
+class Payload(NamedTuple):
+    #: What the checkpoint's file holds. It is complete only on rank 0.
+    contents: dict[str, Any]
+    #: This rank's sharded tensors, by their keys; None if no rank has any.
+    sharded: dict[str, Any] | None
 
-    def __init__(self, keep_last: int) -> None:
-        self._keep_last = keep_last
+
+def kept_for_good(entries: Collection[Entry], keep_every: int | None) -> list[str]:
+    """The newest file of each multiple of `keep_every` updates."""
+    return list({e.step: e.path.name for e in entries if _is_multiple(e, keep_every)}.values())
+
+
+def _is_multiple(entry: Entry, keep_every: int | None) -> bool:
+    return bool(keep_every and entry.resumable and entry.step and entry.step % keep_every == 0)
+
+
+class Retention:
+    """Which files stay. It lists the folder once, so a save costs the same however many do."""
+
+    def __init__(self, folder: Path, keep_last: int, keep_every: int | None) -> None:
+        self._keep_last, self._keep_every = keep_last, keep_every
+        self._last: OrderedDict[str, Entry] = OrderedDict()  # The newest of each position.
+        self._multiples: dict[int, Entry] = {}
+        self._others: set[Entry] = set()
+        for entry in entries_in(folder):
+            self._add(entry)
+
+    def _add(self, entry: Entry) -> None:
+        displaced: list[Entry | None] = [entry]
+        if _is_multiple(entry, self._keep_every):
+            displaced.append(self._multiples.get(entry.step))
+            self._multiples[entry.step] = entry
+        if entry.resumable:
+            displaced.append(self._last.pop(entry.position, None))
+            self._last[entry.position] = entry
+            if len(self._last) > self._keep_last:
+                displaced.append(self._last.popitem(last=False)[1])
+        for old in filter(None, displaced):
+            if old not in (self._last.get(old.position), self._multiples.get(old.step)):
+                self._others.add(old)
+
+    def prune(self, newest: Path, spared: Collection[str]) -> None:
+        """After `newest` was written. It deletes only our own files."""
+        entry = entry_of(newest)
+        assert entry is not None
+        self._add(entry)
+        for old in [e for e in self._others if e != entry and e.path.name not in spared]:
+            delete_checkpoint(old.path)
+            self._others.remove(old)
+
+
+class CheckpointStore:
+    """At most one write is under way. Its failure is raised by the next `check`."""
+
+    def __init__(self, directory: Path, keep_last: int, keep_every: int | None) -> None:
+        self._directory, self._limits = directory, (keep_last, keep_every)
+        self._retention: Retention | None = None
         self._pending: Future[None] | None = None
 
-    def write(self, path: Path, contents: Mapping[str, Any], best: Collection[str]) -> None:
-        write_checkpoint(path, contents)
-        prune(path.parent, self._keep_last, best)
+    def reset(self) -> None:
+        """For a new run, whose folder may be another, or may have changed."""
+        self._retention = None
 
-    def write_behind(
+    def write(self, path: Path, payload: Payload, spared: Collection[str], ranks: Ranks) -> None:
+        if payload.sharded is None:
+            commit = partial(self._commit, path, payload.contents, spared)
+            ranks.on_first("writing a checkpoint", commit)
+        else:
+            self._write_sharded(path, payload, spared, self._writers(ranks))
+
+    def write_in_background(
         self,
         path: Path,
-        contents: Mapping[str, Any],
-        best: Collection[str],
+        copy: Payload,
+        spared: Collection[str],
+        ranks: Ranks,
         failed: Callable[[], None],
     ) -> None:
+        """`copy` comes from `copied`."""
+        if copy.sharded is not None:
+            job = partial(self._write_sharded, path, copy, spared, self._writers(ranks))
+        elif ranks.rank == 0:
+            job = partial(self._commit, path, copy.contents, spared)
+        else:
+            return
         pool = ThreadPoolExecutor(1, "olympus_obs checkpoint")
-        self._pending = pool.submit(self.write, path, contents, best)
+        self._pending = pool.submit(job)
         self._pending.add_done_callback(lambda future: failed() if future.exception() else None)
         pool.shutdown(wait=False)
+
+    def _writers(self, ranks: Ranks) -> Ranks:
+        from .shards import writing_ranks
+
+        return writing_ranks(ranks.group, self._directory)
+
+    def _write_sharded(
+        self, path: Path, payload: Payload, spared: Collection[str], writers: Ranks
+    ) -> None:
+        from .shards import write_shards
+
+        try:
+            checksums = write_shards(path, payload.sharded or {}, writers)
+            contents = payload.contents | {"shards": checksums}
+            writers.on_first("writing a checkpoint", lambda: self._commit(path, contents, spared))
+        except Exception:
+            if writers.rank == 0 and not path.exists():
+                delete_checkpoint(path)
+            raise
+
+    def _commit(self, path: Path, contents: Mapping[str, Any], spared: Collection[str]) -> None:
+        retention = self._retention or Retention(path.parent, *self._limits)
+        self._retention = None  # After an error or a Ctrl-C, only the folder knows what it holds.
+        write_checkpoint(path, contents)
+        retention.prune(path, spared)
+        self._retention = retention
 
     def wait(self) -> None:
         if self._pending is not None:
@@ -66,3 +148,30 @@ class Shelf:
             self.wait()
             pending, self._pending = self._pending, None
             pending.result()
+
+
+def copied(payload: Payload, rank: int) -> Payload:
+    """What this rank has to write, safe from the loop's next steps."""
+    objects = host_copy(payload.contents["objects"]) if rank == 0 else {}
+    return Payload(payload.contents | {"objects": objects}, host_copy(payload.sharded))
+
+
+def holds_already(path: Path, payload: Payload, ranks: Ranks) -> bool:
+    """Whether the checkpoint at `path` differs from `payload` in nothing but the time spent."""
+    same = False
+    with suppress(Exception):  # Whatever is wrong with the old file, a new one mends it.
+        if ranks.rank or _same_file(path, payload.contents):
+            if payload.sharded is None:
+                same = True
+            else:
+                from .shards import Shards
+
+                same = Shards(path).hold(payload.sharded)
+    return all(ranks.gather("comparing with the last checkpoint", same))
+
+
+def _same_file(path: Path, contents: Mapping[str, Any]) -> bool:
+    saved = torch.load(path, "cpu", weights_only=True, mmap=True)
+    saved["observers"]["clock"] = contents["observers"]["clock"]
+    small_first = sorted(contents, key=lambda key: key == "objects")
+    return all(same_state(contents[key], saved[key]) for key in small_first)

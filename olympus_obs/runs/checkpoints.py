@@ -3,16 +3,21 @@
 A file is what `torch.save` writes: a zip archive, whose records have checksums. Its comment is
 a checksum of the rest, headers and all, which passes over large records so as not to read them
 back. `torch.load` checks nothing, so a flipped bit would load unnoticed.
+
+Sharded tensors are in a folder beside the file. The file is written last and deleted first, so
+it alone says whether there is a checkpoint.
 """
 
 from __future__ import annotations
 
 import os
 import re
+import shutil
 import struct
 import zipfile
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -22,9 +27,13 @@ from .durable import PARTIAL_SUFFIX, replacing
 from .info import checked_version
 
 FOLDER = "checkpoints"
-VERSION = 1
+VERSION = 2
+SHARDS_SUFFIX = ".shards"
 
-_NAME = re.compile(r"(\d{6,})-(epoch\d+-batch\d+-step\d+)(-unresumable)?\.pt")
+#: The ends of the names of files that no run goes on from.
+UNRESUMABLE, NOT_FINITE = "-unresumable", "-nonfinite"
+
+_NAME = re.compile(rf"(\d{{6,}})-(epoch\d+-batch\d+-step(\d+))({UNRESUMABLE}|{NOT_FINITE}|)\.pt")
 _TAG = b"olympus_obs crc32 "
 _COMMENT_BYTES = len(_TAG) + 8
 _BLOCK = 2**20
@@ -39,26 +48,69 @@ class Damaged(Exception):
 class Entry(NamedTuple):
     serial: int
     position: str
-    resumable: bool
+    step: int
+    mark: str
     path: Path
+
+    @property
+    def resumable(self) -> bool:
+        return not self.mark
+
+
+def entry_of(path: Path) -> Entry | None:
+    """What the name says, if it is one of ours."""
+    match = _NAME.fullmatch(path.name)
+    return Entry(int(match[1]), match[2], int(match[3]), match[4], path) if match else None
 
 
 def entries_in(folder: Path) -> list[Entry]:
     """Our checkpoints, oldest first."""
-    matches = ((_NAME.fullmatch(path.name), path) for path in folder.glob("*.pt"))
-    return sorted(Entry(int(m[1]), m[2], not m[3], path) for m, path in matches if m)
+    return sorted(filter(None, map(entry_of, folder.glob("*.pt"))))
 
 
-def file_name(serial: int, epoch: int, batch: int, step: int, resumable: bool) -> str:
-    return (
-        f"{serial:06}-epoch{epoch}-batch{batch}-step{step}{'' if resumable else '-unresumable'}.pt"
-    )
+def file_name(serial: int, epoch: int, batch: int, step: int, mark: str) -> str:
+    return f"{serial:06}-epoch{epoch}-batch{batch}-step{step}{mark}.pt"
+
+
+def shards_of(path: Path) -> Path:
+    return path.with_suffix(SHARDS_SUFFIX)
+
+
+def parts_of(path: Path) -> list[Path]:
+    """The file, and then its folder of shards, as far as they exist."""
+    return [part for part in (path, shards_of(path)) if part.exists()]
+
+
+def delete_checkpoint(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    shutil.rmtree(shards_of(path), ignore_errors=True)
+
+
+def copy_checkpoint(source: Path, target: Path) -> None:
+    target.parent.mkdir(exist_ok=True)
+    shards = [(part, shards_of(target) / part.name) for part in shards_of(source).glob("*")]
+    for original, copy in (*shards, (source, target)):
+        copy.parent.mkdir(exist_ok=True)
+        with original.open("rb") as reading, replacing(copy) as writing:
+            shutil.copyfileobj(reading, writing, _BLOCK)
+
+
+def delete_unfinished(folder: Path) -> None:
+    """What a kill left of a save. No save may be under way."""
+    for path in folder.glob(f"*.pt{PARTIAL_SUFFIX}"):
+        if _NAME.fullmatch(path.stem):
+            path.unlink()
+    for shards in folder.glob(f"*{SHARDS_SUFFIX}"):
+        path = shards.with_suffix(".pt")
+        if entry_of(path) and not path.exists():
+            delete_checkpoint(path)
 
 
 def write_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
     path.parent.mkdir(exist_ok=True)
     with replacing(path) as file:
-        _save({"version": VERSION, **contents}, file)
+        with torch_saving(checksums=True):
+            torch.save({"version": VERSION, **contents}, file)
         file.seek(-2, os.SEEK_END)
         file.write(_COMMENT_BYTES.to_bytes(2, "little"))
         size = file.tell()
@@ -68,14 +120,17 @@ def write_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
         file.write(comment)
 
 
-def _save(contents: Mapping[str, Any], file: BinaryIO) -> None:
+@contextmanager
+def torch_saving(*, checksums: bool) -> Iterator[None]:
+    """Around `torch.save`. After a failed write, closing its archive fails too and hides why."""
     had_checksums = torch.serialization.get_crc32_options()
-    torch.serialization.set_crc32_options(True)
+    torch.serialization.set_crc32_options(checksums)
     try:
-        torch.save(contents, file)
-    except RuntimeError as error:  # Closing the archive fails too, and hides the cause.
-        if isinstance(error.__context__, OSError):
-            raise error.__context__ from None
+        yield
+    except RuntimeError as error:
+        cause = error.__context__
+        if isinstance(cause, OSError | KeyboardInterrupt | SystemExit):
+            raise cause from None
         raise
     finally:
         torch.serialization.set_crc32_options(had_checksums)
@@ -123,14 +178,9 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return checked_version(path, contents, VERSION)
 
 
-def prune(folder: Path, keep_last: int, best: Collection[str]) -> None:
-    """Deletes our own files but the `best`, and the newest of the last `keep_last` positions."""
-    entries = entries_in(folder)
-    newest = {entry.position: entry for entry in entries if entry.resumable}
-    kept = sorted(newest.values())[-keep_last:]
-    for entry in entries:
-        if entry not in kept and entry.path.name not in best:
-            entry.path.unlink()
-    for path in folder.glob(f"*.pt{PARTIAL_SUFFIX}"):  # What a kill left.
-        if _NAME.fullmatch(path.stem):
-            path.unlink()
+def fingerprint_of(path: Path) -> str:
+    """Tells checkpoints apart wherever they lie, by their size and their closing checksum."""
+    with path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - _COMMENT_BYTES))
+        return f"{size}:{file.read().hex()}"
