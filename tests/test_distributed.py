@@ -296,9 +296,9 @@ def _errors(rank, directory):
         local = feed(oo.ObserverList(oo.Loss()), {"loss": rank})
         local.end_epoch(1)
     assert (len(caught), local.value()) == (1, {"loss": rank})
-    model = fully_shard(nn.Linear(2, 2))
-    with pytest.raises(TypeError, match=r"torch\.distributed\.checkpoint"):
-        oo.Checkpointer(directory, {"model": model})
+    checkpointer = oo.Checkpointer(directory / str(rank), {"model": fully_shard(nn.Linear(2, 2))})
+    with pytest.raises(ValueError, match="Pass distributed=True"):
+        oo.ObserverList(checkpointer, distributed=False).start_train()
 
 
 def test_mistakes_raise_on_all_ranks_and_none_hangs(tmp_path):

@@ -30,17 +30,15 @@ from ..runs.checkpoints import (
     file_name,
     read_checkpoint,
 )
-from ..runs.folder import local_folder
 from ..runs.formatting import printable
 from ..runs.info import jsonable
-from ..runs.trials import same_parameters
 from .export import export
 from .loading import Loading
 from .loop_changes import LoopChanges
 from .monitor import Monitor
 from .objects import Objects, why_unsavable
 from .signals import Signals
-from .start import Start, checked_resume, find_start, is_foreign, make_way, read_whole
+from .start import Start, checked_path, checked_resume, find_start, is_foreign, make_way, read_whole
 from .stopping import NaNGuard
 from .store import CheckpointStore, Payload, copied, holds_already, kept_for_good
 from .tensors import split_sharded
@@ -207,7 +205,7 @@ class Checkpointer(Housed, Monitor):
             name: The object's name in `objects`.
             best: Whether to take it from the best checkpoint and not from the newest.
         """
-        target = local_folder("Checkpointer.export", path)
+        target = checked_path("export()'s path", path)
         export(self._existing(best), name, self._objects, target, writes=self._ranks.rank == 0)
         return target
 
@@ -250,7 +248,7 @@ class Checkpointer(Housed, Monitor):
                 "epochs(), steps() or start_or_resume() in place of start_train(). To start "
                 "afresh, use another folder, or resume=False, which keeps them in previous/."
             )
-        if start.chosen or same_parameters(start.contents["trial"], self._trial()):
+        if start.chosen or start.contents["trial"] == self._trial():
             return start
         if self._ranks.rank == 0:
             warn(
@@ -383,7 +381,7 @@ class Checkpointer(Housed, Monitor):
     # Saving
 
     def _save(self, resumable: bool, background: bool, like: Path | None = None) -> None:
-        """`like` is a checkpoint of this position, which makes a new one needless if it is equal."""
+        """`like` is a checkpoint of this position. If it is equal, no new one is written."""
         clock, ranks, before = self.observers.clock, self._ranks, self.state.best
         self.observers.sync("a checkpoint")
         with together(ranks, "taking the objects' state"):

@@ -24,15 +24,24 @@ from ..runs.checkpoints import (
     parts_of,
     read_checkpoint,
 )
-from ..runs.folder import RunFolder, local_folder
+from ..runs.folder import RunFolder
 from .together import together
+
+
+def checked_path(option: str, path: Any) -> Path:
+    """Absolute, so that a loop may change the working directory."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"Checkpointer: {option} must be a file's path, not {path!r}.")
+    if "://" in os.fspath(path):
+        raise ValueError(f"Checkpointer: {option} must be a local path, not the URL {path!r}.")
+    return Path(path).expanduser().absolute()
 
 
 def checked_resume(resume: Any) -> bool | Path:
     if not resume:
         return False
     if isinstance(resume, os.PathLike) or (isinstance(resume, str) and _may_be_path(resume)):
-        return local_folder("Checkpointer(resume=...)", resume)
+        return checked_path("resume", resume)
     if resume != 1:
         warn(f"Checkpointer: resume={resume!r} is no path, so it counts as resume=True.")
     return True
@@ -131,9 +140,7 @@ def _chosen(origin: dict[str, Any], ranks: Ranks) -> Start:
     if not {"objects", "observers", "ranks"} <= contents.keys():
         raise ValueError(f"{path} is no checkpoint of a Checkpointer, so no run can go on from it.")
     if path.stem.endswith(UNRESUMABLE) and ranks.rank == 0:
-        warn(
-            f"{path} was saved in the middle of an update or an epoch's body, so this resume is not exact."
-        )
+        warn(f"{path} was saved inside an update or an epoch's body, so this resume is not exact.")
     return Start(path, contents, origin, chosen=True)
 
 

@@ -186,7 +186,7 @@ def test_all_built_ins_and_generators_load_with_weights_only(tmp_path):
             drawn += [torch.rand(1, generator=own[0]).item(), own[1].random(), own[2].random()]
             obs.record(**next(built_ins.batches(1)))
             obs.publish(score=np.float32(step))
-        assert torch.load(obs["Checkpointer"].latest_path, weights_only=True)["version"] == 1
+        assert torch.load(obs["Checkpointer"].latest_path, weights_only=True)["version"] == 2
         return drawn
 
     assert draws(3, 0, tmp_path / "a") + draws(5, 1, tmp_path / "a") == draws(5, 0, tmp_path / "b")
@@ -237,8 +237,15 @@ def test_what_cannot_be_saved_is_named(tmp_path):
         def set_extra_state(self, state):
             pass
 
-    with pytest.raises(TypeError, match=r"'model'.*lock.*weights_only"):
-        run(tmp_path, 1, model=Odd())
+    def body(obs, step):
+        assert len(caught) == 1
+
+    reason = r"'model'.*lock.*weights_only"
+    with (
+        pytest.warns(oo.ObserverWarning, match=f"will fail.*{reason}") as caught,
+        pytest.raises(TypeError, match=reason),
+    ):
+        run(tmp_path, 1, body=body, model=Odd())
     with pytest.raises(TypeError, match=r"'step', a int.*state_dict"):
         oo.Checkpointer(tmp_path, {"step": 3})
     with pytest.raises(ValueError, match="SIGNOPE"):
