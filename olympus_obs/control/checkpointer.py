@@ -32,6 +32,7 @@ from ..runs.checkpoints import (
 )
 from ..runs.formatting import printable
 from ..runs.info import jsonable
+from ..runs.trials import same_parameters
 from .export import export
 from .loading import Loading
 from .loop_changes import LoopChanges
@@ -248,7 +249,7 @@ class Checkpointer(Housed, Monitor):
                 "epochs(), steps() or start_or_resume() in place of start_train(). To start "
                 "afresh, use another folder, or resume=False, which keeps them in previous/."
             )
-        if start.chosen or start.contents["trial"] == self._trial():
+        if start.chosen or same_parameters(start.contents["trial"], self._trial()):
             return start
         if self._ranks.rank == 0:
             warn(
