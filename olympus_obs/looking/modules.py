@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import threading
 import warnings
@@ -20,6 +21,11 @@ from .models import uncompiled
 T = TypeVar("T")
 
 
+def _here() -> tuple[int, int]:
+    """A forked worker of a loader has its parent's thread number."""
+    return os.getpid(), threading.get_ident()
+
+
 class ModuleWatch:
     """Tells of a module before it first runs, and before each change of its mode.
 
@@ -31,7 +37,7 @@ class ModuleWatch:
     ) -> None:
         self._on_run, self._on_train = on_run, on_train
         self._ran: set[nn.Module] = set()
-        self._thread: int | None = None
+        self._thread: tuple[int, int] | None = None
         self._hook = ExitStack()
         self._first = True
         self._compiled = False
@@ -42,7 +48,7 @@ class ModuleWatch:
 
         @functools.wraps(train)
         def watched_train(module: nn.Module, mode: bool = True) -> Any:
-            if not torch.compiler.is_compiling() and self._thread == threading.get_ident():
+            if not torch.compiler.is_compiling() and self._thread == _here():
                 self._on_train(module, mode)
             return train(module, mode)
 
@@ -58,7 +64,7 @@ class ModuleWatch:
         """Compiled code runs uncompiled in the first call. If there is any, later calls are not
         watched for new modules, since a hook would become a part of what is compiled.
         """
-        self._thread = threading.get_ident()
+        self._thread = _here()
         try:
             if not self._first:
                 return function(*args)
@@ -75,7 +81,7 @@ class ModuleWatch:
     def _before_forward(self, module: nn.Module, args: Any) -> None:
         if torch.compiler.is_compiling() or module in self._ran:
             return
-        if self._thread == threading.get_ident():
+        if self._thread == _here():
             for each in reversed(self._callers()):
                 if each not in self._ran:
                     self._ran.add(each)

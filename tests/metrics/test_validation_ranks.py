@@ -35,7 +35,9 @@ def _sharded(rank):
         obs.end_epoch(1)
         logits = plain(x[:count])
         loss, right = F.cross_entropy(logits, y[:count]), logits.argmax(1) == y[:count]
-        assert list(obs.value().values()) == pytest.approx([loss.item(), right.sum() / count])
+        assert list(obs.value().values()) == pytest.approx(
+            [loss.item(), right.sum().item() / count]
+        )
         assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
     F.cross_entropy(model.eval()(x), y).backward()
     F.cross_entropy(plain(x), y).backward()

@@ -276,7 +276,9 @@ class Graphs:
 
 def test_what_has_a_method_to_moves_itself_and_keeps_its_type():
     batch, seen = {"text": pack_sequence([X, X[:3]]), "graphs": [Graphs()]}, []
-    validated([batch], step=lambda b: seen.append(b) or {}, model=nn.Linear(1, 1, device="meta"))
+    validated(
+        [batch], step=lambda b: seen.append(b) or {"loss": 1}, model=nn.Linear(1, 1, device="meta")
+    )
     text, (graphs,) = seen[0].values()
     assert (type(text), text.data.is_meta, text.batch_sizes.is_cpu) == (PackedSequence, True, True)
     assert (type(graphs), graphs.x.is_meta, batch["graphs"][0].x.is_cpu) == (Graphs, True, True)
