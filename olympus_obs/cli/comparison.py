@@ -125,7 +125,7 @@ class Comparison:
     # The columns
 
     def _standing_columns(self) -> list[_Column]:
-        def texts(runs: list[Run], name: str) -> str | None:
+        def texts(runs: list[Run], name: str) -> Any:
             counts = Counter(self._facts[run].get(name) for run in runs)
             if len(counts) == 1:
                 return next(iter(counts))

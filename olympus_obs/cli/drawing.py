@@ -30,7 +30,8 @@ _DASHES = ("solid", "dashed", "dotted")
 _STYLES = len(_COLORS) * len(_DASHES)
 _PANEL_INCHES = (5.0, 3.3)
 _FEW_POINTS = 40
-_MOST_COUNTS = 3
+# The share of the axis that a label such as n=10 takes.
+_COUNT_WIDTH = 0.08
 # A name with two dollar signs is not mathematics.
 _VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -113,6 +114,7 @@ def _draw(axes: Axes, panel: Panel, span: tuple[float, float]) -> None:
         _draw_line(axes, series, series.points)
     for series in panel.series:
         _draw_bands(axes, series, panel.is_log)
+        _count_runs(axes, series, (span[1] - span[0]) * _COUNT_WIDTH)
     margin = (span[1] - span[0]) * 0.03
     axes.set_xlim(span[0] - margin, span[1] + margin)
     marked = any(len(points.x_not_finite()) for points in panel.stretches)
@@ -137,11 +139,8 @@ def _draw_line(axes: Axes, series: Series, points: Points, alpha: float = 1) -> 
 
 
 def _draw_bands(axes: Axes, series: Series, is_log: bool) -> None:
-    """Where runs have ended, the mean of the others goes on fainter, with their number."""
+    """Where runs have ended, the mean of the others goes on fainter."""
     color = look(series.style)["color"]
-    partial = [band for band in series.bands if band.runs < series.runs]
-    # Runs against seconds all end at different points, and so many numbers would hide the curve.
-    labelled = sorted(partial, key=lambda band: band.mean.x[0] - band.mean.x[-1])[:_MOST_COUNTS]
     for number, band in enumerate(series.bands):
         (x, mean), alpha = band.mean, 0.45 if number else 1
         if number:
@@ -151,12 +150,20 @@ def _draw_bands(axes: Axes, series: Series, is_log: bool) -> None:
             if is_log:  # The band may reach below zero, where the axis does not.
                 low = np.where(low > 0, low, np.min(mean, initial=np.inf, where=mean > 0) / 2)
             axes.fill_between(x, low, mean + band.std, color=color, alpha=0.2 * alpha, linewidth=0)
-        shown = band.mean.finite()
-        if any(band is each for each in labelled) and len(shown.x):
-            half_way = (shown.x[0] + shown.x[-1]) / 2
-            middle = (half_way, float(np.interp(half_way, *shown)))
-            above: dict[str, Any] = {"xytext": (0, 5), "textcoords": "offset points"}
-            axes.annotate(f"n={band.runs}", middle, color=color, size="small", ha="center", **above)
+
+
+def _count_runs(axes: Axes, series: Series, room: float) -> None:
+    """Labels each stretch that lacks some runs, the longest first, where there is room."""
+    partial = [(band.mean.finite(), band.runs) for band in series.bands if band.runs < series.runs]
+    partial = [(points, runs) for points, runs in partial if len(points.x)]
+    above: dict[str, Any] = {"xytext": (0, 5), "textcoords": "offset points", "ha": "center"}
+    taken: list[float] = []
+    for points, runs in sorted(partial, key=lambda each: each[0].x[0] - each[0].x[-1]):
+        x = (points.x[0] + points.x[-1]) / 2
+        if all(abs(x - other) > room for other in taken):
+            taken.append(x)
+            place, color = (x, float(np.interp(x, *points))), look(series.style)["color"]
+            axes.annotate(f"n={runs}", place, color=color, size="small", **above)
 
 
 class _PlainLogFormatter(LogFormatter):
@@ -185,6 +192,8 @@ def _label_values(axes: Axes, panel: Panel) -> None:
         axes.grid(axis="y", which="minor", alpha=0.15)
         return
     axes.yaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
+    if key.endswith("_bytes"):  # Or a few bytes more would fill the panel, with one label for all.
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
     if _has_unit(key):
         axes.yaxis.set_major_formatter(
             lambda value, _: format_value(key, float(value)) if value >= 0 else ""

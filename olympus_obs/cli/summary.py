@@ -109,8 +109,8 @@ def epoch_keys(run: Run) -> list[str]:
 
 
 def page_epoch_keys(run: Run) -> list[str]:
-    """All but the axes and the names of files."""
-    return [key for key in epoch_keys(run) if not is_axis(key) and not _is_media(run, key)]
+    """All but the axes, the names of files and the time that was left."""
+    return [k for k in epoch_keys(run) if not (is_axis(k) or _is_media(run, k) or k == "eta")]
 
 
 def readable_epoch_keys(run: Run) -> list[str]:
@@ -145,14 +145,14 @@ def document(run: Run, keys: Sequence[str] | None) -> dict[str, Any]:
     columns = _epoch_columns(run, chosen)
     last, best = run.history.last, run.history.best
     return {
-        "run": facts(run) | annotations(run),
+        "run": facts(run) | _annotated(run),
         "parameters": run.info.get("parameters") or {},
         "values": {k: {"last": _object(last[k]), "best": _object(best.get(k))} for k in chosen},
         "epochs": [{k: row[k] for k in columns if k in row} for row in run.history.table],
     }
 
 
-def annotations(run: Run) -> dict[str, Any]:
+def _annotated(run: Run) -> dict[str, Any]:
     names = ("findings", "resumes", "best_checkpoint")
     return {name: run.info[name] for name in names if run.info.get(name)}
 

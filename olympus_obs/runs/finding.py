@@ -41,7 +41,7 @@ def named_folders(owner: str, given: Iterable[Folders]) -> list[Folder]:
     """The arguments of a function that takes folders and lists of them, as one list."""
     folders: list[Folder] = []
     for each in given:
-        folders += each if isinstance(each, Iterable) and not isinstance(each, str) else [each]  # type: ignore[list-item]
+        folders += each if isinstance(each, Iterable) and not isinstance(each, str) else [each]
     for folder in folders:
         if not isinstance(folder, str | os.PathLike):
             raise TypeError(f"{owner} takes the paths of folders, not {folder!r:.60}.")
@@ -84,7 +84,7 @@ def load_runs(
 ) -> list[Run]:
     """Each run that `paths` stand for, once, read to its end and with a label of its own."""
     directories: dict[Path, Path] = {}
-    for path in _as_counted(list(map(os.fspath, paths))):
+    for path in _as_counted([os.fspath(path) for path in paths]):
         for directory in find_runs(Path(path)):
             directories.setdefault(directory.resolve(), directory)
     runs = [Run(path, table_rows=table_rows, curves=curves) for path in directories.values()]
