@@ -152,7 +152,7 @@ _HOMES = {name: module for module, names in (_BUILT_INS | _OTHERS).items() for n
 
 
 def _load(name: str) -> object:
-    if name in ("integrations", "observers"):
+    if name in ("extend", "integrations", "observers"):
         return _import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

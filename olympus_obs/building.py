@@ -6,16 +6,11 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from inspect import Parameter
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 from .hooks.observer import Observer
 from .problems import warn
 from .registry import TYPES, nearest, suggestion
-
-if TYPE_CHECKING:
-    from .observers.observer_list import ObserverList
-
-L = TypeVar("L", bound="ObserverList")
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _UNITS = list(inspect.signature(Observer.every).parameters)[2:]
@@ -23,7 +18,7 @@ _UNITS = list(inspect.signature(Observer.every).parameters)[2:]
 _ALIKE = 0.8
 
 
-def build_list(cls: type[L], config: Mapping[str, Any], objects: Mapping[str, Any]) -> L:
+def build_list(cls: Any, config: Mapping[str, Any], objects: Mapping[str, Any]) -> Any:
     if not isinstance(config, Mapping):
         raise TypeError(
             f"from_config takes a mapping with the key 'observers', not a {type(config).__name__}. "

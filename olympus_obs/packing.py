@@ -61,6 +61,15 @@ def unpack(value: Any, *, copy: bool = True) -> Any:
     return value
 
 
+def plain(value: Any) -> Any:
+    """`value` with tensors and arrays turned into numbers and lists."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
 def _like(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
     if isinstance(mapping, Counter):
         return Counter()

@@ -4,15 +4,29 @@ from __future__ import annotations
 
 import importlib
 import sys
+import traceback
 import warnings
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType, ModuleType
+from typing import TextIO
 
 _PACKAGE = str(Path(__file__).parent)
 
 
 class ObserverWarning(UserWarning):
-    """The category of every warning that this package gives."""
+    """The category of every warning that this package gives.
+
+    Example:
+        warnings.simplefilter("error", oo.ObserverWarning)
+    """
+
+
+def user_frames() -> Iterator[FrameType]:
+    """The calls under way that are not ours, the innermost first."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return (frame for frame in frames if not frame.f_code.co_filename.startswith(_PACKAGE))
 
 
 def warn(message: str) -> None:
@@ -22,6 +36,12 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, ObserverWarning, stacklevel=level)
+
+
+def say(text: str, file: TextIO | None = None) -> None:
+    """Prints a line, by default to standard error. A closed pipe does not end the training."""
+    with suppress(BrokenPipeError):
+        print(text, file=file or sys.stderr, flush=True)
 
 
 def require(module: str, extra: str) -> ModuleType:

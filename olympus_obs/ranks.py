@@ -54,6 +54,9 @@ class Ranks:
     def size(self) -> int:
         return 1 if self.group is None else dist.get_world_size(self.group)
 
+    def sign(self, signature: str) -> None:
+        self.signature = signature
+
     def connect(self) -> None:
         if self._distributed is None and _is_up() and dist.get_world_size() > 1:
             self._distributed = False

@@ -10,10 +10,11 @@ from typing import Any
 from ..hooks.checks import own_hook
 from ..hooks.observer import Observer
 from ..hooks.schedule import FREQUENCIES, unit_of
+from ..problems import warn
 from ..state.stopwatch import Stopwatch
 from .members import Member, Members
 
-Call = tuple[Callable[..., Any], Member, str]
+Call = tuple[Callable[..., Any], Member, str | None]
 
 #: The events of a batch. A loop may have had the first one or two sent before the work.
 BATCH_EVENTS = ("start_batch", "new_batch", "end_batch")
@@ -36,17 +37,16 @@ class Dispatcher:
     def __init__(self, members: Members, watch: Stopwatch, task: Any) -> None:
         self.members = members
         self.watch = watch
-        self.timer = watch.clock.timer
         self.task = task
-        #: Whether a hook is running.
-        self.busy = False
         self.replan()
 
     def replan(self) -> None:
+        self.members.reorder()
         self._hooks: dict[str, list[Call]] = {}
         #: By the number of batch events already sent: the calls for a batch whose number is no
         #: multiple of `stride`, and which crosses no trigger. Empty until `plan_batches`.
         self.usual: list[list[Call]] = []
+        self._after_batch: list[tuple[int, int, Call]] = []
         self.stride = _NEVER
         self.starts_batches = True
 
@@ -73,6 +73,16 @@ class Dispatcher:
             elif index and call[1] in triggered:
                 calls.append(call)
         return calls
+
+    def warn_of_unmet_frequencies(self, batches: int) -> None:
+        for _, member, _ in self.hooks("end_batch") + self.hooks("new_batch"):
+            every = member.observer.frequency_new_batch
+            if 0 < batches < every and not member.met:
+                member.met = True
+                warn(
+                    f"{member.key} is due every {every} batches of an epoch, but this epoch had "
+                    f"{batches}. To count across epochs, use every(global_step={every})."
+                )
 
     def hooks(self, event: str) -> list[Call]:
         calls = self._hooks.get(event)
@@ -106,13 +116,14 @@ class Dispatcher:
             raise errors[0]
 
     def run(self, calls: list[Call], args: tuple[Any, ...]) -> None:
-        if self.busy:  # Sent from within a hook, whose time this is.
+        watch = self.watch
+        if watch.in_hook:  # Sent from within a hook, whose time this is.
             for hook, _, _ in calls:
                 hook(*args)
             return
-        watch, timer = self.watch, self.timer
+        timer = watch.clock.timer
         watch.began = watch.now = began = timer()
-        self.busy = True
+        watch.in_hook = True
         try:
             for hook, member, event in calls:  # noqa: B007 (the note below names them)
                 hook(*args)
@@ -121,10 +132,11 @@ class Dispatcher:
                 member.calls += 1
                 watch.now = now
         except Exception as error:
-            error.add_note(f"Raised by the observer {member.key!r} in on_{event}.")
+            where = f" in on_{event}" if event else ""
+            error.add_note(f"Raised by the observer {member.key!r}{where}.")
             raise
         finally:
-            self.busy = False
+            watch.in_hook = False
             if watch.device is None:
                 watch.paused += watch.now - began
             else:

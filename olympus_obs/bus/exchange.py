@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from ..hooks.observer import modes_of, schedule_of
 from ..ranks import IN_PASSING, Ranks
-from ..state.clock import Clock
-from ..state.stop import Stop, Stopping
+from ..state.machine import RunState
+from ..state.measurements import Measurement, Measurements
+from ..state.stop import Stop
 from ..stats.series import series_in
 from .members import Members
-from .results import Measurement, Results
 from .triggers import Triggers
 
 
@@ -31,16 +32,19 @@ class Exchange:
     def __init__(
         self,
         ranks: Ranks,
-        clock: Clock,
+        state: RunState,
+        measurements: Measurements,
         members: Members,
         triggers: Triggers,
-        results: Results,
-        stopping: Stopping,
         sync_every: int,
     ) -> None:
         self.ranks, self.sync_every = ranks, sync_every
-        self._clock, self._members, self._triggers = clock, members, triggers
-        self._results, self._stopping = results, stopping
+        self._state, self._measurements = state, measurements
+        self._members, self._triggers = members, triggers
+
+    def connect(self) -> None:
+        self.sign()
+        self.ranks.connect()
 
     def sign(self) -> None:
         """Notes all that decides when this rank communicates, for others to compare."""
@@ -48,15 +52,15 @@ class Exchange:
         for member in self._members:
             observer = member.observer
             schedule = {"epoch": observer.frequency_epoch, "batch": observer.frequency_batch}
-            periods = {u: n for u, n in (schedule | dict(observer.triggers)).items() if n}
-            settings = [f"{n}={getattr(observer, n)!r}" for n in observer.same_on_all_ranks]
-            names = ", ".join([type(observer).__name__, *settings, *observer.modes()])
+            periods = {u: n for u, n in {**schedule, **schedule_of(observer).triggers}.items() if n}
+            settings = [f"{n}={getattr(observer, n)!r}" for n in member.traits.same_on_ranks]
+            names = ", ".join([type(observer).__name__, *settings, *modes_of(observer)])
             described.append(f"{member.key} ({names}) every {periods}")
-        self.ranks.signature = "; ".join([*described, f"sync_every={self.sync_every}"])
+        self.ranks.sign("; ".join([*described, f"sync_every={self.sync_every}"]))
 
     def exchange(self, point: str = IN_PASSING, *, merge: bool = False) -> Flags | None:
         """Stops and published values take effect here, on all ranks at once."""
-        clock, rank = self._clock, self.ranks.rank
+        clock, rank = self._state.clock, self.ranks.rank
         members = self._members if merge else ()
         series = {(m.key, n): s for m in members for n, s in series_in(m.observer.state).items()}
         # Counts that are still on a device are read only if something needs them.
@@ -68,21 +72,20 @@ class Exchange:
             {member.key: member.seconds for member in self._members},
             clock.global_step,
             clock.batches + clock.behind,
-            self._stopping.requested,
-            self._results.outbox,
+            self._state.stop_requested,
+            self._measurements.outbox,
             {key: each.share() for key, each in series.items()},
         )
         everyone = self.ranks.gather(point, own)
         if not everyone:
             return None
         samples, tokens = sum(f.samples for f in everyone), sum(f.tokens for f in everyone)
-        clock.peer_samples, clock.peer_tokens = samples - own.samples, tokens - own.tokens
+        clock.meet_peers(samples - own.samples, tokens - own.tokens)
         if merge:  # Ranks that took different numbers of batches fall into step again.
-            clock.global_step = max(flags.global_step for flags in everyone)
-            clock.behind = max(flags.batches for flags in everyone) - clock.batches
+            clock.catch_up(max(f.global_step for f in everyone), max(f.batches for f in everyone))
         for flags in everyone:
-            self._stopping.agree(flags.stop)
-        self._results.receive([flags.published for flags in everyone])
+            self._state.agree_stop(flags.stop)
+        self._measurements.receive([flags.published for flags in everyone])
         for key, each in series.items():
             each.receive([flags.shares[key] for flags in everyone], rank)
         return everyone[0]._replace(samples=samples, tokens=tokens)

@@ -6,11 +6,9 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from ..hooks.observer import Observer
+from ..hooks.observer import Observer, traits_of
 from ..hooks.schedule import checked_priority
 from ..packing import pack, unpack
-from ..stats.accumulator import Accumulator
-from ..stats.series import Series
 
 RESERVED_KEYS = ("version", "clock")
 
@@ -25,7 +23,7 @@ class Snapshot:
         try:
             self._state = pack(observer.state_dict(), type(observer).__name__)
         except Exception as error:  # It only matters if the snapshot is ever needed.
-            self._state = error
+            self._state = error.with_traceback(None)
 
     def restore(self) -> None:
         if isinstance(self._state, Exception):
@@ -38,24 +36,18 @@ class Snapshot:
 class Member:
     """An observer in a list. `given` was appended; `observer`, usually the same, gets events."""
 
-    __slots__ = ("calls", "fresh", "given", "key", "met", "observer", "seconds")
+    __slots__ = ("calls", "fresh", "given", "key", "met", "observer", "seconds", "traits")
 
     def __init__(self, key: str, given: Observer, observer: Observer) -> None:
         self.key = key
         self.given = given
         self.observer = observer
+        self.traits = traits_of(observer)
         self.fresh = Snapshot(observer)
         self.seconds = 0.0
         self.calls = 0
         #: Whether a batch has met its frequency, or it has been told that none did.
         self.met = False
-
-    def accumulators(self) -> Iterator[Accumulator]:
-        for field in vars(self.observer.state).values():
-            if isinstance(field, Series):
-                yield from field.accumulators()
-            elif isinstance(field, Accumulator):
-                yield field
 
 
 class Members:
@@ -78,6 +70,9 @@ class Members:
 
     def add(self, member: Member) -> None:
         self.by_key[member.key] = member
+
+    def clear(self) -> None:
+        self.by_key = {}
 
     def reorder(self) -> None:
         self._ordered = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from ..hooks.observer import schedule_of
 from ..state.clock import Clock
 from .members import Member, Members
 
@@ -71,7 +72,7 @@ class Triggers:
         memories = self.state_dict()
         self.reset()
         for member in self._members:
-            for unit, period in member.observer.triggers.items():
+            for unit, period in schedule_of(member.observer).triggers.items():
                 if unit == "global_step":
                     self._stepped.append((int(period), member))
                     continue

@@ -9,14 +9,12 @@ import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-from ..bus.results import Measurement
 from ..data.randomness import capture_random, restore_random
-from ..hooks.folder import Housed
-from ..hooks.observer import Observer
+from ..hooks.folder import FolderObserver
 from ..hooks.schedule import checked_choice, checked_count
-from ..observers.observer_list import ObserverList
+from ..hooks.view import Measurement
 from ..observers.saving import describe, joined_ranks
 from ..packing import pack, unpack
 from ..problems import warn
@@ -47,7 +45,7 @@ from .together import gathered_by_first, together, unlike_first_rank
 from .weights import StartingWeights
 
 
-class Checkpointer(Housed, Monitor):
+class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "trial": 1}):
     """Saves `objects`, the list and the random generators to `directory/checkpoints`.
 
     It saves on its schedule, at a stop, at the end, and whenever `monitor` is among the
@@ -78,7 +76,6 @@ class Checkpointer(Housed, Monitor):
         obs = ObserverList(validation, checkpointer.every(global_step=1000))
     """
 
-    default_schedule: ClassVar[Mapping[str, float]] = {"epoch": 1, "seconds": 900, "trial": 1}
     priority = -300
 
     def __init__(
@@ -114,7 +111,7 @@ class Checkpointer(Housed, Monitor):
         checked_choice("Checkpointer", "trainable_only", trainable_only, (True, False))
         self.resume, self.background = checked_resume(resume), background
         self.keep_every, self.trainable_only = keep_every, trainable_only
-        self._objects = Objects(objects)
+        self._objects, self._given = Objects(objects), list(objects.values())
         self._weights = StartingWeights(self._objects.modules)
         self._changes = LoopChanges(self._objects)
         self._loading = Loading(self._objects, self._changes)
@@ -135,10 +132,10 @@ class Checkpointer(Housed, Monitor):
         self._written: Path | None = None  # This process's file of that position.
         self._restored: Path | None = None
 
-    def join(self, observers: ObserverList) -> Observer:
-        joined = super().join(observers)
-        observers.generators.extend(self._objects.generators)
-        return joined
+    def on_join_list(self, task: Any) -> None:
+        observers = self.observers
+        super().on_join_list(task)
+        observers.watch_objects(self._given)
 
     @property
     def _files(self) -> Path:
@@ -319,7 +316,7 @@ class Checkpointer(Housed, Monitor):
             self.state.best = [(score, name) for score, name in self.state.best if name in names]
         self._announce_best()
 
-    def on_place_restored(self, task: Any, placed: list[Any]) -> None:
+    def on_loader_restored(self, task: Any, placed: list[Any]) -> None:
         # The top of the epoch's body has run again, and may have stepped a scheduler.
         if (path := self._restored) is not None:
             self._loading.load(path, read_checkpoint(path), self._ranks.rank, but=placed)
@@ -371,7 +368,7 @@ class Checkpointer(Housed, Monitor):
         if resumable and not (clock.batch or clock.epoch_open):
             self._changes.note_top()
         resumable = resumable and not self._loading.unfinished
-        stopped = observers.run.stopping.in_force is not None
+        stopped = observers.run.stopping
         unsaved = (self._ending or (stopped and clock.position)) and not self._saved_here
         if self._score is not None or (resumable and (self._due or unsaved)):
             unmoved = self._restored is not None and self._saved_here

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
-from ..bus.results import Measurement
-from ..hooks.observer import Observer
+from ..hooks.observer import Observer, schedule_of
 from ..hooks.schedule import checked_choice
+from ..hooks.view import Measurement
+from ..metrics.evaluate import Evaluator
 from ..problems import warn
 
 
-class Monitor(Observer):
+class Monitor(Observer, every={"epoch": 1}, same_on_ranks=("monitor",)):
     """Calls `on_score` when a validation or `publish` gives the value. Any other value is
     looked at on this observer's schedule.
     """
 
-    default_schedule: ClassVar[Mapping[str, float]] = {"epoch": 1}
     priority = -100
-    same_on_all_ranks = ("monitor",)
 
     def watch(self, monitor: str | None, mode: str | None, strict: bool) -> None:
         self.monitor, self.strict = monitor, strict
@@ -33,7 +31,7 @@ class Monitor(Observer):
 
     def sign(self) -> int:
         """Scores times this are better when lower."""
-        mode = self.mode or self.observers.results.modes().get(self.monitor or "")
+        mode = self.mode or self.observers.value_modes().get(self.monitor or "")
         if mode is None:
             raise ValueError(
                 f"{self.name()} cannot tell whether {self.monitor!r} is better low or high. "
@@ -50,7 +48,7 @@ class Monitor(Observer):
             self._take(measurement.values[self.monitor or ""])
 
     def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
-        if self.throttled:
+        if schedule_of(self).throttled:
             self._look()
 
     def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
@@ -58,7 +56,7 @@ class Monitor(Observer):
 
     def _look(self) -> None:
         observers = self.observers
-        if self.monitor is None or self.monitor in observers.results.measured:
+        if self.monitor is None or self.monitor in observers.run.measured:
             return
         if self.state.looked_at != observers.clock.position:
             self.state.looked_at = observers.clock.position
@@ -67,7 +65,7 @@ class Monitor(Observer):
 
     def _take(self, score: Any) -> None:
         run = self.observers.run
-        if run.stopping.halted:
+        if run.halted:
             return
         if run.shared:  # A user's observer may give each rank another value.
             score = self.observers.ranks.gather(f"{self.name()}'s decision", score)[0]
@@ -82,10 +80,10 @@ class Monitor(Observer):
         if self.state.scores or self.monitor is None or not self.strict:
             return
         observers, clock = self.observers, self.observers.clock
-        if any(observer.is_pending() for observer in observers):
+        if any(isinstance(each, Evaluator) and each.is_pending() for each in observers):
             self._awaits_validation = True
         elif (clock.epoch or (self._awaits_validation and not clock.has_epochs)) and (
-            self.monitor not in observers.results.modes()
+            self.monitor not in observers.value_modes()
             and self.monitor not in (names := observers.value())
         ):
             raise ValueError(

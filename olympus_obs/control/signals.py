@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from ..observers.observer_list import ObserverList
+from ..hooks.host import Host
 
 # Seconds in which a repeat is no reason to hurry, since SLURM and torchrun may both send one.
 _GRACE = 10
@@ -39,7 +39,7 @@ class Signals:
         self._caught: int | None = None
         self._caught_at = 0.0
 
-    def catch(self, observers: ObserverList) -> None:
+    def catch(self, observers: Host) -> None:
         if threading.current_thread() is threading.main_thread() and not self._previous:
             self._observers, self._process = weakref.ref(observers), os.getpid()
             self._previous = {n: signal.signal(n, self._handle) for n in self._numbers}
@@ -67,7 +67,7 @@ class Signals:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         observers.request_stop(signal.Signals(number).name, error=SystemExit(128 + number))
 
-    def _overdue(self, observers: ObserverList) -> bool:
+    def _overdue(self, observers: Host) -> bool:
         """A loop that sends no more events must not leave the process deaf."""
         return self._caught is not None and observers.clock.timer() > self._caught_at + _GRACE
 

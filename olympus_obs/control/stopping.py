@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from ..hooks.batch import Batch
 from ..hooks.observer import Observer
@@ -55,10 +54,9 @@ class EarlyStopping(Monitor):
             )
 
 
-class TimeLimit(Observer):
+class TimeLimit(Observer, every={"batch": 1, "epoch": 1}):
     """Stops this process's run after `seconds`. A resume has that long again."""
 
-    default_schedule: ClassVar[Mapping[str, float]] = {"batch": 1, "epoch": 1}
     priority = -100
 
     def __init__(self, seconds: float) -> None:
@@ -72,7 +70,7 @@ class TimeLimit(Observer):
         self._deadline = self.observers.clock.timer() + self.seconds
 
     def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
-        now = self.observers.stopwatch.now
+        now = self.observers.run.timing.now
         if self._deadline is None:  # It was appended to a running list.
             self._deadline = now + self.seconds
         if now >= self._deadline:
@@ -82,13 +80,12 @@ class TimeLimit(Observer):
         self.on_end_batch(task, epoch)
 
 
-class NaNGuard(Windowed[Mean]):
+class NaNGuard(Windowed[Mean], every={"batch": 1, "epoch": 1}):
     """Raises `FloatingPointError` on a loss that is not finite.
 
     On an accelerator or several ranks it does so at the next log row, epoch's end or checkpoint.
     """
 
-    default_schedule: ClassVar[Mapping[str, float]] = {"batch": 1, "epoch": 1}
     priority = -100
 
     def __init__(self) -> None:
@@ -117,7 +114,7 @@ class NaNGuard(Windowed[Mean]):
         self.on_values_merged(task)
 
     def on_values_merged(self, task: Any) -> None:
-        self.observers.results.wait_for_device(read=True)
+        self.observers.wait_for_device(read=True)
         since, self.state.checked_at = self.state.checked_at, self.observers.clock.global_step
         self._check(f"between steps {since} and {self.state.checked_at}")
 

@@ -6,11 +6,10 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-from ..hooks.observer import Observer
+from ..hooks.observer import Observer, schedule_of
 from ..hooks.schedule import checked_choice
-from ..observers.observer_list import ObserverList
 from ..runs.formatting import format_duration, format_value, printable
 from ..runs.info import flat_parameters, jsonable
 from ..runs.tables import table
@@ -20,13 +19,12 @@ from .monitor import Monitor
 Row = dict[str, Any]
 
 
-class TrialTable(Observer):
+class TrialTable(Observer, every={"epoch": 1, "trial": 1}, holds_resources=True):
     """A row for each trial of every list that it is in. Give it a schedule before `append`.
 
     With a `directory` it outlives the process, and several processes can fill it at once.
     """
 
-    default_schedule: ClassVar[Mapping[str, float]] = {"epoch": 1, "trial": 1}
     priority = -100
 
     def __init__(
@@ -43,8 +41,8 @@ class TrialTable(Observer):
         self.directory = None if directory is None else Path(directory).expanduser().absolute()
         self._rows: dict[str, Row] = {}
 
-    def join(self, observers: ObserverList) -> Observer:
-        return _Recorder(self).join(observers)
+    def on_join_list(self, task: Any) -> Observer:
+        return _Recorder(self)
 
     def enter(self, row: Row, write: bool) -> None:
         self._rows[str(row["uid"])] = row
@@ -109,7 +107,8 @@ class _Recorder(Monitor):
 
     def __init__(self, table: TrialTable) -> None:
         super().__init__(table.frequency_new_epoch, table.frequency_new_batch, 1, table.priority)
-        self.triggers, self.throttled = table.triggers, table.throttled
+        triggers: Any = schedule_of(table).triggers
+        self.every(**triggers)
         self._table = table
         self.watch(table.monitor, table.mode, table.strict)
         self.state.best = self.state.last = self.state.began = None
@@ -133,7 +132,7 @@ class _Recorder(Monitor):
             "duration": observers.clock.seconds,
             "began": state.began,
             "monitor": self.monitor,
-            "mode": self.mode or observers.results.modes().get(self._table.monitor),
+            "mode": self.mode or observers.value_modes().get(self._table.monitor),
         }
         self._table.enter(row, write=observers.ranks.rank == 0)
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
 
 from .randomness import untouched_random
 
@@ -16,6 +18,48 @@ def length_of(loader: Any) -> int | None:
         return len(loader)
     except TypeError:
         return None
+
+
+def inside_progress_bar(loader: Any) -> Any:
+    """The loader itself, if it comes wrapped in tqdm."""
+    is_bar = any(base.__module__.startswith("tqdm.") for base in type(loader).__mro__)
+    return inside_progress_bar(loader.iterable) if is_bar else loader
+
+
+def batch_size_of(loader: Any) -> Any:
+    owners = (loader, getattr(loader, "batch_sampler", None))
+    sizes = (getattr(owner, "batch_size", None) for owner in owners)
+    return next((size for size in sizes if type(size) is int), None)
+
+
+def description_of(loader: Any) -> dict[str, int | None]:
+    loader = inside_progress_bar(loader)
+    return {"length": length_of(loader), "batch_size": batch_size_of(loader)}
+
+
+def has_default_batches(loader: Any) -> bool:
+    """Whether it cuts the order that its sampler gives into batches, and does nothing else."""
+    return (
+        type(loader).__iter__ is DataLoader.__iter__
+        and not isinstance(loader.dataset, IterableDataset)
+        and type(loader.batch_sampler) is BatchSampler
+    )
+
+
+class _Rest(Sampler[Any]):
+    def __init__(self, sampler: Any, skipped: int) -> None:
+        self.sampler, self._skipped = sampler, skipped
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self.sampler, self._skipped, None)
+
+
+def without_first_samples(loader: Any, count: int) -> Any:
+    """A copy, for one pass, of a loader that `has_default_batches`."""
+    rest, own = copy.copy(loader), loader.batch_sampler
+    sampler = BatchSampler(_Rest(own.sampler, count), own.batch_size, own.drop_last)
+    vars(rest).update(batch_sampler=sampler, _iterator=None)  # A DataLoader refuses setattr.
+    return rest
 
 
 def samplers_of(loader: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The place in an epoch, and how a resumed loader finds it again.
+"""The position in an epoch, and how a resumed loader finds it again.
 
 The order of an epoch is drawn when its iterator is made. So a resume puts the generators back
 as they were then, makes the iterator, skips, and puts them back as of the checkpoint.
@@ -9,15 +9,18 @@ from __future__ import annotations
 import copy
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ..bus.dispatcher import Dispatcher
 from ..problems import warn
 from . import loaders
+from .dataset_epoch import DatasetEpoch
 from .randomness import Generator, capture_random, restore_random, set_state
+
+#: Tells the observers of an event.
+Send = Callable[..., None]
 
 
 class _Pass:
@@ -33,6 +36,9 @@ class _Pass:
         self.samplers_at_start = [copy.deepcopy(sampler.state_dict()) for sampler in samplers]
         self.generators_at_start = [generator.get_state() for generator in self.generators]
         self.warm = loaders.is_warm(loader)
+        self.batch_size = loaders.batch_size_of(loader)
+        #: The samples that were taken with another batch size, before a resume.
+        self.offset = 0
         # Whether the loop uses the last epoch's loader and generators again, or makes new ones.
         self.same_loader = previous is None or previous.loader() is loader
         self.same_generators = previous and previous.generators == self.generators
@@ -47,6 +53,8 @@ class _Pass:
             "generators": [generator.get_state() for generator in self.generators],
             "seeds": [generator.initial_seed() for generator in self.generators],
             "warm": self.warm,
+            "batch_size": self.batch_size,
+            "offset": self.offset,
             "warm_now": loaders.is_warm(loader),
             "same_loader": self.same_loader,
             "same_generators": self.same_generators,
@@ -59,9 +67,37 @@ def _set_generators(loader: Any, states: Iterable[Any]) -> None:
         set_state(generator, state)
 
 
-class Place:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
+def _skip(loader: Any, batches: Iterator[Any], count: int, send: Send) -> None:
+    unloaded = loaders.unloaded_batches(loader, batches)
+    done = 0
+    for done, _ in enumerate(itertools.islice(unloaded or batches, count), 1):
+        if unloaded is None:
+            send("side_work", "skipping to the checkpoint", done, count)
+    if done < count:
+        warn(
+            f"The checkpoint is {count} batches into its epoch, but the loader has only "
+            f"{done}. The data has changed, so this resume is not exact."
+        )
+
+
+def _in_new_batches(loader: Any, saved: Mapping[str, Any], taken: int) -> tuple[int, int]:
+    """The samples to leave out, and then the batches to skip, if the batch size has changed."""
+    old, new = saved["batch_size"], loaders.batch_size_of(loader)
+    if old is None or old == new:
+        return saved["offset"], taken
+    if loaders.has_default_batches(loader):
+        return saved["offset"] + taken * old, 0
+    if taken:
+        warn(
+            f"The checkpoint is {taken} batches of {old} into its epoch, and the batch size is "
+            f"now {new}. This loader can only skip {taken} of its own batches, so the rest of this "
+            "epoch repeats or misses samples. A DataLoader's default batch sampler would not."
+        )
+    return 0, taken
+
+
+class LoaderPosition:
+    def __init__(self) -> None:
         #: The loop's own generators, which are wound back with the global ones.
         self.generators: list[Generator] = []
         self._warned = False
@@ -70,8 +106,13 @@ class Place:
     def reset(self) -> None:
         #: Finished bodies of the latest `batches()`.
         self.taken = 0
+        #: How many of them were over before a resume.
+        self.skipped = 0
         self._begun = 0  # `batches()` calls in this epoch.
-        self._epoch = 0  # Finished epochs when the first of them began.
+        #: Finished epochs when the first of them began; or under `steps()`, finished rounds.
+        self.epoch = 0
+        self._dataset_epochs: dict[int, DatasetEpoch] = {}
+        self._unset_epoch: int | None = None  # It began without the dataset's `set_epoch`.
         self._passes: dict[int, _Pass] = {}
         self._random_at_epoch: dict[str, Any] | None = None
         self._saved: dict[int, dict[str, Any]] = {}
@@ -80,21 +121,42 @@ class Place:
 
     def enter_epoch(self, epoch: int) -> None:
         """At the top of an epoch's body, whose draws a resume in mid-epoch has to repeat."""
-        if self._target is None or epoch != self._epoch:
+        if self._target is None or epoch != self.epoch:
             self._random_at_epoch, self._begun = capture_random(self.generators), 0
         elif self._random_at_epoch is not None:
             self._random_at_resume = capture_random(self.generators)
             restore_random(self._random_at_epoch, self.generators)
 
     def resumes_in(self, epoch: int) -> bool:
-        return self._target is not None and epoch == self._epoch
+        return self._target is not None and epoch == self.epoch
 
-    def open(self, loader: Iterable[Any], epoch: int) -> Iterator[Any]:
+    def go_back_into(self, epoch: int) -> bool:
+        """Has the next pass go on where an interrupted one stood. False if there was none."""
+        if self._target is None and epoch == self.epoch and self._begun:
+            self.load_state_dict(self.state_dict())
+            self.redistribute(1)  # A loader's own state has counted the interrupted batch.
+        return self.resumes_in(epoch)
+
+    def count(self, batches: int) -> None:
+        self.taken += batches
+
+    def length(self, loader: Any, limit: int | None) -> int | None:
+        """The batches of the pass that was just opened, if that is known."""
+        length, current = loaders.length_of(loader), self._passes[self._begun - 1]
+        if length and current.offset:
+            length -= current.offset // current.batch_size
+        return length if length is None or limit is None else min(length, limit)
+
+    def open(self, given: Iterable[Any], epoch: int, send: Send) -> Iterator[Any]:
         """The iterator for a `batches()` call, when `epoch` epochs are finished."""
-        if epoch != self._epoch:
-            self._epoch, self._begun, self._target = epoch, 0, None
+        loader = loaders.inside_progress_bar(given)
+        if epoch != self.epoch:
+            self.epoch, self._begun, self._target = epoch, 0, None
         index, self._begun = self._begun, self._begun + 1
-        loaders.set_epoch(loader, epoch + 1)
+        self.skipped = 0
+        loaders.set_epoch(given, epoch + 1)
+        if epoch != self._unset_epoch:
+            self._dataset_epochs.setdefault(index, DatasetEpoch()).set(given, epoch)
         saved = self._saved.pop(index, None)
         if saved is not None and getattr(loader, "persistent_workers", False) and not self._warned:
             self._warned = True
@@ -104,7 +166,7 @@ class Place:
                 "persistent_workers=False."
             )
         if saved is not None and self._target is not None and index == self._target[0]:
-            return self._find_place(loader, index, saved, self._target[1])
+            return self._find_position(given, index, saved, self._target[1], send)
         if saved is not None:
             self._carry_over(loader, saved)
         self._passes[index] = _Pass(
@@ -115,12 +177,14 @@ class Place:
                 restore_random(saved["random_at_end"], self.generators)
             return iter(())
         self.taken = 0
-        return iter(loader)
+        return iter(given)
 
     def close(self) -> None:
         """After a pass. What the body draws before the next one has to be drawn again too."""
         if (current := self._passes.get(self._begun - 1)) is not None:
             current.random_at_end = capture_random(self.generators)
+            if (dataset_epoch := self._dataset_epochs.get(self._begun - 1)) is not None:
+                dataset_epoch.note(current.loader())
 
     def _carry_over(self, loader: Any, saved: Mapping[str, Any]) -> None:
         """Makes `loader` what its saved twin was at the end of a pass."""
@@ -137,9 +201,10 @@ class Place:
         if same:
             _set_generators(loader, saved["generators"])
 
-    def _find_place(
-        self, loader: Any, index: int, saved: Mapping[str, Any], taken: int
+    def _find_position(
+        self, given: Any, index: int, saved: Mapping[str, Any], taken: int, send: Send
     ) -> Iterator[Any]:
+        loader = loaders.inside_progress_bar(given)
         at_resume = self._random_at_resume or capture_random(self.generators)
         self._target = self._random_at_resume = None
         stateful = saved["own"] is not None and loaders.keeps_own_state(loader)
@@ -153,34 +218,26 @@ class Place:
         self._passes[index] = current = _Pass(loader, None, saved["random"])
         current.same_loader = saved["same_loader"]
         current.same_generators = saved["same_generators"]
-        self.taken = taken
+        current.offset, taken = _in_new_batches(loader, saved, taken)
+        self.taken = self.skipped = taken
         if stateful and taken:
             loader.load_state_dict(saved["own"])
-        batches: Iterator[Any] = iter(loader)
-        if not taken:
+        if current.offset:
+            given = loader = loaders.without_first_samples(loader, current.offset)
+        batches: Iterator[Any] = iter(given)
+        if not taken and not current.offset:
             return batches
-        if not stateful:
-            self._skip(loader, batches, taken)
-        self._dispatcher.watch.restart(self._dispatcher.watch.clock.batches)
-        self._dispatcher.send("place_restored", [loader, *samplers])
+        if not taken:  # The order is drawn with the first batch, which has to happen now.
+            batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
+        elif not stateful:
+            _skip(loader, batches, taken, send)
+        send("loader_restored", [loader, *samplers])
         restore_random(at_resume, self.generators)
         _set_generators(loader, saved["generators"])
         return batches
 
-    def _skip(self, loader: Any, batches: Iterator[Any], count: int) -> None:
-        unloaded = loaders.unloaded_batches(loader, batches)
-        done = 0
-        for done, _ in enumerate(itertools.islice(unloaded or batches, count), 1):
-            if unloaded is None:
-                self._dispatcher.send("side_work", "skipping to the checkpoint", done, count)
-        if done < count:
-            warn(
-                f"The checkpoint is {count} batches into its epoch, but the loader has only "
-                f"{done}. The data has changed, so this resume is not exact."
-            )
-
     def redistribute(self, ratio: float) -> None:
-        """After loading another rank's place, where a rank now gets `ratio` times the batches."""
+        """After loading another rank's position, where a rank gets `ratio` times the batches."""
         if self._target is not None:
             self._target = self._target[0], int(self._target[1] * ratio)
         for saved in self._saved.values():
@@ -189,15 +246,18 @@ class Place:
     def state_dict(self) -> dict[str, Any]:
         index, taken = self._target or (self._begun - 1, self.taken)
         return {
-            "epoch": self._epoch,
+            "epoch": self.epoch,
             "pass": index,
             "taken": taken,
             "random_at_epoch": self._random_at_epoch,
+            "set_by_others": {i: each.set_by_others for i, each in self._dataset_epochs.items()},
+            "unset_epoch": self._unset_epoch,
             "passes": self._saved | {i: each.state_dict() for i, each in self._passes.items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.reset()
-        self._epoch, self._saved = state["epoch"], state["passes"]
-        self._random_at_epoch = state["random_at_epoch"]
+        self.epoch, self._saved = state["epoch"], state["passes"]
+        self._random_at_epoch, self._unset_epoch = state["random_at_epoch"], state["unset_epoch"]
+        self._dataset_epochs = {i: DatasetEpoch(seen) for i, seen in state["set_by_others"].items()}
         self._target = (state["pass"], state["taken"]) if state["pass"] >= 0 else None

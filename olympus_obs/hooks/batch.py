@@ -56,6 +56,15 @@ class Batch:
         self.input, self.context = input, context
         self.targets, self.size, self.tokens, _ = describe(input, context)
 
+    def open(
+        self, input: Any, context: Any, targets: Any, size: int, tokens: Number | None
+    ) -> None:
+        self.input, self.context, self.targets = input, context, targets
+        self.size, self.tokens = size, tokens
+
+    def close(self) -> None:
+        self.input = self.context = self.targets = self.labels = self.shared = None
+
     def sharing(self) -> dict[Any, Any]:
         if self.shared is None:
             self.shared = {}

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..problems import warn
-from .observer import Observer
+from .observer import Observer, schedule_of
 from .schedule import FREQUENCIES, checked_period, checked_priority, unit_of
 
 _HOOKS = {
@@ -63,7 +63,7 @@ def check_observer(observer: object) -> None:
         if base is not Observer
         for name in FREQUENCIES.values()
     )
-    if throttled and not (any(periods) or observer.triggers or chosen):
+    if throttled and not (any(periods) or schedule_of(observer).triggers or chosen):
         unit = unit_of(throttled[0][3:])
         warn(
             f"{owner} defines {', '.join(throttled)}, but all its frequencies are 0, so it never "

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from ..runs.folder import RunFolder, local_folder, trial_name
-from .observer import Observer
+from .observer import Observer, name_of
 
 
-class Housed(Observer):
+class FolderObserver(Observer, holds_resources=True):
     """Rank 0 holds the folder while the loop runs. A trial has its own, inside `directory`."""
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         super().__init__()
-        self.directory = local_folder(self.name(), directory)
+        self.directory = local_folder(name_of(self), directory)
         #: None until the run starts, and on other ranks than the first.
         self.folder: RunFolder | None = None
         self._claimed_for: object = None
@@ -43,14 +43,13 @@ class Housed(Observer):
     def on_new_trial(self, task: Any, step: int, parameters: Any, uid: Any) -> None:
         if self._claimed_for is self.observers.run.identity:
             raise RuntimeError(
-                f"{self.name()} gives each trial a folder of its own, so new_trial() must come "
+                f"{name_of(self)} gives each trial a folder of its own, so new_trial() must come "
                 f"before training starts. This run's files are in {self.directory}."
             )
 
-    def join(self, observers: Any) -> Observer:
-        if observers.run.running:
-            raise RuntimeError(f"{self.name()} must be in the list before the run starts.")
-        for other in observers:
+    def on_join_list(self, task: Any) -> None:
+        if self.observers.run.running:
+            raise RuntimeError(f"{name_of(self)} must be in the list before the run starts.")
+        for other in self.observers:
             if type(other) is type(self) and other.directory == self.directory:
-                raise ValueError(f"Two {self.name()}s cannot share {self.directory}.")
-        return super().join(observers)
+                raise ValueError(f"Two {name_of(self)}s cannot share {self.directory}.")

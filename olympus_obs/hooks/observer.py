@@ -6,18 +6,34 @@ import inspect
 from collections import defaultdict
 from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from ..packing import pack, unpack
-from .schedule import FREQUENCIES, TWIN_NAMES, checked_period, checked_priority
-
-if TYPE_CHECKING:
-    from ..bus.results import Measurement
-    from ..observers.observer_list import ObserverList
+from .host import Host, HostAttribute, link_of
+from .schedule import FREQUENCIES, TWIN_NAMES, Schedule, checked_period, checked_priority
+from .view import Measurement
 
 Context = Mapping[str, Any]
+
+# The base class keeps its own attributes under names that no subclass would choose.
+_DECLARED, _TRAITS, _SCHEDULE = "_Observer__declared", "_Observer__traits", "_Observer__schedule"
+
+
+class Traits(NamedTuple):
+    """What a subclass of `Observer` may declare as keywords of its `class` statement."""
+
+    #: Arguments of `every` that hold until the user calls `every`.
+    every: Mapping[str, float] = {}
+    #: If true, a call of `every` replaces only the defaults of the units that it names.
+    keep_defaults: bool = False
+    #: If true, `value` is too much work to call for a progress bar.
+    slow: bool = False
+    #: If true, it holds files or a terminal, so a copy of a started list goes without it.
+    holds_resources: bool = False
+    #: Attributes that ranks compare at the start, since a difference would put them out of step.
+    same_on_ranks: tuple[str, ...] = ()
 
 
 class Observer:
@@ -32,7 +48,22 @@ class Observer:
             on_new_epoch(); on_end_epoch()
         on_end_train()
 
-    The hooks of a unit run only if its frequency is above 0. Higher priorities run first.
+    The hooks of a unit run only if its frequency is above 0. From `append` on,
+    `self.observers` is the list, and `self.observers.run` is a view of its run.
+
+    Args:
+        frequency_new_epoch: The epoch hooks run at epochs whose number is a multiple of this.
+        frequency_new_batch: The same for batches.
+        frequency_new_trial: The same for trials.
+        priority: A number, or a name such as "HIGH". Higher priorities run first.
+        frequency_epoch: Another name for `frequency_new_epoch`.
+        frequency_batch: Another name for `frequency_new_batch`.
+        frequency_trial: Another name for `frequency_new_trial`.
+
+    Example:
+        class Greeter(oo.Observer, every={"epoch": 1}):
+            def on_end_epoch(self, task, epoch, context):
+                print("finished epoch", epoch)
     """
 
     frequency_new_epoch: int = 0
@@ -43,28 +74,20 @@ class Observer:
     frequency_trial: int = 0
     priority: Any = 0
 
-    #: Arguments of `every` that hold until the user calls `every`.
-    default_schedule: ClassVar[Mapping[str, float]] = {}
-    #: If true, `every` replaces only the defaults of the units that it names.
-    independent_units: ClassVar[bool] = False
-    #: If true, `value` is too much work to call for a progress bar.
-    slow_to_read: ClassVar[bool] = False
-    #: Attributes that ranks compare at the start, since a difference would put them out of step.
-    same_on_all_ranks: ClassVar[tuple[str, ...]] = ()
-
     state: SimpleNamespace
-    #: The list that holds this observer, from `append` on.
-    observers: ObserverList
-    #: Periods on the list's clock, by unit. Set them with `every`.
-    triggers: Mapping[str, float]
-    #: Whether the user chose at which batches this observer runs.
-    throttled: bool = False
+    observers: Host = HostAttribute()  # type: ignore[assignment]
+
+    __traits = Traits()
 
     def __init_subclass__(cls, **options: Any) -> None:
+        declared = {name: options.pop(name) for name in Traits._fields if name in options}
         super().__init_subclass__(**options)
         own = dict(vars(cls))
-        if "default_schedule" in own:
-            own = {name: cls.default_schedule.get(u, 0) for u, name in FREQUENCIES.items()} | own
+        setattr(cls, _DECLARED, own.get(_DECLARED, {}) | declared)
+        layers = [vars(base).get(_DECLARED, {}) for base in reversed(cls.__mro__)]
+        cls.__traits = Traits(**{name: v for layer in layers for name, v in layer.items()})
+        if "every" in declared:
+            own = {name: declared["every"].get(u, 0) for u, name in FREQUENCIES.items()} | own
         for name, twin in TWIN_NAMES.items():
             if name in own and (twin not in own or name in vars(cls)):
                 setattr(cls, name, own[name])
@@ -73,9 +96,9 @@ class Observer:
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Here and not in __init__, which dataclasses and forgetful subclasses never call.
         self = super().__new__(cls)
-        triggers = {u: n for u, n in cls.default_schedule.items() if u not in FREQUENCIES}
+        triggers = {u: n for u, n in cls.__traits.every.items() if u not in FREQUENCIES}
         object.__setattr__(self, "state", SimpleNamespace())
-        object.__setattr__(self, "triggers", triggers)
+        object.__setattr__(self, _SCHEDULE, Schedule(triggers))
         return self
 
     def __init__(
@@ -113,10 +136,10 @@ class Observer:
             value = checked_period(type(self).__name__, unit, value)
             object.__setattr__(self, TWIN_NAMES[name], value)
             if unit == "batch" and value:
-                self.throttled = True
+                setattr(self, _SCHEDULE, schedule_of(self)._replace(throttled=True))
         object.__setattr__(self, name, value)
-        if hasattr(self, "observers"):
-            self.observers.replan()
+        if (link := link_of(self)) is not None:
+            link.host().replan()
 
     def every(
         self,
@@ -130,8 +153,19 @@ class Observer:
         seconds: float | None = None,
         budget: float | None = None,
     ) -> Self:
-        """Sets the schedule. `budget` is the share of the wall time that this may take."""
-        owner = type(self).__name__
+        """Sets the schedule, in place of the class's default, and returns the observer.
+
+        Args:
+            epoch: It is due at epochs whose number is a multiple of this. 0 means never.
+            batch: The same for the batches of an epoch.
+            trial: The same for trials.
+            global_step: It is due each time that this many more updates are done.
+            samples: The same for samples.
+            tokens: The same for tokens.
+            seconds: The same for seconds of running.
+            budget: It is due as often as keeps it within this share of the wall time.
+        """
+        owner, traits = type(self).__name__, self.__traits
         if args:
             raise TypeError(f"{owner}.every() needs a unit, as in every(batch={args[0]!r}).")
         given = {"epoch": epoch, "batch": batch, "trial": trial, "global_step": global_step}
@@ -143,21 +177,21 @@ class Observer:
         }
         triggers = {unit: period for unit, period in periods.items() if unit not in FREQUENCIES}
         paces_batches = bool(triggers) or "batch" in periods
-        for unit, default in self.default_schedule.items():
+        for unit, default in traits.every.items():
             name = FREQUENCIES.get(unit)
             if name is None or name in vars(self) or getattr(self, name) != default:
                 continue  # No frequency, or one that the user set.
             if unit == "trial":
                 continue
-            if (unit == "batch" and paces_batches) if self.independent_units else periods:
+            if (unit == "batch" and paces_batches) if traits.keep_defaults else periods:
                 setattr(self, name, 0)
         for unit in periods.keys() & FREQUENCIES:
             setattr(self, FREQUENCIES[unit], periods[unit])
         if periods:
-            chosen = vars(self).get("_chosen_triggers", {}) | triggers
-            self._chosen_triggers = chosen
-            self.triggers = {unit: period for unit, period in chosen.items() if period}
-            self.throttled = self.throttled or bool(self.triggers)
+            before = schedule_of(self)
+            chosen = {**(before.triggers if before.chosen else {}), **triggers}
+            chosen = {unit: period for unit, period in chosen.items() if period}
+            setattr(self, _SCHEDULE, Schedule(chosen, before.throttled or bool(chosen), True))
         return self
 
     def value(self) -> dict[str, Any]:
@@ -175,7 +209,7 @@ class Observer:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Updates `state`. Fields that the saved state lacks keep their values."""
+        """Updates `state` from `state_dict`. Fields that it lacks keep their values."""
         for name, saved in unpack(dict(state_dict)).items():
             current: Any = getattr(self.state, name, None)
             if hasattr(current, "load_state_dict"):
@@ -189,7 +223,7 @@ class Observer:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
-        """Builds one from its arguments by name, and optionally `every` and `priority`."""
+        """Builds one from `config`: its arguments by name, and maybe `every` and `priority`."""
         options = dict(config)
         options.pop("type", None)
         every, priority = options.pop("every", None), options.pop("priority", None)
@@ -203,6 +237,7 @@ class Observer:
 
     @classmethod
     def name(cls) -> str:
+        """What messages call this kind of observer."""
         return cls.__name__
 
     # The loop's events.
@@ -242,6 +277,12 @@ class Observer:
 
     # The list's own events, which no frequency throttles.
 
+    def on_join_list(self, task: Any) -> Observer | None:
+        """It is being appended, and may raise to refuse. An observer that serves several lists
+        returns another, which gets this list's events in its place.
+        """
+        return None
+
     def on_prepare_run(self, task: Any, may_restore: bool) -> None:
         """Before start or resume: check, claim and, if allowed, load a checkpoint."""
 
@@ -260,7 +301,7 @@ class Observer:
     def on_safe_point(self, task: Any, resumable: bool) -> None:
         """An event and all that follows from it are over. Ask with `request_safe_point`."""
 
-    def on_place_restored(self, task: Any, placed: list[Any]) -> None:
+    def on_loader_restored(self, task: Any, restored: list[Any]) -> None:
         """A resumed `batches()` has put these, its loader and samplers, where they were."""
 
     def on_values_merged(self, task: Any) -> None:
@@ -272,9 +313,12 @@ class Observer:
     def on_side_work(self, task: Any, label: str, done: int, total: int | None) -> None:
         """Something other than training, such as validation, has got this far."""
 
+    def on_annotate_run(self, task: Any, name: str, value: Any) -> None:
+        """An observer has posted a fact about the run, with `annotate`."""
+
     # What the list asks, beside `value`.
 
-    def value_since(self, reader: str) -> dict[str, Any]:
+    def on_read_interval(self, task: Any, reader: str) -> dict[str, Any]:
         """Like `value`, over the batches since `reader` last asked, where that makes sense."""
         return self.value()
 
@@ -282,16 +326,29 @@ class Observer:
         """For each value that has a better direction: `"min"` or `"max"`."""
         return {}
 
-    def is_pending(self) -> bool:
-        """Whether it has yet to make its first measurement."""
-        return False
 
-    def join(self, observers: ObserverList) -> Observer:
-        """Called by `append`. Returns what receives that list's events: usually `self`."""
-        object.__setattr__(self, "observers", observers)
-        return self
-
-
-_PLANNED = frozenset({*TWIN_NAMES, "priority", "triggers"})
+_PLANNED = frozenset({*TWIN_NAMES, "priority", _SCHEDULE})
 
 Metric = Observer
+
+
+def schedule_of(observer: Observer) -> Schedule:
+    """The triggers of `observer`, and whether the user has throttled it."""
+    schedule: Schedule = observer._Observer__schedule  # type: ignore[attr-defined]
+    return schedule
+
+
+def traits_of(observer: Observer) -> Traits:
+    traits: Traits = getattr(observer, _TRAITS)
+    return traits
+
+
+def modes_of(observer: Observer) -> dict[str, str]:
+    """Its `modes()`, unless it uses that name for something else."""
+    return observer.modes() if callable(observer.modes) else {}
+
+
+def name_of(observer: Observer) -> str:
+    """Its `name()`, unless it uses that name for something else."""
+    name = type(observer).name
+    return name() if inspect.ismethod(name) else type(observer).__name__

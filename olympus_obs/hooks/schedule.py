@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -26,6 +26,17 @@ PRIORITIES = {
     "VERY_LOW": -250,
     "LOWEST": -400,
 }
+
+
+class Schedule(NamedTuple):
+    """When an observer runs, beside its frequencies."""
+
+    #: Periods on the list's clock, by unit.
+    triggers: Mapping[str, float]
+    #: Whether the user chose at which batches it runs.
+    throttled: bool = False
+    #: Whether the triggers are the user's, and no longer the class's.
+    chosen: bool = False
 
 
 def unit_of(event: str) -> str | None:

@@ -39,8 +39,8 @@ class Driver:
         obs, clock = self._obs, self._clock
         if obs.task is None or id(obs.task) == _given_tasks.get(obs):
             obs.task, _given_tasks[obs] = task, id(task)
-        clock.max_epochs, clock.max_steps = epochs or clock.max_epochs, steps or clock.max_steps
-        clock.epoch_length = length or clock.epoch_length
+        totals = {"max_epochs": epochs, "max_steps": steps, "epoch_length": length}
+        obs.set_totals(**{name: total for name, total in totals.items() if total})
         if goes_on and clock.position:
             obs.resume_train(clock.epoch + 1)
         else:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from ..hooks.observer import Observer
-from ..observers.observer_list import ObserverList
 from ..packing import pack, unpack
 from ..problems import warn
 
@@ -24,7 +23,7 @@ def _warn_of_uncalled(hook: Observer, names: tuple[str, ...]) -> None:
         )
 
 
-class ClassyHook(Observer):
+class ClassyHook(Observer, every={"batch": 1, "epoch": 1}, keep_defaults=True):
     """A list calls its methods as this loop would. A phase is a training epoch.
 
     on_start(task)                    # also after a resume
@@ -35,9 +34,6 @@ class ClassyHook(Observer):
         on_phase_end(task)
     on_end(task)
     """
-
-    default_schedule: ClassVar[Mapping[str, float]] = {"batch": 1, "epoch": 1}
-    independent_units = True
 
     def on_start(self, task: Any) -> None: ...
     def on_phase_start(self, task: Any) -> None: ...
@@ -62,10 +58,9 @@ class ClassyHook(Observer):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.set_classy_state(unpack(state_dict))
 
-    def join(self, observers: ObserverList) -> Observer:
+    def on_join_list(self, task: Any) -> None:
         inner = ("on_sample", "on_forward", "on_loss_and_meter", "on_backward", "on_update")
         _warn_of_uncalled(self, inner)
-        return super().join(observers)
 
     def on_start_train(self, task: Any, step: int | None = None) -> None:
         self.on_start(task)
@@ -87,7 +82,7 @@ class ClassyHook(Observer):
         self.on_end(task)
 
 
-class HookBase(Observer):
+class HookBase(Observer, every={"batch": 1}):
     """A list calls its methods as this loop would. A step is an update, with its micro-batches.
 
     before_train()                    # also after a resume
@@ -97,8 +92,6 @@ class HookBase(Observer):
         after_step()
     after_train()                     # under `with obs:`, also after an exception
     """
-
-    default_schedule: ClassVar[Mapping[str, float]] = {"batch": 1}
 
     __trainer: Any = None
     __training = False
@@ -119,10 +112,9 @@ class HookBase(Observer):
     def trainer(self, trainer: Any) -> None:
         self.__trainer = trainer
 
-    def join(self, observers: ObserverList) -> Observer:
+    def on_join_list(self, task: Any) -> None:
         _warn_of_uncalled(self, ("after_backward",))
-        self.__training = observers.run.running
-        return super().join(observers)
+        self.__training = self.observers.run.running
 
     def on_start_train(self, task: Any, step: int | None = None) -> None:
         self.__training, self.__stepping = True, False

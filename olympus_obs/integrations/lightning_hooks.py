@@ -64,13 +64,13 @@ class ObserverCallback(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._logged = dict(trainer.callback_metrics)
-        self._obs.results.wait_for_device(read=False)
+        self._obs.wait_for_device()
         self._validating_since = self._obs.clock.timer()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._fitting or trainer.sanity_checking:
             return
-        self._obs.stopwatch.pause_since(self._validating_since)
+        self._obs.discount_time(self._validating_since)
         # The dict also holds what training logged. A value logged anew is another tensor.
         logged = trainer.callback_metrics.items()
         if values := {name: value for name, value in logged if value is not self._logged.get(name)}:

@@ -71,5 +71,5 @@ def attach_optimizer(
     """Sends a batch to `obs` after each `optimizer.step()`, with what `context()` returns."""
     optimizer = checked_optimizer("attach_optimizer", optimizer)
     if not checked_list("attach_optimizer", obs).run.running:
-        obs.clock.has_epochs = False  # Until epochs() says otherwise.
+        obs.set_totals(has_epochs=False)  # Until epochs() says otherwise.
     return Attachment(optimizer, obs, context)

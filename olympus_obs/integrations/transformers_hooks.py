@@ -113,7 +113,7 @@ class ObserverCallback(TrainerCallback):
     def on_evaluate(self, args: Any, state: Any, control: TrainerControl, **given: Any) -> None:
         if not self._training or not self._obs.run.running:
             return
-        self._obs.stopwatch.pause_since(self._idle_since)
+        self._obs.discount_time(self._idle_since)
         metrics = given["metrics"].items()
         self._obs.publish(**{k: v for k, v in metrics if k != "epoch" and not k.endswith(_TIMINGS)})
         if self._evaluations_due:
@@ -125,7 +125,7 @@ class ObserverCallback(TrainerCallback):
         self._pass_on_stop(control)
 
     def on_save(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
-        self._obs.stopwatch.pause_since(self._idle_since)
+        self._obs.discount_time(self._idle_since)
         self._pass_on_stop(control)
 
     def on_train_end(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:

@@ -31,11 +31,13 @@ class HitsByClass(Accumulator):
         self.faults = Total()
 
 
-class Accuracy(Windowed[Any]):
+class Accuracy(
+    Windowed[Any],
+    same_on_ranks=("label", "window", "top_k", "average", "ignore_index", "threshold"),
+):
     """`average="macro"` is the mean over the classes that occur among the targets."""
 
     better = "max"
-    same_on_all_ranks = ("label", "window", "top_k", "average", "ignore_index", "threshold")
 
     def __init__(
         self,

@@ -27,10 +27,12 @@ class Meetings(Accumulator):
         self.faults = Total()
 
 
-class _FromLabels(Windowed[Meetings]):
+class _FromLabels(
+    Windowed[Meetings],
+    slow=True,
+    same_on_ranks=("label", "window", "num_classes", "average", "ignore_index", "threshold"),
+):
     default_name: ClassVar[str]
-    slow_to_read = True
-    same_on_all_ranks = ("label", "window", "num_classes", "average", "ignore_index", "threshold")
 
     def __init__(
         self,

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any
 
 from ..data.randomness import Generator, untouched_random
-from ..hooks.observer import Observer
+from ..hooks.observer import Observer, schedule_of
 from ..problems import warn
 from .eval_mode import EvalMode
 from .inference import model_of
@@ -18,10 +18,8 @@ def checked_type(owner: str, name: str, value: Any, fits: bool, wanted: str) -> 
         raise TypeError(f"{owner}: {name} must be {wanted}, not a {type(value).__name__}.")
 
 
-class Evaluator(Observer):
+class Evaluator(Observer, every={"epoch": 1}):
     """Measures each epoch, and at the end if the model has moved since."""
-
-    default_schedule: ClassVar[Mapping[str, float]] = {"epoch": 1}
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,13 +39,15 @@ class Evaluator(Observer):
     ) -> Iterator[EvalMode]:
         observers, modules = self.observers, EvalMode()
         with (
-            untouched_random([*generators, *observers.generators]),
+            untouched_random([*generators, *observers.run.generators]),
             modules.entered([observers.task, *models], observers.ranks),
         ):
             yield modules
 
     def on_enter_loop(self, task: Any) -> None:
-        scheduled = self.frequency_new_batch or self.triggers or not self.frequency_new_epoch
+        scheduled = (
+            self.frequency_new_batch or schedule_of(self).triggers or not self.frequency_new_epoch
+        )
         if not self.observers.clock.has_epochs and not scheduled:
             warn(
                 f"{type(self).__name__} runs each epoch, but steps() has none, so it will run only "
@@ -67,7 +67,7 @@ class Evaluator(Observer):
             self.__run_if_moved()
 
     def __exiting(self) -> bool:
-        stop = self.observers.run.stopping.agreed
+        stop = self.observers.run.stop
         return stop is not None and stop.urgent
 
     def __run_if_moved(self) -> None:
@@ -79,7 +79,7 @@ class Evaluator(Observer):
         except Exception:
             # A signal for the whole job kills the loader's workers too. The resume makes up for
             # it, unless the rest of this epoch's body may be about to use the result.
-            if not self.__exiting() or run.shared or (run.body and not clock.batch):
+            if not self.__exiting() or run.shared or (run.in_body and not clock.batch):
                 raise
             self.state.owed = True
 
@@ -89,15 +89,14 @@ class Evaluator(Observer):
             raise RuntimeError(f"{type(self).__name__}.run() needs it to be in an ObserverList.")
         if self.observers.run.replaying:
             return self.value()
-        # As an event, so that the time is this observer's even when the loop asks for it.
-        self.observers.broadcast_event("turn_to_validate", self.observers.task, None, self)
+        # As a hook, so that the time is this observer's even when the loop asks for it.
+        self.observers.call_as_hook(self, self.__take_turn)
         return self._tell()
 
-    def on_turn_to_validate(self, task: Any, step: None, whose: Evaluator) -> None:
-        if whose is self:
-            self.observers.results.wait_for_device(read=False)
-            self._measure()
-            self.state.position, self.state.owed = self.observers.clock.position, False
+    def __take_turn(self) -> None:
+        self.observers.wait_for_device()
+        self._measure()
+        self.state.position, self.state.owed = self.observers.clock.position, False
 
     def is_pending(self) -> bool:
         return self.state.position is None

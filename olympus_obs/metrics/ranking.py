@@ -29,13 +29,13 @@ class Scored(Accumulator):
         self.targets = Samples()
 
 
-class _Ranking(Windowed[Scored]):
+class _Ranking(
+    Windowed[Scored], slow=True, same_on_ranks=("label", "window", "average", "ignore_index")
+):
     """One score a target is binary. Scores `(N, C, ...)` are one against the rest, as given."""
 
     default_name: ClassVar[str]
     better = "max"
-    slow_to_read = True
-    same_on_all_ranks = ("label", "window", "average", "ignore_index")
 
     def __init__(
         self,

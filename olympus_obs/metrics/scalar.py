@@ -11,13 +11,12 @@ from ..stats.series import Series, Window
 from .windowed import Windowed
 
 
-class Scalar(Windowed[Statistic]):
+class Scalar(Windowed[Statistic], same_on_ranks=("label", "window", "key", "method")):
     """The mean, sum, min, max, median or last of `context[key]`.
 
     Batches without the key are passed over, as a gradient's norm exists only at updates.
     """
 
-    same_on_all_ranks = ("label", "window", "key", "method")
     fixed_state = ("name", "method")
 
     def __init__(

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
-from ..bus.results import Measurement
 from ..hooks.batch import Leftover
-from ..hooks.observer import Observer
-from ..observers.observer_list import ObserverList
+from ..hooks.observer import schedule_of
+from ..hooks.view import Measurement
 from ..stats.accumulator import Accumulator
 from ..stats.scalars import Total
 from ..stats.series import Window
@@ -37,13 +35,12 @@ class _Mark:
     stale: bool = False
 
 
-class Speed(Windowed[Laps]):
+class Speed(Windowed[Laps], every={"batch": 1, "epoch": 1}):
     """Rates are for the whole job, and leave out the time in observers and between epochs.
 
     `mfu` needs `flops_per_sample`, and the `peak_flops` a second of one device.
     """
 
-    default_schedule: ClassVar[Mapping[str, float]] = {"batch": 1, "epoch": 1}
     priority = 100
 
     def __init__(
@@ -64,20 +61,21 @@ class Speed(Windowed[Laps]):
     def empty(self) -> Laps:
         return Laps()
 
-    def join(self, observers: ObserverList) -> Observer:
-        self._watch = observers.stopwatch
+    def on_join_list(self, task: Any) -> None:
+        observers = self.observers
+        super().on_join_list(task)
+        self._watch = observers.run.timing
         self._start_lap()
-        return super().join(observers)
 
     def _start_lap(self) -> None:
         watch, mark = self._watch, self._mark
         mark.time, mark.data = watch.began - watch.paused, watch.data
-        mark.batches, mark.first = watch.clock.batches, True
+        mark.batches, mark.first = self.batch.clock.batches, True
 
     def on_start_train(self, task: Any, step: int | None = None) -> None:
         self._start_lap()
 
-    def on_place_restored(self, task: Any, placed: list[Any]) -> None:
+    def on_loader_restored(self, task: Any, placed: list[Any]) -> None:
         self._start_lap()
 
     def on_resume_train(self, task: Any, start_epoch: int) -> None:
@@ -85,11 +83,11 @@ class Speed(Windowed[Laps]):
         self._mark.stale = True
 
     def on_start_epoch(self, task: Any, epoch: int) -> None:
-        if self._watch.clock.epoch_open:  # Or else this comes with the epoch's end.
+        if self.batch.clock.epoch_open:  # Or else this comes with the epoch's end.
             self._start_lap()
 
     def on_measurement(self, task: Any, measurement: Measurement) -> None:
-        if not self._watch.clock.batch:  # The loop's own validation, between epochs.
+        if not self.batch.clock.batch:  # The loop's own validation, between epochs.
             self._start_lap()
 
     def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
@@ -101,7 +99,7 @@ class Speed(Windowed[Laps]):
             if mark.stale:
                 series.clear()
             mark.first = mark.stale = False
-        if self.throttled:  # This batch stands for all since the last.
+        if schedule_of(self).throttled:  # This batch stands for all since the last.
             batches, mark.batches = clock.batches - mark.batches, clock.batches
         now = watch.began - watch.paused
         laps = series.open if series.ready_for == clock.epoch else series.next(clock)
@@ -128,7 +126,7 @@ class Speed(Windowed[Laps]):
     def values_of(self, summary: Laps) -> dict[str, Any]:
         values: dict[str, Any] = {}
         if summary.batches:
-            watch, ranks = self.observers.stopwatch, self.observers.ranks.size
+            watch, ranks = self.observers.run.timing, self.observers.ranks.size
             values["step_time"] = summary.seconds / summary.batches
             if watch.shows_data:
                 values["data_time"] = summary.data / summary.batches
@@ -136,12 +134,12 @@ class Speed(Windowed[Laps]):
                 values |= self._rates(summary, ranks)
         if self.state.epoch_time is not None:
             values["epoch_time"] = self.state.epoch_time
-        if values and (eta := self.observers.stopwatch.eta()) is not None:
+        if values and (eta := self.observers.run.timing.eta()) is not None:
             values["eta"] = eta
         return {f"{self.label}_{key}": v for key, v in values.items()} if self.label else values
 
-    def value_since(self, reader: str) -> dict[str, Any]:
-        values = super().value_since(reader)
+    def on_read_interval(self, task: Any, reader: str) -> dict[str, Any]:
+        values = super().on_read_interval(task, reader)
         values.pop(f"{self.label}_epoch_time" if self.label else "epoch_time", None)
         return values
 

@@ -70,6 +70,16 @@ def _with_loss(metrics: tuple[Observer, ...], loss_fn: Any, step: Any) -> tuple[
     return metrics
 
 
+class _Timer:
+    """The outer list's timer once there is one, with no way back to the `Validation`."""
+
+    def __init__(self) -> None:
+        self.read: Callable[[], float] = time.perf_counter
+
+    def __call__(self) -> float:
+        return self.read()
+
+
 class Validation(Evaluator):
     """Runs `metrics` over `loader` each epoch, and at the end if the model has moved since.
 
@@ -114,8 +124,9 @@ class Validation(Evaluator):
         self.loader, self.loss_fn, self.model, self.step = loader, loss_fn, model, step
         self.label, self.max_batches = name, max_batches
         self.at_start, self.within = at_start, within
+        self.__timer = _Timer()
         self.metrics = ObserverList(
-            *_with_loss(metrics, loss_fn, step), name=name, distributed=False, timer=self.__now
+            *_with_loss(metrics, loss_fn, step), name=name, distributed=False, timer=self.__timer
         )
         self.__has_defaults = not metrics
         self.__iterator = inference.OwnIterator()
@@ -130,8 +141,8 @@ class Validation(Evaluator):
             "max_batches": self.max_batches,
         }
 
-    def __now(self) -> float:
-        return self.observers.clock.timer() if hasattr(self, "observers") else time.perf_counter()
+    def on_join_list(self, task: Any) -> None:
+        self.__timer.read = self.observers.clock.timer
 
     def __warn_once(self, topic: str, message: str) -> None:
         if topic not in self.__warned:
@@ -199,7 +210,7 @@ class Validation(Evaluator):
                 observers.broadcast_event("side_work", observers.task, self.label, done, total)
             del context  # Or two batches' logits would be alive at once.
         if shared:
-            metrics.results.wait_for_device(read=True)
+            metrics.wait_for_device(read=True)
             point = f"{self.label} of {metrics.ranks.signature}"
             done = merge_shards(observers.ranks, point, metrics, shard, done)
         if not done:
@@ -225,7 +236,7 @@ class Validation(Evaluator):
         return dict(self.state.values)
 
     def modes(self) -> dict[str, str]:
-        return self.metrics.results.modes()
+        return self.metrics.value_modes()
 
 
 def _ignore_as(context: dict[str, Any], seen: int, expected: int) -> None:

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic
 
 from ..hooks.batch import BadBatch, Batch, Blank, Leftover
 from ..hooks.observer import Observer
 from ..hooks.schedule import checked_count
-from ..state.clock import Clock
+from ..hooks.view import Clock
 from ..stats.series import A, Series, Window
-
-if TYPE_CHECKING:
-    from ..observers.observer_list import ObserverList
 
 
 def checked_window(owner: str, window: Any) -> Window:
@@ -22,15 +19,14 @@ def checked_window(owner: str, window: Any) -> Window:
     return checked_count(owner, "window, unless it is 'epoch' or 'global',", window)
 
 
-class Windowed(Observer, Generic[A]):
+class Windowed(
+    Observer, Generic[A], every={"batch": 1}, keep_defaults=True, same_on_ranks=("label", "window")
+):
     """A subclass says what an empty summary is, how a batch adds to it, and what it comes to.
 
     Windows, log intervals, devices, ranks and resuming follow from that.
     """
 
-    default_schedule: ClassVar[Mapping[str, float]] = {"batch": 1}
-    independent_units = True
-    same_on_all_ranks: ClassVar[tuple[str, ...]] = ("label", "window")
     #: Fields of `state` that say what is summed up. A state in which they differ is refused.
     fixed_state: ClassVar[tuple[str, ...]] = ("name",)
     #: `"min"` or `"max"`, if one is better.
@@ -55,9 +51,9 @@ class Windowed(Observer, Generic[A]):
         """None where the value is undefined."""
         raise NotImplementedError
 
-    def join(self, observers: ObserverList) -> Observer:
-        self.batch = observers.batch
-        return super().join(observers)
+    def on_join_list(self, task: Any) -> None:
+        observers = self.observers
+        self.batch = observers.run.batch
 
     def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
         if context is None or type(context) is Blank:
@@ -79,7 +75,7 @@ class Windowed(Observer, Generic[A]):
     def value(self) -> dict[str, Any]:
         return self.values_of(self.series.current())
 
-    def value_since(self, reader: str) -> dict[str, Any]:
+    def on_read_interval(self, task: Any, reader: str) -> dict[str, Any]:
         # A window of the user's choosing holds in logs too, and so does their own `value`.
         if self.window != "epoch" or type(self).value is not Windowed.value:
             return self.value()

@@ -14,9 +14,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ..bus.results import plain
 from ..hooks.batch import Batch, accelerator_of
-from ..packing import pack
+from ..packing import pack, plain
 from ..problems import warn
 from ..stats.accumulator import Accumulator
 from ..stats.series import Series, Window
@@ -91,10 +90,8 @@ class _TorchEval(_Library):
         return (copies[0].merge_state(copies[1:]) if copies[1:] else copies[0]).compute()
 
 
-class Wrap(Windowed[Parts]):
+class Wrap(Windowed[Parts], slow=True):
     """`keys` are the context's items that go to the metric's `update`, in order."""
-
-    slow_to_read = True
 
     def __init__(
         self,
@@ -157,6 +154,6 @@ class Wrap(Windowed[Parts]):
             return {f"{self.label}_{key}": value for key, value in result.items()}
         return {self.label: result}
 
-    def value_since(self, reader: str) -> dict[str, Any]:
+    def on_read_interval(self, task: Any, reader: str) -> dict[str, Any]:
         """Not every such metric can be cut into intervals, so step rows leave it out."""
         return {}

@@ -1,4 +1,4 @@
-"""The bus: observers, their list, its clock and the loop's events. It knows no built-in."""
+"""The front of the bus: the list, its wrappers and its state dict. It knows no built-in."""
 
 from .callback import Callback
 from .observer import Metric, Observer

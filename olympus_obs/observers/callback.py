@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any
 
 from ..hooks.observer import Observer
 
 
-class Callback(Observer):
-    """`Callback(on_end_epoch=fn)` calls `fn(task, epoch, context)`, each time unless throttled.
+class Callback(Observer, every={"epoch": 1, "batch": 1, "trial": 1}, keep_defaults=True):
+    """An observer made of plain functions, which are called each time unless it is throttled.
 
-    Other keywords are those of `Observer`.
+    Args:
+        hooks: Functions by the name of their hook, which take that hook's arguments. Other
+            keywords are those of `Observer`.
+
+    Example:
+        oo.Callback(on_end_epoch=lambda task, epoch, context: print(epoch)).every(epoch=5)
     """
-
-    default_schedule: ClassVar[Mapping[str, float]] = {"epoch": 1, "batch": 1, "trial": 1}
-    independent_units = True
 
     def __init__(self, **hooks: Callable[..., object] | int | str) -> None:
         options: dict[str, Any] = {n: hooks.pop(n) for n in list(hooks) if not n.startswith("on_")}

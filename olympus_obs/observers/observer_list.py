@@ -1,44 +1,70 @@
-"""The front of the bus."""
+"""The list that a loop talks to. Each method passes its work on to the bus."""
 
 from __future__ import annotations
 
+import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import partial
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, overload
+
+from torch.optim import Optimizer
 
 from ..building import build_list
-from ..bus import trials
 from ..bus.dispatcher import Dispatcher, should_run
 from ..bus.exchange import Exchange
-from ..bus.loop import Events
+from ..bus.lifecycle import Lifecycle
+from ..bus.loop import Loop
 from ..bus.members import Member, Members
-from ..bus.results import Results
-from ..bus.run import Body, Run
 from ..bus.triggers import Triggers
-from ..data.position import Place
+from ..bus.values import Values
+from ..data import randomness
+from ..data.loaders import length_of
+from ..data.position import LoaderPosition
 from ..hooks.batch import Batch
 from ..hooks.checks import check_observer
+from ..hooks.host import Link
 from ..hooks.observer import Context, Observer
-from ..hooks.schedule import checked_count
+from ..hooks.schedule import checked_choice, checked_count
+from ..hooks.view import RunView
 from ..ranks import Ranks
-from ..runs.tables import costs_table, values_table
+from ..runs.tables import costs_table
 from ..state.clock import Clock
-from ..state.stop import Stop, Stopping
+from ..state.machine import EPOCH, RunState
+from ..state.measurements import Measurements
+from ..state.stop import Stop
 from ..state.stopwatch import Stopwatch
-from .saving import Saving
-from .wrappers import Wrappers, warn_of_mid_epoch
+from .body import Body
+from .report import html_report, text_report
+from .saving import Part, Saving
+from .updates import Updates
+from .wrappers import SizedBatches, Wrappers, warn_of_mid_epoch
 
 T = TypeVar("T")
+
+_TOTALS = ("max_epochs", "max_steps", "epoch_length", "has_epochs")
 
 
 class ObserverList:
     """Sends a loop's events to observers, and gathers their values and state.
 
-    `task` is handed to every hook. `name` prefixes all values. With `distributed=True` or a
-    process group, ranks merge their values and exchange flags every `sync_every` updates.
-    `parameters` describe the run in its log.
+    Args:
+        observers: The observers. `append` adds more.
+        task: Anything, usually the model. Every hook gets it as its first argument.
+        name: A prefix for the names of all values.
+        distributed: True or a process group, to merge values across ranks. False keeps the
+            list to its own rank, without the warning that None gives under a process group.
+        sync_every: Ranks tell each other of stops and published values every so many updates.
+        timer: A function that gives the time in seconds.
+        parameters: The run's settings, for its log.
+
+    Example:
+        obs = oo.ObserverList(oo.Loss(), oo.Progress(), task=model)
+        for epoch in obs.epochs(3):
+            for x, y in obs.batches(loader):
+                obs.record(loss=train_step(x, y))
+        obs.report()
     """
 
     should_run = staticmethod(should_run)
@@ -53,59 +79,72 @@ class ObserverList:
         timer: Callable[[], float] = time.perf_counter,
         parameters: Any = None,
     ) -> None:
-        self.name = name
-        self.parameters = parameters
-        self.clock = clock = Clock(timer)
-        self.batch = Batch(clock)
-        self.stopwatch = Stopwatch(clock)
-        self.ranks = ranks = Ranks(distributed)
-        self._members = members = Members()
-        self._dispatcher = dispatcher = Dispatcher(members, self.stopwatch, task)
-        self.results = results = Results(dispatcher, clock, name)
-        triggers, place, stopping = Triggers(members, clock), Place(dispatcher), Stopping()
-        self.generators, self._place = place.generators, place
+        if not callable(timer):
+            raise TypeError(f"ObserverList: timer must be a function, not {timer!r}.")
         sync_every = checked_count("ObserverList", "sync_every", sync_every)
-        exchange = Exchange(ranks, clock, members, triggers, results, stopping, sync_every)
-        self.run = run = Run(dispatcher, results, exchange, stopping, self._reset)
-        self._events = events = Events(run, dispatcher, triggers, exchange, self.batch)
-        self._wrappers = Wrappers(events, place, ranks)
-        parts: dict[str, Any] = {"run": run, "events": events, "results": results}
-        parts |= {"triggers": triggers, "stopwatch": self.stopwatch}
-        self._saving = Saving(members, clock, ranks, place, parts)
-        # These run at each step, where passing a call on is much of the cost.
-        for method, direct in (("end_batch", events.end_batch), ("record", self._wrappers.record)):
-            if getattr(type(self), method) is getattr(ObserverList, method):
-                setattr(self, method, direct)
+        self.name, self.parameters = name, parameters
+        self.clock = clock = Clock(timer)
+        self.ranks = ranks = Ranks(distributed)
+        # What the run remembers.
+        self._state = state = RunState(clock)
+        self._measurements = measurements = Measurements(clock, name)
+        self._watch = watch = Stopwatch(clock)
+        self._position = position = LoaderPosition()
+        self.run = view = RunView(
+            state, measurements, watch, ranks, Batch(clock), position.generators
+        )
+        # The bus.
+        self._members = members = Members()
+        self._dispatcher = dispatcher = Dispatcher(members, watch, task)
+        self._values = values = Values(dispatcher, measurements)
+        triggers, self._updates = Triggers(members, clock), Updates()
+        exchange = Exchange(ranks, state, measurements, members, triggers, sync_every)
+        self._lifecycle = life = Lifecycle(state, view, measurements, dispatcher, values, exchange)
+        parts: dict[str, Part] = {"results": measurements, "triggers": triggers}
+        parts |= {"stopwatch": watch, "updates": self._updates}
+        self._saving = Saving(state, members, ranks, position, parts)
+        resets = [state.reset, *(part.reset for part in self._saving.parts.values())]
+        self._loop = loop = Loop(state, view, dispatcher, triggers, exchange, life, resets)
+        # The wrappers.
+        self._body = body = Body(state, loop, life)
+        self._wrappers = Wrappers(
+            state, loop, life, dispatcher, position, body, self._updates, ranks
+        )
+        self._link: Link | None = Link(self)
         for observer in observers:
             self.append(observer)
 
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        """An observer that outlives its list still has it, to answer `value()` and the like."""
+        link, self._link = getattr(self, "_link", None), None
+        if link is not None and not is_exiting():
+            link.strengthen(self)
+            if self._state.phase != "new":  # Or else the list would keep all of them alive.
+                self._loop.drop_observers()
+
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **objects: Any) -> Self:
-        """Builds a list from `{"observers": [{"type": ...}, ...]}`; see `load_config`."""
-        return build_list(cls, config, objects)
+        """Builds a list from `config`, as in `{"observers": [{"type": "Loss"}]}`.
 
-    def _reset(self) -> None:
-        for part in (self.clock, *self._saving.parts.values()):
-            part.reset()
-        self._wrappers.reset()
-        self.run.stopping.reset()
-        self.replan()
+        `objects` are what no file can hold, such as the optimizer. See `load_config`.
+        """
+        built: Self = build_list(cls, config, objects)
+        return built
 
     # The observers
 
     def append(self, m: Observer, key: str | None = None) -> None:
+        """Adds the observer `m` under `key`, which defaults to the name of its class."""
         check_observer(m)
         key = self._members.free_key(m, key)
-        self._members.add(Member(key, m, m.join(self)))
+        link = self._link or Link(self)
+        link.attach(m)
+        link.attach(receiver := m.on_join_list(self.task) or m)
+        self._members.add(Member(key, m, receiver))
         self.replan()
 
-    def replan(self) -> None:
-        """Observers call this when their schedule or priority changes."""
-        self._members.reorder()
-        self._dispatcher.replan()
-        self.run.smooth = False
-
     def get(self, key: str | int, default: Any = None) -> Any:
+        """The observer with that `key` or index, or else `default`."""
         try:
             return self[key]
         except LookupError:
@@ -133,6 +172,7 @@ class ObserverList:
 
     @property
     def task(self) -> Any:
+        """What every hook gets as its first argument."""
         return self._dispatcher.task
 
     @task.setter
@@ -143,55 +183,59 @@ class ObserverList:
 
     def start_train(self) -> None:
         """Starts a fresh run, or goes on from state that was just loaded."""
-        if self.run.status not in ("new", "running"):
-            self._reset()
-            self.clock.has_epochs = True
-        self.run.begin()
+        if self._state.phase == "closed":
+            self._loop.reset()
+            self.clock.set_totals(has_epochs=True)
+        self._loop.begin()
 
     def resume_train(self, start_epoch: int) -> None:
-        self.run.begin(start_epoch=start_epoch)
+        """Goes on from state that was just loaded, with the epoch `start_epoch` (from 1)."""
+        self._loop.begin(start_epoch=start_epoch)
 
     def start_or_resume(self) -> Clock:
         """Restores the newest checkpoint if there is one. The loop goes on from the clock."""
-        self.run.begin(may_restore=True)
+        self._loop.begin(may_restore=True)
         clock = self.clock
-        if (
-            clock.batch
-            and clock.has_epochs
-            and not self.should_stop
-            and not self._place.resumes_in(clock.epoch)
-        ):
+        in_mid_epoch = clock.batch and clock.has_epochs and not self.should_stop
+        if in_mid_epoch and not self._position.resumes_in(clock.epoch):
             warn_of_mid_epoch(clock.batch)
         return clock
 
     def end_train(self) -> None:
-        self._events.end_train(close_epoch=not self._wrappers.cut_short)
+        """Ends the run. The wrappers and `with` do this themselves."""
+        self._loop.end_train()
 
     def new_batch(self, step: int, input: Any = None, context: Context | None = None) -> None:
-        self._events.new_batch(step, input, context)
+        """Tells of batch number `step` and its `input` before the work; with a `context`, after."""
+        self._loop.new_batch(step, input, context)
 
     def end_batch(self, step: int, input: Any = None, context: Context | None = None) -> None:
-        self._events.end_batch(step, input, context)
+        """Tells that batch number `step` is over, with its `input` and its results in `context`."""
+        self._loop.end_batch(step, input, context)
 
     def new_epoch(self, epoch: int, context: Context | None = None) -> None:
-        self._events.new_epoch(epoch, context)
+        """Opens the epoch numbered `epoch`; or with a `context` or after its batches, closes it."""
+        self._loop.new_epoch(epoch, context)
 
     def end_epoch(self, epoch: int, context: Context | None = None) -> None:
-        if self.run.stopping.halted and self.run.body == Body.EPOCH:
+        """Tells that the epoch numbered `epoch` is over. Its hooks get `context`."""
+        if self._state.halted and self._state.body == EPOCH:
             self.end_train()  # The epoch stays open, but the body may go on to read a validation.
         else:
-            self._events.end_epoch(epoch, context)
+            self._loop.end_epoch(epoch, context)
 
     def new_trial(self, parameters: Any, uid: Any) -> None:
-        trials.new_trial(self._events, parameters, uid)
+        """Begins the trial `uid`, with these `parameters`, and resets the observers for it."""
+        self._loop.new_trial(parameters, uid)
 
     def end_trial(self) -> None:
-        trials.end_trial(self._events)
+        """Ends the trial, and its run if that is still going."""
+        self._loop.end_trial()
 
     def broadcast_event(
         self, event_name: str, task: Any, step: Any, *args: Any, **kwargs: Any
     ) -> None:
-        """Calls `on_<event_name>` where it is defined and due. The clock does not move."""
+        """Calls `on_<event_name>(task, step, *args, **kwargs)` where it is defined and due."""
         due = self._dispatcher.due(event_name, step)
         calls = [(partial(hook, **kwargs), member, event) for hook, member, event in due]
         self._dispatcher.run(list(calls), (task, step, *args))
@@ -205,97 +249,109 @@ class ObserverList:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is not None and (self.run.running or self.run.status == "new"):
-            self.run.close("failed" if isinstance(error, Exception) else "stopped")
-        elif self.run.running:
+        if error is not None and self._state.phase != "closed":
+            self._lifecycle.close("failed" if isinstance(error, Exception) else "stopped")
+        elif self._state.running:
             self.end_train()
         elif error is None:
-            self.run.end_trial()
+            self._lifecycle.end_trial()
 
     # The wrappers
 
     def epochs(self, n: int) -> Iterator[int]:
         """Epochs 1 to `n`, without those that a checkpoint has done."""
-        return self._wrappers.epochs(checked_count("epochs()", "n", n, least=0))
+        return self._kept_alive_by(self._wrappers.epochs(checked_count("epochs()", "n", n, 0)))
 
-    def batches(self, loader: Iterable[T]) -> Iterator[T]:
-        """The loader's batches, from where a checkpoint left them."""
-        return self._wrappers.batches(loader)
+    def batches(self, loader: Iterable[T], *, limit: int | None = None) -> Iterator[T]:
+        """The batches of `loader`, from where a checkpoint left them, up to `limit` in all."""
+        limit = None if limit is None else checked_count("batches()", "limit", limit, 0)
+        batches = self._kept_alive_by(self._wrappers.batches(loader, limit))
+        if (length := length_of(loader)) is None:
+            return batches
+        return SizedBatches(batches, length if limit is None else min(length, limit))
 
-    def steps(self, n: int) -> Iterator[int]:
-        """Updates 1 to `n`, for a loop with no epochs."""
-        return self._wrappers.steps(checked_count("steps()", "n", n, least=0))
+    @overload
+    def steps(self, n: int) -> Iterator[int]: ...
+    @overload
+    def steps(self, n: int, loader: Iterable[T]) -> Iterator[tuple[int, T]]: ...
+    @overload
+    def steps(
+        self, n: int, loader: Iterable[T], *, accumulate: int
+    ) -> Iterator[tuple[int, list[T]]]: ...
+    def steps(
+        self, n: int, loader: Iterable[T] | None = None, *, accumulate: int | None = None
+    ) -> Iterator[Any]:
+        """Updates 1 to `n`, for a loop with no epochs.
 
-    def record(self, **context: Any) -> None:
-        """The results of the batch under way. They are sent when its body is over."""
-        self._wrappers.record(**context)
+        With a `loader` it gives `(step, batch)`, and goes round the loader as often as it takes.
+        With `accumulate` too, it gives a list of that many batches in place of one.
+        """
+        n = checked_count("steps()", "n", n, 0)
+        if accumulate is not None:
+            accumulate = checked_count("steps()", "accumulate", accumulate)
+            if loader is None:
+                raise TypeError("steps(): accumulate needs a loader to take its batches from.")
+        return self._kept_alive_by(self._wrappers.steps(n, loader, accumulate))
+
+    def _kept_alive_by(self, wrapper: Iterator[T]) -> Generator[T, None, None]:
+        """This frame holds the list, which nothing else may, until the loop is over."""
+        yield from wrapper
+
+    def record(self, /, **context: Any) -> None:
+        """Adds to the `context` of the batch under way, which is sent when its body is over."""
+        self._body.record(context)
 
     # Stopping
 
     def request_stop(
         self, reason: str, *, status: str = "stopped", error: BaseException | None = None
     ) -> None:
-        """Ends the run after the current event. `error` is raised once it has ended cleanly."""
-        self.run.request_stop(Stop(str(reason), status, error))
+        """Ends the run after the current event, for this `reason` and with this `status`.
+
+        `error` is raised in the loop once the run has ended cleanly.
+        """
+        self._lifecycle.request_stop(Stop(str(reason), status, error))
 
     @property
     def should_stop(self) -> bool:
-        stopping = self.run.stopping
-        return stopping.halted or (stopping.agreed is not None and not self.run.accumulating)
+        """Whether a loop without wrappers should end now."""
+        return self._state.should_stop
 
     @property
     def stop_reason(self) -> str | None:
-        stop = self.run.stopping.agreed
+        """Why the run was stopped, if it was."""
+        stop = self._state.stop_agreed
         return stop and stop.reason
-
-    def request_safe_point(self) -> None:
-        """Has `on_safe_point` sent when the current event and all that follows are over."""
-        self.run.unsettled = True
 
     # Values
 
-    def publish(self, **values: Any) -> None:
-        """Values that the loop measured itself. They count as a validation's do."""
-        if not self.run.replaying:
-            self.results.publish(values, at_once=not self.run.shared)
-            self._settle_soon()
-
-    def announce(self, values: Mapping[str, Any]) -> None:
-        """For observers, on all ranks at once: these values of mine are a new measurement."""
-        self.results.announce(values)
-        self._settle_soon()
+    def publish(self, /, **values: Any) -> None:
+        """Takes `values` that the loop measured itself. They count as a validation's do."""
+        if not self._state.replaying:
+            self._values.publish(values, self.run.shared)
+            self._loop.settle_soon()
 
     def sync(self, point: str = "sync()") -> None:
         """Merges the ranks' values. Every rank must call it; `point` names the place in errors."""
-        self.results.wait_for_device(read=True)
-        self.run.merge(point)
+        self._lifecycle.merge(point, read=True)
         self._dispatcher.send("values_merged")
-        if self.run.unsettled:
-            self._settle_soon()
-
-    def _settle_soon(self) -> None:
-        self.run.unsettled = True
-        if self._dispatcher.busy or self.run.status == "new":
-            return
-        if self.run.left:
-            self._events.close_batch()
-            self.run.begin()
-        if not self._events.sent:
-            self.run.settle(Body.NONE)
+        if self._state.unsettled:
+            self._loop.settle_soon()
 
     def value(self) -> dict[str, Any]:
-        return self.results.value()
+        """All values by name, as plain Python values."""
+        return self._values.read()
 
     def report(
         self, pprint: bool = True, print_fun: Callable[[str], object] = print
     ) -> dict[str, Any]:
-        values = self.value()
+        """Returns `value()`. If `pprint` is true, rank 0 also hands the report to `print_fun`."""
         if pprint and self.ranks.rank == 0:
-            print_fun(values_table(values))
-        return values
+            print_fun(text_report(self))
+        return self.value()
 
     def _repr_html_(self) -> str:
-        return values_table(self.value(), "html")
+        return html_report(self)
 
     def costs(self) -> dict[str, dict[str, float]]:
         """`seconds` and `calls` for each observer's key."""
@@ -304,9 +360,9 @@ class ObserverList:
     def report_costs(
         self, pprint: bool = True, print_fun: Callable[[str], object] = print
     ) -> dict[str, dict[str, float]]:
-        """Prints where the wall time went, and returns `costs()`."""
+        """Returns `costs()`. If `pprint` is true, `print_fun` gets where the wall time went."""
         if pprint and self.ranks.rank == 0:
-            data = self.stopwatch.data if self.stopwatch.shows_data else None
+            data = self._watch.data if self._watch.shows_data else None
             print_fun(costs_table(self.costs(), self.clock.seconds, data))
         return self.costs()
 
@@ -315,20 +371,85 @@ class ObserverList:
     def state_dict(
         self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
     ) -> dict[str, Any]:
-        """A copy, in tensors and plain types, whatever `keep_vars` says."""
-        self.results.wait_for_device(read=True)
+        """A copy in tensors and plain types, whatever `keep_vars` says.
+
+        It is added to `destination` if there is one, with `prefix` before each key.
+        """
+        self.wait_for_device(read=True)
         destination = {} if destination is None else destination
-        state = self._saving.state_dict(self.stopwatch.began)
+        state = self._saving.state_dict(self._watch.began)
         destination.update({prefix + key: entry for key, entry in state.items()})
         return destination
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True
     ) -> dict[str, list[str]]:
-        """Loads all or nothing. Returns the `missing` and `unexpected` keys."""
+        """Loads all of `state_dict` or nothing. Returns the `missing` and `unexpected` keys.
+
+        If there are any and `strict` is true, it raises.
+        """
         differences = self._saving.load_state_dict(state_dict, strict)
-        self.replan()
+        self._loop.forget_open_batch()
         return differences
+
+    # For observers and integrations
+
+    def read_values(self, reader: str | None = None, *, quick: bool = False) -> dict[str, Any]:
+        """Like `value`. A named `reader` gets the means over the batches since it last asked.
+
+        `quick` leaves out the observers that are declared `slow`.
+        """
+        return self._values.read(reader, quick)
+
+    def value_modes(self, *, chosen: bool = False) -> dict[str, str]:
+        """Which values are better at "min" or "max". `chosen` adds the modes given to decisions."""
+        return self._values.modes(chosen)
+
+    def announce(self, values: Mapping[str, Any]) -> None:
+        """Says, on all ranks at once, that these of an observer's `values` are newly measured."""
+        self._measurements.announce(self._values.labelled(values))
+        self._loop.settle_soon()
+
+    def annotate(self, **facts: Any) -> None:
+        """Posts `facts` about the run, for the observers that show or store them."""
+        for name, value in facts.items():
+            self._lifecycle.annotate(name, value)
+
+    def request_safe_point(self) -> None:
+        """Has `on_safe_point` sent when the current event and all that follows are over."""
+        self._state.request_safe_point()
+
+    def wait_for_device(self, *, read: bool = False) -> None:
+        """Lets queued steps finish, on their own time. `read` brings the sums to the host too."""
+        self._values.wait_for_device(read)
+
+    def call_as_hook(self, observer: Observer, function: Callable[[], object]) -> None:
+        """Calls `function`, whose time counts as that of `observer` and not as training."""
+        member = next((m for m in self._members if m.observer is observer), None)
+        member = member or Member(type(observer).__name__, observer, observer)
+        self._dispatcher.run([(function, member, None)], ())
+
+    def discount_time(self, since: float) -> None:
+        """Says that nothing was trained from the timer's reading `since` until now."""
+        self._watch.pause_since(since)
+
+    def set_totals(self, **totals: Any) -> None:
+        """Sets the clock's `totals`: `max_epochs`, `max_steps`, `epoch_length` or `has_epochs`."""
+        for name in totals:
+            checked_choice("set_totals()", "a total", name, _TOTALS)
+        self.clock.set_totals(**totals)
+
+    def watch_objects(self, objects: Iterable[Any]) -> None:
+        """Tells the list of the loop's own random generators and optimizers among `objects`."""
+        for each in objects:
+            if isinstance(each, randomness.Generator):
+                self._position.generators.append(each)
+            elif isinstance(optimizer := getattr(each, "optimizer", each), Optimizer):
+                self._updates.optimizers.append(optimizer)
+
+    def replan(self) -> None:
+        """Observers call this themselves, when their schedule or priority changes."""
+        self._loop.replan()
 
 
 MetricList = ObserverList

@@ -15,14 +15,15 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from ..bus.members import RESERVED_KEYS, Members, Snapshot
-from ..data.position import Place
+from ..data.position import LoaderPosition
 from ..packing import pack, unpack
 from ..problems import warn
 from ..ranks import Ranks
-from ..state.clock import Clock
+from ..runs.info import jsonable
+from ..state.machine import RunState
 from ..stats.series import series_in
 
-VERSION = 1
+VERSION = 2
 
 
 class Part(Protocol):
@@ -33,10 +34,16 @@ class Part(Protocol):
 
 class Saving:
     def __init__(
-        self, members: Members, clock: Clock, ranks: Ranks, place: Place, parts: dict[str, Part]
+        self,
+        state: RunState,
+        members: Members,
+        ranks: Ranks,
+        position: LoaderPosition,
+        parts: dict[str, Part],
     ) -> None:
-        self._members, self._clock, self._ranks, self._place = members, clock, ranks, place
-        self.parts: dict[str, Part] = {"costs": members, "place": place, **parts}
+        self._state, self._clock, self._members = state, state.clock, members
+        self._ranks, self._position = ranks, position
+        self.parts: dict[str, Part] = {"costs": members, "place": position, **parts}
         self._stamp: tuple[Any, float] = (None, 0.0)
 
     def _seconds(self, event: float) -> float:
@@ -47,7 +54,9 @@ class Saving:
         return self._stamp[1]
 
     def state_dict(self, event: float) -> dict[str, Any]:
-        loop = {name: part.state_dict() for name, part in self.parts.items()}
+        loop: dict[str, Any] = self._state.state_dict()
+        loop["run"]["trial"] = self._state.trial and jsonable(self._state.trial)
+        loop |= {name: part.state_dict() for name, part in self.parts.items()}
         loop["types"] = {m.key: type(m.given).__name__ for m in self._members}
         loop["ranks"] = self._ranks.size
         clock = self._clock.state_dict() | {"seconds": self._seconds(event), "loop": (loop,)}
@@ -65,6 +74,8 @@ class Saving:
         entries, moved = self._own_entries(state)
         clock = unpack(entries["clock"])
         (loop,) = clock["loop"]
+        if state["version"] == 1:
+            _upgrade_version_1(clock, loop)
         keys = self._members.by_key
         types = {k: type(member.given).__name__ for k, member in keys.items()}
         matching = [k for k in keys if k in entries and loop["types"].get(k, types[k]) == types[k]]
@@ -79,6 +90,7 @@ class Saving:
             )
         self._load_observers({key: entries[key] for key in matching})
         self._clock.load_state_dict(clock)
+        self._state.load_state_dict(loop)
         self._stamp = (None, 0.0)
         for name, part in self.parts.items():
             part.load_state_dict(loop[name])
@@ -134,13 +146,26 @@ class Saving:
         for series in everything:
             series.redistribute(*roles)
         self._clock.redistribute(*roles)
-        self._place.redistribute(saved_ranks / size)
+        self._position.redistribute(saved_ranks / size)
         if rank == 0 and saved_ranks != size:
             warn(
                 f"This run was saved by {saved_ranks} ranks and goes on with {size}. Weights, "
                 "counts and metrics are kept. The order of the data and the random draws cannot "
                 "be those of an unbroken run."
             )
+
+
+def _upgrade_version_1(clock: dict[str, Any], loop: dict[str, Any]) -> None:
+    clock["has_epochs"] = True
+    loop["updates"] = {"unfinished": False}
+    loop["results"] |= {"best": {"min": {}, "max": {}}, "best_unknown": loop["results"]["measured"]}
+    position = loop["place"]
+    position |= {
+        "set_by_others": {},
+        "unset_epoch": position["epoch"] if position["passes"] else None,
+    }
+    for saved in position["passes"].values():
+        saved |= {"batch_size": None, "offset": 0}
 
 
 def joined_ranks(states: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -2,229 +2,284 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, Generic, TypeVar
 
-from ..bus.loop import Events
-from ..bus.run import Body
-from ..data.loaders import length_of
-from ..data.position import Place
-from ..hooks.batch import Blank, Leftover
-from ..problems import warn
+from ..bus.dispatcher import Dispatcher
+from ..bus.lifecycle import Lifecycle
+from ..bus.loop import Loop
+from ..data.loaders import description_of
+from ..data.position import LoaderPosition
+from ..problems import say, warn
 from ..ranks import Ranks
+from ..state.machine import BATCH, EPOCH, OUTSIDE, RunState
+from .body import Body, MicroBatches
+from .updates import Updates
 
 T = TypeVar("T")
 
-_RESULTS = frozenset({"loss", "predictions"})
 _IF_HELD = "If a break left a wrapper that a variable still holds, del that variable first."
 
 
 class Wrappers:
-    def __init__(self, events: Events, place: Place, ranks: Ranks) -> None:
-        self._events, self._place, self._ranks = events, place, ranks
-        self._run, self._clock = events.run, events.clock
-        self.reset()
+    # A wrapper may be closed as the interpreter exits, when modules are being taken apart.
+    _is_exiting = staticmethod(sys.is_finalizing)
 
-    def reset(self) -> None:
-        #: Whether the latest `batches()` was left before its end.
-        self.cut_short = False
-        self._may_record = False  # An epoch's body that has no `batches()` is one batch.
-        # Once a body has closed a micro-batch: its input, and the samples that had results.
-        self._input: Any = None
-        self._weight = 0
+    def __init__(
+        self,
+        state: RunState,
+        loop: Loop,
+        lifecycle: Lifecycle,
+        dispatcher: Dispatcher,
+        position: LoaderPosition,
+        body: Body,
+        updates: Updates,
+        ranks: Ranks,
+    ) -> None:
+        self._state, self._clock, self._loop, self._lifecycle = state, state.clock, loop, lifecycle
+        self._dispatcher, self._watch, self._position = dispatcher, dispatcher.watch, position
+        self._body, self._updates, self._ranks = body, updates, ranks
 
-    @contextmanager
-    def _loop(self) -> Iterator[None]:
+    def _break_out(self, outer: int) -> None:
         """A `break` and an exception look alike from here, so neither sends nor saves."""
-        outer = self._run.body
-        try:
-            yield
-        except BaseException:
-            self._run.body = outer if self._run.running else Body.NONE
-            self._run.smooth, self._input, self._weight = False, None, 0
-            if self._events.sent and not self._events.recorded:
-                self._events.drop_batch()
-            if outer == Body.NONE:
-                self._run.replaying = False
-                self._run.leave()
-            raise
+        if not self._is_exiting():
+            self._state.break_out(outer)
+            self._body.abandon()
+            if outer == OUTSIDE:
+                self._lifecycle.leave()
 
     def _begin(self) -> None:
-        self._events.close_batch()
-        self._run.begin(may_restore=True)
-        if self._run.unsettled and self._run.body == Body.NONE:
-            self._run.settle(Body.EPOCH)
+        self._loop.close_batch()
+        self._loop.begin(may_restore=True)
+        if self._state.unsettled and self._state.body == OUTSIDE:
+            self._lifecycle.settle(EPOCH)
 
     def _set_out(self, done: int, wanted: int, unit: str) -> None:
-        self._events.watch.restart(self._clock.batches)  # The ETA leaves out a pause before this.
-        stop = self._run.stopping.in_force
+        self._watch.restart(self._clock.batches)  # The ETA leaves out a pause before this.
+        stop = self._state.stop_in_force
         if self._clock.position and (stop or done >= wanted) and self._ranks.rank == 0:
             why = f"it was stopped ({stop.reason})" if stop else f"{done} {unit} are done"
-            print(f"Nothing to train: {why}.", file=sys.stderr, flush=True)
+            say(f"Nothing to train: {why}.")
 
-    def epochs(self, count: int) -> Iterator[int]:
-        events, run, clock = self._events, self._run, self._clock
-        if not clock.has_epochs:
-            clock.max_steps = None
-        clock.max_epochs, clock.has_epochs = count, True
+    # epochs()
+
+    def epochs(self, count: int) -> Generator[int, None, None]:
+        state, clock, loop, position = self._state, self._clock, self._loop, self._position
+        steps = clock.max_steps if clock.has_epochs else None
+        clock.set_totals(max_epochs=count, max_steps=steps, has_epochs=True)
         self._begin()
         self._set_out(clock.epoch, count, "epochs")
-        with self._loop():
-            while clock.epoch < count and run.running and not run.stopping.halted:
+        outer = state.body
+        try:
+            while clock.epoch < count and state.running and not state.halted:
                 epoch = clock.epoch + 1
-                if clock.batch and not self._place.resumes_in(clock.epoch):
+                if clock.batch and not position.go_back_into(clock.epoch):
                     warn_of_mid_epoch(clock.batch)
-                events.start_epoch(epoch)
-                self._place.enter_epoch(clock.epoch)
-                run.replaying = clock.batch > 0 and self._place.resumes_in(clock.epoch)
-                run.body, self._may_record, self.cut_short = Body.EPOCH, True, False
+                loop.start_epoch(epoch)
+                position.enter_epoch(clock.epoch)
+                state.set_replaying(clock.batch > 0 and position.resumes_in(clock.epoch))
+                state.enter_epoch_body()
                 yield epoch
-                # The whole body is over, so no save may point into it.
-                run.body, run.replaying, self._input, self._weight = Body.BATCH, False, None, 0
-                events.close_batch()
-                run.body, self._may_record, self.cut_short = Body.NONE, False, False
-                if run.running and clock.epoch == epoch:  # The body called end_epoch().
-                    run.settle(Body.EPOCH)
-                elif run.running and not run.stopping.halted:
-                    events.close_epoch()
-        events.end_train()
+                self._finish_epoch_body(epoch)
+        except BaseException:
+            self._break_out(outer)
+            raise
+        loop.end_train()
+
+    def _finish_epoch_body(self, epoch: int) -> None:
+        state, clock = self._state, self._clock
+        state.set_replaying(False)
+        state.enter_body(BATCH)  # The whole body is over, so no save may point into it.
+        self._body.forget_micro_batches()
+        self._loop.close_batch()
+        if state.cut_short and self._position.skipped and not state.halted:
+            self._warn_if_cut_elsewhere(epoch)
+        state.leave_epoch_body()
+        if state.running and clock.epoch == epoch:  # The body called end_epoch().
+            self._lifecycle.settle(EPOCH)
+        elif state.running and not state.halted:
+            self._loop.close_epoch()
+
+    def _warn_if_cut_elsewhere(self, epoch: int) -> None:
+        """A loop that counts its own batches starts from 0 again after a resume."""
+        clock = self._clock
+        if clock.epoch == epoch or epoch == 1 or clock.batch * clock.epoch != clock.earlier_batches:
+            warn(
+                f"Epoch {epoch} was resumed after {self._position.skipped} batches, and then the "
+                f"loop cut it short after {self._position.taken}. If islice or enumerate counts "
+                "those batches, it began again at the resume, and the epoch was too long. "
+                "batches(loader, limit=n) counts from the epoch's start."
+            )
+
+    # batches()
 
     def _begin_batches(self) -> None:
-        events, run, clock = self._events, self._run, self._clock
-        if run.body == Body.BATCH:
+        state, clock = self._state, self._clock
+        if state.body == BATCH:
             raise RuntimeError(
                 "batches() cannot run inside the body of batches() or steps(). Use a plain "
                 f"loop there, with record(update=False, ...) for each micro-batch. {_IF_HELD}"
             )
-        if run.body == Body.NONE and run.running:  # Outside epochs(), each call is an epoch.
-            if self.cut_short and (clock.batch or events.sent) and not run.stopping.halted:
-                events.epoch_implied = True
-            if events.epoch_implied:
-                events.close_epoch()
-        fresh = not run.started
+        if state.body == OUTSIDE and state.running:  # Outside epochs(), each call is an epoch.
+            if state.cut_short and (clock.batch or state.batch_sent) and not state.halted:
+                state.imply_epoch_end()
+            if state.epoch_implied:
+                self._loop.close_epoch()
+        fresh = not state.started
         self._begin()
         if fresh and clock.epoch:
             warn(
                 f"The run goes on after epoch {clock.epoch}, but the loop around batches() does "
                 "not know. Use epochs(), or start its range from start_or_resume().epoch."
             )
-        if run.body == Body.EPOCH and run.unsettled:
-            run.pass_by()
+        if state.body == EPOCH and state.unsettled:
+            # The model is about to move on, and no run could resume from inside this body.
+            self._dispatcher.send("safe_point", False)
 
-    def _open(self, loader: Iterable[T]) -> Iterator[T]:
-        run, clock, place = self._run, self._clock, self._place
-        try:
-            inputs = place.open(loader, clock.epoch)
-        except Exception:
-            self._exit_if_signalled(save=False)
-            raise
-        run.replaying = run.replaying and place.resumes_in(clock.epoch)
-        length = length_of(loader)
-        clock.epoch_length = length and length + clock.batch - place.taken
-        return inputs
-
-    def batches(self, loader: Iterable[T]) -> Iterator[T]:
-        events, run, clock, place = self._events, self._run, self._clock, self._place
+    def batches(self, loader: Iterable[T], limit: int | None) -> Generator[T, None, None]:
+        state, clock, position, updates = self._state, self._clock, self._position, self._updates
         self._begin_batches()
-        outer, stopping, watch, timer = run.body, run.stopping, events.watch, clock.timer
-        inner, self._may_record = Body.BATCH, False
-        if stopping.halted:
+        outer = state.body
+        if state.halted:
             return
-        with self._loop():
-            self.cut_short = True
-            watch.shows_data = True
-            asked = timer()
-            inputs = self._open(loader)
-            asked = max(asked, watch.now)  # Skipping to a checkpoint is no wait for data.
-            while True:
-                try:
-                    input = next(inputs)
-                except StopIteration:
-                    break
-                except Exception:
-                    self._exit_if_signalled(save=place.taken > 0)
-                    raise
-                watch.data += timer() - asked
-                run.body = inner
-                events.start_batch(clock.batch + 1, input)
+        try:
+            state.start_pass()
+            updates.start_pass()
+            for input in self._pass_over(loader, clock.epoch, limit):
+                state.enter_body(BATCH)
+                self._loop.start_batch(clock.batch + 1, input)
+                if accumulates := clock.batches > clock.global_step:
+                    updates.start_body()
                 try:
                     yield input
                 except GeneratorExit:
-                    place.taken += bool(events.recorded)
-                    place.close()
+                    if not self._is_exiting():
+                        position.count(self._body.has_results)
+                        position.close()
                     raise
-                place.taken += 1
-                self._finish_body(outer)
-                if not run.smooth and (stopping.halted or not run.running):
+                position.count(1)
+                if accumulates and updates.none_stepped:
+                    self._body.assume_no_update()
+                self._body.finish(outer)
+                if not state.steady and (state.halted or not state.running):
                     return
+        except BaseException:
+            self._break_out(outer)
+            raise
+        position.close()
+        updates.end_pass(state.accumulating)
+        state.finish_pass()
+
+    def _pass_over(self, loader: Iterable[T], epoch: int, limit: int | None) -> Iterator[T]:
+        """The loader's batches from where the run stands, with the wait for each one timed."""
+        state, clock, position, watch = self._state, self._clock, self._position, self._watch
+        timer, opened = clock.timer, False
+        try:
+            asked = timer()
+            self._lifecycle.annotate("loader", description_of(loader))
+            inputs, opened = position.open(loader, epoch, self._send), True
+            state.set_replaying(state.replaying and position.resumes_in(epoch))
+            if clock.has_epochs:
+                length = position.length(loader, limit)
+                clock.set_totals(epoch_length=length and length + clock.batch - position.taken)
+            if limit is not None:
+                inputs = itertools.islice(inputs, max(0, limit - position.taken))
+            asked = max(asked, watch.now)  # Skipping to a checkpoint is no wait for data.
+            watch.add_data(0.0)
+            for input in inputs:
+                watch.add_data(timer() - asked)
+                yield input
                 asked = timer()
-        place.close()
-        self.cut_short = False
-        events.epoch_implied = outer == Body.NONE
+        except Exception:
+            self._exit_if_signalled(save=opened and position.taken > 0)
+            raise
+
+    def _send(self, event: str, *args: Any) -> None:
+        if event == "loader_restored":
+            self._watch.restart(self._clock.batches)
+        self._dispatcher.send(event, *args)
 
     def _exit_if_signalled(self, *, save: bool) -> None:
         """A signal for the whole job kills the loader's workers too."""
-        stop = self._run.stopping.agreed
+        stop = self._state.stop_agreed
         if stop is not None and stop.error is not None and stop.urgent:
             if save:
-                self._run.settle(Body.BATCH)  # It raises the error, unless an update is half done.
-            self._run.close(stop.status)
+                self._lifecycle.settle(BATCH)  # It raises the error, unless an update is half done.
+            self._lifecycle.close(stop.status)
             raise stop.error
 
-    def steps(self, count: int) -> Iterator[int]:
-        events, run, clock = self._events, self._run, self._clock
-        if run.body != Body.NONE:
+    # steps()
+
+    def steps(
+        self, count: int, loader: Iterable[Any] | None, accumulate: int | None
+    ) -> Generator[Any, None, None]:
+        state, clock, position, body = self._state, self._clock, self._position, self._body
+        if state.body != OUTSIDE:
             raise RuntimeError(
                 f"steps() is for loops with no epochs. Inside epochs(), use batches(). {_IF_HELD}"
             )
-        clock.max_steps, clock.has_epochs = count, False
+        clock.set_totals(max_steps=count, has_epochs=False)
         self._begin()
         self._set_out(clock.global_step, count, "steps")
-        with self._loop():
-            while clock.global_step < count and run.running and not run.stopping.halted:
+        stream = None if loader is None else self._rounds(loader)
+        try:
+            while clock.global_step < count and state.running and not state.halted:
                 step = clock.global_step + 1
-                run.body = Body.BATCH
-                events.start_batch(clock.batch + 1, None)
-                yield step
-                if clock.global_step < step and not events.sent:  # Only micro-batches so far.
-                    events.start_batch(clock.batch + 1, None)
-                if self._weight and events.sent and _RESULTS.isdisjoint(events.recorded or ()):
-                    events.recorded = leftover = Leftover(events.recorded or {})
-                    leftover.weight = self._weight
-                self._finish_body(Body.NONE)
-        events.end_train()
+                if stream is None:
+                    body.start_step(None)
+                    yield step
+                else:
+                    rounds, batches = zip(*itertools.islice(stream, accumulate or 1), strict=True)
+                    input = batches[0] if accumulate is None else MicroBatches(batches)
+                    body.start_step(input)
+                    try:
+                        yield step, input
+                    except GeneratorExit:
+                        position.count(body.has_results * rounds.count(rounds[-1]))
+                        raise
+                    position.count(rounds.count(rounds[-1]))
+                body.finish_step(step)
+        except BaseException:
+            self._break_out(OUTSIDE)
+            raise
+        self._loop.end_train()
 
-    def _finish_body(self, outer: Body) -> None:
-        self._run.body, self._input, self._weight = outer, None, 0
-        if self._events.sent:
-            self._events.close_batch()
-        elif self._run.unsettled:
-            self._run.settle(Body.BATCH)
-
-    def record(self, /, **context: Any) -> None:
-        events = self._events
-        if not events.sent:
-            if self._run.body != Body.BATCH and not (self._may_record and self._run.body):
-                raise RuntimeError(
-                    "record() belongs in the body of batches() or steps(). Elsewhere, use "
-                    "end_batch() for a batch's results, or publish() for other values."
+    def _rounds(self, loader: Iterable[T]) -> Iterator[tuple[int, T]]:
+        """The loader's batches over and over, each with the number of its round."""
+        position = self._position
+        position.go_back_into(position.epoch)
+        for number in itertools.count(position.epoch):
+            empty = True
+            for input in self._pass_over(loader, number, None):
+                empty = False
+                yield number, input
+            position.close()
+            if empty and not position.skipped:
+                raise ValueError(
+                    "steps() got no batch: its loader is empty or exhausted. Pass one that can be "
+                    "gone through again and again, such as a DataLoader or a list."
                 )
-            events.start_batch(self._clock.batch + 1, self._input)
-        if context:
-            events.record(context)
-        if "update" in context and not context["update"]:
-            self._close_micro_batch()
 
-    def _close_micro_batch(self) -> None:
-        events, samples = self._events, self._clock.own_samples
-        recorded, self._input = events.recorded or {}, events.input
-        if len(recorded) == 1:
-            events.recorded = Blank(update=False)
-        events.close_batch()
-        if not _RESULTS.isdisjoint(recorded):
-            self._weight += self._clock.own_samples - samples
+
+class SizedBatches(Generic[T]):
+    """What `batches()` returns for a loader that has a length: a generator with that length."""
+
+    def __init__(self, batches: Generator[T, None, None], length: int) -> None:
+        self._batches, self._length = batches, length
+
+    def __iter__(self) -> Iterator[T]:
+        return self._batches
+
+    def __next__(self) -> T:
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def close(self) -> None:
+        self._batches.close()
 
 
 def warn_of_mid_epoch(batches: int) -> None:

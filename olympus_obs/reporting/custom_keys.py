@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..hooks.batch import BadBatch
+from ..hooks.host import Host
 from ..metrics.windowed import checked_window
-from ..observers.observer_list import ObserverList
 from ..stats.scalars import Statistic, statistic
 from ..stats.series import Series
 from .lines import is_timing
@@ -47,9 +47,9 @@ def parse(custom_keys: CustomKeys | None, interval: int, by_epoch: bool) -> list
     return list(parsed.values())
 
 
-def add_batch(customs: list[CustomKey], observers: ObserverList, reader: str) -> None:
+def add_batch(customs: list[CustomKey], observers: Host, reader: str) -> None:
     """A key that is not in the context is another observer's value, over this batch alone."""
-    batch, values = observers.batch, None
+    batch, values = observers.run.batch, None
     for custom in customs:
         if batch.context is not None and batch.context.get(custom.key) is not None:
             try:
@@ -57,7 +57,7 @@ def add_batch(customs: list[CustomKey], observers: ObserverList, reader: str) ->
             except BadBatch as error:
                 raise error.blaming("Logger") from None
         else:
-            values = observers.results.value(reader, quick=True) if values is None else values
+            values = observers.read_values(reader, quick=True) if values is None else values
             if not isinstance(number := values.get(custom.key), int | float):  # type: ignore[assignment]
                 continue
         weight = 1 if is_timing(custom.key) else batch.weight_of(custom.key)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ..hooks.view import Clock
 from ..runs.formatting import format_value, printable
-from ..state.clock import Clock
 
 
 def is_timing(name: str) -> bool:

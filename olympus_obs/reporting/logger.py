@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
-from ..bus.results import Measurement
 from ..data.randomness import untouched_random
-from ..hooks.folder import Housed
+from ..hooks.folder import FolderObserver
+from ..hooks.observer import schedule_of
 from ..hooks.schedule import checked_count
+from ..hooks.view import Clock, Measurement
 from ..problems import warn
 from ..runs.formatting import printable
 from ..runs.info import changes_between, jsonable
 from ..runs.rows import POSITION_KEYS, PROGRESS_KEYS, Row
 from ..runs.upload import Destination
-from ..state.clock import Clock
 from . import custom_keys as customs
 from .lines import position_of, value_texts
 from .logbook import BLANK_MARK, Logbook
@@ -32,17 +32,19 @@ from .replay import (
 _NUMBERS, _POSITION = frozenset((float, int)), frozenset(POSITION_KEYS)
 
 
-class Logger(Housed):
+class Logger(
+    FolderObserver,
+    every={"batch": 1, "epoch": 1, "trial": 1},
+    keep_defaults=True,
+    same_on_ranks=("interval", "by_epoch", "ignore_last"),
+):
     """Writes `metrics.jsonl`, `train.log` and `run.json` to `directory`, and feeds `writers`.
 
     A step row comes every `interval` batches of an epoch, or without `by_epoch` or epochs,
     every `interval` updates. Its means cover the batches since the last one.
     """
 
-    default_schedule: ClassVar[Mapping[str, float]] = {"batch": 1, "epoch": 1, "trial": 1}
-    independent_units = True
     priority = -200
-    same_on_all_ranks = ("interval", "by_epoch", "ignore_last")
 
     def __init__(
         self,
@@ -89,9 +91,9 @@ class Logger(Housed):
         # Several loggers in a list each have intervals of their own.
         self._reader = f"log {[o for o in observers if isinstance(o, Logger)].index(self)}"
         if self.state.id is None and not self.state.last_row:
-            observers.results.value(self._reader)
+            observers.read_values(self._reader)
             if self._customs:
-                observers.results.value(f"{self._reader} batch", quick=True)
+                observers.read_values(f"{self._reader} batch", quick=True)
         observers.ranks.on_first("opening the log", self._open)
 
     def on_resume_train(self, task: Any, start_epoch: int) -> None:
@@ -136,9 +138,7 @@ class Logger(Housed):
 
     def _modes(self) -> dict[str, str]:
         """A decision's mode also tells readers of the log which value is the best."""
-        told = {getattr(o, "monitor", None): getattr(o, "mode", None) for o in self.observers}
-        chosen = {n: m for n, m in told.items() if isinstance(n, str) and m in ("min", "max")}
-        return self.observers.results.modes() | chosen
+        return self.observers.value_modes(chosen=True)
 
     def state_dict(self) -> dict[str, Any]:
         if self._book is not None:  # No checkpoint may count on rows that a power cut can take.
@@ -177,7 +177,7 @@ class Logger(Housed):
             due = not clock.batch % self.interval
         else:
             due = not clock.global_step % self.interval and not observers.run.accumulating
-        if due or self.throttled:
+        if due or schedule_of(self).throttled:
             self._log_step()
 
     def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
@@ -219,9 +219,8 @@ class Logger(Housed):
             self._log("step", {k: v for k, v in values.items() if type(v) is not list})
 
     def _current(self, reader: str | None) -> dict[str, Any]:
-        results = self.observers.results
-        values = results.value(reader)
-        for name in results.measured:
+        values = self.observers.read_values(reader)
+        for name in self.observers.run.measured:
             values.pop(name, None)
         for custom in self._customs:
             if custom.label != custom.key and custom.label in values:
@@ -246,9 +245,9 @@ class Logger(Housed):
         row: Row = {"kind": kind, "global_step": step, "epoch": epoch, **flat}
         if step == clock.global_step:  # Another rank's value may arrive when these have moved on.
             for name, count in zip(PROGRESS_KEYS, _progress(clock), strict=True):
-                if count is not None and name not in self.observers.results.measured:
+                if count is not None and name not in self.observers.run.measured:
                     row.setdefault(name, count)
-        if "eta" not in flat and kind != "result" and (eta := self.observers.stopwatch.eta()):
+        if "eta" not in flat and kind != "result" and (eta := self.observers.run.timing.eta()):
             flat = {**flat, "eta": eta}
         self._book.write(row, "  ".join([f"{kind:6}", position_of(clock), *value_texts(flat)]))
         if self._replay is not None:
@@ -274,7 +273,7 @@ class Logger(Housed):
     # The replay check
 
     def _check_replay(self, book: Logbook, replay: Replay, row: Row) -> None:
-        on_cpu = self.observers.stopwatch.device is None
+        on_cpu = self.observers.run.timing.device is None
         replay.check(row, TOLERANCE if on_cpu else TOLERANCE_ON_ACCELERATOR)
         if replay.is_over(self.observers.clock.global_step):
             self._replay = None
@@ -286,12 +285,14 @@ class Logger(Housed):
 
     def _unrepeatable(self, row: Row) -> set[str]:
         """The names whose values depend on a clock, although they do not sound like it."""
-        timed = [o for o in self.observers if o.triggers.keys() & {"seconds", "budget"}]
+        timed = [
+            o for o in self.observers if schedule_of(o).triggers.keys() & {"seconds", "budget"}
+        ]
         if row["kind"] == "result":
             return set()
         if row["kind"] == "step" and self in timed:
             return set(row)
-        prefix = self.observers.results.prefix
+        prefix = self.observers.run.prefix
         names = {f"{prefix}{name}" for o in timed for name in o.value() or ()}
         return names | {
             c.label for c in self._customs if c.key in names or not is_repeatable(c.key)

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Mapping
-from typing import Any, ClassVar, TextIO
+from typing import Any, TextIO
 
-from ..hooks.observer import Observer
+from ..hooks.observer import Observer, schedule_of
 from ..hooks.schedule import checked_count
-from ..observers.observer_list import ObserverList
 from ..runs.formatting import format_duration, format_number, printable
 from .bar import Bar, is_interactive
 from .lines import is_about_the_machine, position_of, value_texts
@@ -18,14 +16,13 @@ _REDRAW_SECONDS = 0.25
 _LINE_SECONDS = 30.0
 
 
-class Progress(Observer):
+class Progress(Observer, every={"batch": 1, "epoch": 1}, holds_resources=True):
     """One bar in a terminal or notebook. Elsewhere, a line every 30 s and at each epoch's end.
 
     The wrappers supply the totals. Without them, `max_steps` is the batches of an epoch if
     `max_epochs` is given, and else the updates of the run. `file` defaults to standard error.
     """
 
-    default_schedule: ClassVar[Mapping[str, float]] = {"batch": 1, "epoch": 1}
     priority = -200
 
     def __init__(
@@ -43,13 +40,13 @@ class Progress(Observer):
         self._entered = False
         self._shown: object = None
 
-    def join(self, observers: ObserverList) -> Observer:
-        self._watch, clock = observers.stopwatch, observers.clock
+    def on_join_list(self, task: Any) -> None:
+        observers = self.observers
+        self._watch, self._clock = observers.run.timing, observers.clock
         if self.max_epochs:
-            clock.max_epochs, clock.epoch_length = self.max_epochs, self.max_steps
+            observers.set_totals(max_epochs=self.max_epochs, epoch_length=self.max_steps)
         elif self.max_steps:
-            clock.max_steps = self.max_steps
-        return super().join(observers)
+            observers.set_totals(max_steps=self.max_steps)
 
     @property
     def _stream(self) -> TextIO:
@@ -63,11 +60,11 @@ class Progress(Observer):
             self._next = math.inf
 
     def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
-        if self._watch.now >= self._next or self.throttled:
+        if self._watch.now >= self._next or schedule_of(self).throttled:
             self._show()
 
     def on_side_work(self, task: Any, label: str, done: int, total: int | None) -> None:
-        if self._entered and self._watch.clock.timer() >= self._next:
+        if self._entered and self._clock.timer() >= self._next:
             self._show(f"{printable(label)} {done}" + (f"/{total}" if total else ""))
 
     def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
@@ -92,15 +89,15 @@ class Progress(Observer):
                 print(f"Stopped. {printable(reason)}.", file=self._stream, flush=True)
 
     def _moment(self) -> object:
-        return self._watch.clock.position, len(self.observers.results.measured)
+        return self._clock.position, len(self.observers.run.measured)
 
     def _show(self, side_work: str | None = None) -> None:
         if not self._entered:  # It was appended to a running list.
             self.on_enter_loop(None)
         if self.observers.ranks.rank:
             return
-        clock = self._watch.clock
-        values = self.observers.results.value(quick=True)
+        clock = self._clock
+        values = self.observers.read_values(quick=True)
         position = position_of(clock) + (f"  {side_work}" if side_work else "")
         details = self._details(values)
         if self._interactive:
@@ -113,7 +110,7 @@ class Progress(Observer):
 
     def _details(self, values: dict[str, Any]) -> list[str]:
         """The most wanted first, since a narrow bar drops the last."""
-        loss = self.observers.results.prefix + "loss"
+        loss = self.observers.run.prefix + "loss"
         details = value_texts({loss: values.pop(loss)} if loss in values else {})
         if pace := self._watch.pace():
             rate = f"{format_number(1 / pace)} it/s" if pace <= 1 else f"{pace:.3g} s/it"
@@ -125,7 +122,7 @@ class Progress(Observer):
         )
 
     def _share_done(self) -> float | None:
-        clock = self._watch.clock
+        clock = self._clock
         if clock.max_steps:
             return min(1.0, clock.global_step / clock.max_steps)
         if clock.max_epochs and clock.epoch_length:

@@ -1,1 +1,1 @@
-"""Where a run stands. Nothing here calls a hook, reads a file or talks to a rank."""
+"""What a run remembers, apart from all input and output. Only this package changes it."""

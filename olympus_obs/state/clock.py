@@ -73,6 +73,18 @@ class Clock:
         """Time spent running, without the time between a kill and its resume."""
         return self._seconds if self._origin is None else self.timer() - self._origin
 
+    def set_totals(self, **totals: Any) -> None:
+        for name, total in totals.items():
+            setattr(self, name, total)
+
+    def meet_peers(self, samples: int, tokens: int) -> None:
+        """Notes what the other ranks have seen."""
+        self.peer_samples, self.peer_tokens = samples, tokens
+
+    def catch_up(self, global_step: int, batches: int) -> None:
+        """Falls into step with the rank that has got furthest."""
+        self.global_step, self.behind = global_step, batches - self.batches
+
     def start(self) -> None:
         self._origin = self.timer() - self.seconds
 
@@ -106,11 +118,14 @@ class Clock:
 
     def state_dict(self) -> dict[str, Any]:
         counts = {name: getattr(self, name) for name in (*_COUNTS, *_COUNTS_OF_PEERS)}
-        return counts | {"own_tokens": self.own_tokens.read(), "epoch_open": self.epoch_open}
+        flags = {"epoch_open": self.epoch_open, "has_epochs": self.has_epochs}
+        return counts | flags | {"own_tokens": self.own_tokens.read()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name in (*_COUNTS, *_COUNTS_OF_PEERS, "epoch_open"):
             setattr(self, name, state[name])
+        if not state["has_epochs"] and self.max_epochs is None:
+            self.has_epochs = False
         self.own_tokens = Total()
         self.own_tokens.add(state["own_tokens"])
         self._seconds = state["seconds"]

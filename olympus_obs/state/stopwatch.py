@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..stats.accumulator import Accumulator, fetch
+from ..stats.series import fetch_states
 from .clock import Clock
 
 
@@ -23,6 +23,7 @@ class Stopwatch:
         #: When the latest event's hooks began, and when the latest hook returned.
         self.began = self.now = clock.timer()
         self.paused = 0.0
+        self.in_hook = False
         self.device: torch.device | None = None
         self._drained = (-1, 0.0)  # After which batch, and when.
         self.reset()
@@ -36,7 +37,13 @@ class Stopwatch:
 
     def add_data(self, seconds: float) -> None:
         self.data += seconds
-        self.shows_data, self.now = True, self.clock.timer()
+        self.shows_data = True
+
+    def mark(self) -> None:
+        self.now = self.clock.timer()
+
+    def note_device(self, device: torch.device | None) -> None:
+        self.device = device
 
     def pause_since(self, then: float) -> None:
         """For time outside the hooks that was no training either."""
@@ -62,10 +69,10 @@ class Stopwatch:
         if batch == self.clock.batches:
             self.paused += max(0.0, self.now - max(self.began, when))
 
-    def drain(self, accumulators: Iterable[Accumulator]) -> float:
-        """Reads the accumulators, waits for the device, and says how long the steps took yet."""
+    def drain(self, states: Iterable[object]) -> float:
+        """Reads the observers' sums, waits for the device, and says how long the steps took yet."""
         before = self.clock.timer()
-        fetch(accumulators)
+        fetch_states(states)
         if self._drained[0] == self.clock.batches or self.device is None:
             return 0.0
         if self.device.type != "meta":

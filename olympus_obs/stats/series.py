@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from ..state.clock import Clock
 from .accumulator import Accumulator, fetch
 
 A = TypeVar("A", bound=Accumulator)
@@ -14,6 +13,13 @@ Window = int | str
 
 #: What the window `"epoch"` covers in a run that has no epochs.
 RECENT_BATCHES = 100
+
+
+class Clock(Protocol):
+    """What a window needs to know of the run."""
+
+    epoch: int
+    has_epochs: bool
 
 
 class Share(NamedTuple):
@@ -212,6 +218,13 @@ class Series(Generic[A]):
         if state["agreed"] is not None:
             window, intervals = state["agreed"]
             self._agreed = self._loaded(window), {r: self._loaded(i) for r, i in intervals.items()}
+
+
+def fetch_states(states: Iterable[object]) -> None:
+    """Brings all that these observers' states have on a device to the host, in one transfer."""
+    fields = [field for state in states for field in vars(state).values()]
+    inner = [each for field in fields if isinstance(field, Series) for each in field.accumulators()]
+    fetch(inner + [field for field in fields if isinstance(field, Accumulator)])
 
 
 def series_in(state: object) -> dict[str, Series[Any]]:

@@ -376,7 +376,6 @@ def test_an_epoch_that_was_begun_again_keeps_its_place(tmp_path):
 
     seen, obs = [], observers()
     run(obs, 1)
-    with pytest.warns(oo.ObserverWarning, match="1 batches into an epoch"):
-        run(obs, 2)
+    run(obs, 2)
     run(observers(), None)
-    assert seen == [0, 0, 1, 2, 3, 4]
+    assert seen == [0, 1, 2, 3, 4]

@@ -1,6 +1,7 @@
 import pytest
 
 import olympus_obs as oo
+from olympus_obs.extend import schedule_of
 from tests.support import Recorder, through_a_file
 
 
@@ -116,9 +117,9 @@ def test_a_change_takes_effect_after_append():
 def test_a_default_schedule_gives_way_but_the_users_stays():
     validation = oo.Validation([]).every(global_step=5)
     assert validation.frequency_epoch == 0
-    assert validation.every(epoch=2).triggers == {"global_step": 5}
+    assert schedule_of(validation.every(epoch=2)).triggers == {"global_step": 5}
     assert Recorder(epoch=3).every(global_step=5).frequency_new_epoch == 3
-    assert oo.Checkpointer("unused", {}).every(epoch=2).triggers == {}
+    assert schedule_of(oo.Checkpointer("unused", {}).every(epoch=2)).triggers == {}
 
 
 def test_a_metric_samples_only_when_given_a_batch_trigger():

@@ -47,7 +47,7 @@ def test_strict_names_missing_and_unexpected_keys():
     ("state", "message"),
     [
         (lambda: {"weight": 1}, "not the state"),
-        (lambda: two_means().state_dict() | {"version": 2}, "version 2"),
+        (lambda: two_means().state_dict() | {"version": 99}, "version 99"),
         (
             lambda: feed(oo.ObserverList(oo.Scalar("a"), oo.Scalar("c")), {"a": 9}).state_dict(),
             "'c'",
