@@ -18,6 +18,7 @@ from .control.checkpointer import Checkpointer
 from .hooks.observer import Observer
 from .hooks.schedule import checked_count
 from .metrics.criterion import loss_weight
+from .metrics.evaluate import checked_type
 from .metrics.inference import device_of, moved
 from .metrics.loss import Loss
 from .observers.observer_list import ObserverList
@@ -28,8 +29,17 @@ from .reporting.progress import Progress
 class Task:
     """Subclass it with `loss_fn`, and optionally `regularization` and `results`.
 
-    `fit` logs and checkpoints to `log_dir`, if there is one. `task_id` labels the run, and
-    defaults to the class's name.
+    Args:
+        model: The module to train.
+        task_id: A label for the run. The default is the class's name.
+        log_dir: The folder for the logs and checkpoints of `fit`. With None, nothing is written.
+
+    Example:
+        class Classifier(Task):
+            def loss_fn(self, predictions, targets):
+                return F.cross_entropy(predictions, targets)
+
+        Classifier(model, log_dir="runs/first").fit(loader, optimizer, epochs=3)
     """
 
     def __init__(
@@ -39,12 +49,20 @@ class Task:
         task_id: str | None = None,
         log_dir: str | os.PathLike[str] | None = None,
     ) -> None:
+        checked_type("Task", "model", model, callable(model), "a torch.nn.Module")
+        fits = isinstance(log_dir, str | os.PathLike | None)
+        checked_type("Task", "log_dir", log_dir, fits, "a path or None")
         self.model = model
         self.task_id = type(self).__name__ if task_id is None else task_id
         self.log_dir = None if log_dir is None else Path(log_dir)
 
     def loss_fn(self, predictions: Any, targets: torch.Tensor) -> torch.Tensor:
-        """The mean loss over the targets."""
+        """The mean loss over the targets.
+
+        Args:
+            predictions: The model's output for a batch, or for a shard of it.
+            targets: Those of the same rows.
+        """
         raise NotImplementedError(f"{type(self).__name__} needs loss_fn(predictions, targets).")
 
     def regularization(self) -> torch.Tensor | None:
@@ -52,7 +70,12 @@ class Task:
         return None
 
     def results(self, predictions: Any, targets: torch.Tensor) -> Mapping[str, Any]:
-        """More for the context of a whole batch, such as numbers for `Scalar`."""
+        """More for the context of a whole batch, such as numbers for `Scalar`.
+
+        Args:
+            predictions: The model's detached output for the whole batch.
+            targets: The batch's.
+        """
         return {}
 
     def fit(
@@ -67,8 +90,16 @@ class Task:
     ) -> ObserverList:
         """Trains on batches `(x, targets)`, each in `shards` pieces, and returns the list.
 
-        `scheduler` is stepped after each epoch. Where a process group is up, the model is
-        trained with DistributedDataParallel.
+        Where a process group is up, the model is trained with DistributedDataParallel.
+
+        Args:
+            loader: The training batches.
+            optimizer: Stepped once a batch.
+            *observers: More for the list. One of the type of a usual observer replaces that.
+            epochs: How many to train, with those that a checkpoint has done.
+            scheduler: Stepped after each epoch.
+            shards: The number of pieces of a batch, to save memory.
+            resume: Whether to go on from the newest checkpoint in `log_dir`.
         """
         shards, distributed = checked_count("Task.fit", "shards", shards), _is_distributed()
         objects = {"model": self.model, "optimizer": optimizer}
@@ -127,7 +158,7 @@ class Task:
 
     def _weight(self, targets: torch.Tensor) -> float:
         weight = loss_weight(targets, self.loss_fn)
-        return len(targets) if weight is None else weight.item()
+        return len(targets) if weight is None else torch.as_tensor(weight).item()
 
 
 def _is_distributed() -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 
+from ..metrics.evaluate import checked_type
 from ..metrics.learning_rate import checked_optimizer
 from ..observers.observer_list import ObserverList
 from .driver import checked_list, context_of
@@ -68,7 +69,16 @@ class Attachment:
 def attach_optimizer(
     optimizer: torch.optim.Optimizer, obs: ObserverList, *, context: Results | None = None
 ) -> Attachment:
-    """Sends a batch to `obs` after each `optimizer.step()`, with what `context()` returns."""
+    """Sends a batch to `obs` after each `optimizer.step()`, and returns what detaches it.
+
+    Args:
+        optimizer: The one whose steps are the run's.
+        obs: The list that gets the batches.
+        context: Returns the step's context. Under accumulation, its loss has to cover all the
+            micro-batches since the last step.
+    """
+    fits = context is None or callable(context)
+    checked_type("attach_optimizer", "context", context, fits, "a function that returns a context")
     optimizer = checked_optimizer("attach_optimizer", optimizer)
     if not checked_list("attach_optimizer", obs).run.running:
         obs.set_totals(has_epochs=False)  # Until epochs() says otherwise.

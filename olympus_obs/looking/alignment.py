@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .losses import LossCall, count_targets
+from .losses import Count, LossCall, count_targets
 
 _ROWS_COMPARED = 16
 
@@ -29,7 +29,7 @@ class Alignment(NamedTuple):
         labels = labels.to(logits.device, torch.long)
         return F.pad(labels, (extra - self.shift, self.shift), value=self.ignore_index)
 
-    def count(self, targets: Tensor) -> Tensor:
+    def count(self, targets: Tensor) -> Count:
         return count_targets(targets, self.ignore_index, self.class_weights)
 
 

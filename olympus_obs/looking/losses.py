@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import torch
+import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .models import uncompiled
+
+Count = Tensor | int
 
 
 @dataclass
@@ -38,7 +41,8 @@ class LossCall:
         by_class = self.function in (F.cross_entropy, F.nll_loss)
         return by_class and not self.args[1].is_floating_point()
 
-    def count(self) -> Tensor | None:
+    @cached_property
+    def count(self) -> Count | None:
         """What the mean of a cross-entropy is divided by; None for other losses."""
         if not self.has_classes:
             return None
@@ -48,16 +52,19 @@ class LossCall:
         """The result as it would have been with the usual reduction."""
         if self.reduction != "sum":
             return self.result
-        if (count := self.count()) is not None:
-            return self.result / count
+        if self.count is not None:
+            return self.result / self.count
         # The "mean" of `kl_div` is not that of a sample.
         reduction = "batchmean" if self.function is F.kl_div else "mean"
         legacy = dict.fromkeys(self.options.keys() & {"size_average", "reduce"})
         return self.function(*self.args, **self.options | legacy | {"reduction": reduction})
 
 
-def count_targets(targets: Tensor, ignore_index: int, weight: Tensor | None = None) -> Tensor:
+def count_targets(targets: Tensor, ignore_index: int, weight: Tensor | None = None) -> Count:
     """The number of targets that count, or the sum of their classes' weights."""
+    if weight is None and type(targets) is Tensor and targets.is_cpu:
+        # NumPy takes a third of the time, which shows beside a small model.
+        return int(np.count_nonzero(targets.numpy() != ignore_index))
     targets = targets.long()
     counted = targets != ignore_index
     return counted.sum() if weight is None else (weight[targets * counted] * counted).sum()
@@ -99,4 +106,4 @@ def watching_losses() -> Iterator[list[LossCall]]:
 
 
 def is_scalar(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() == 1
+    return isinstance(value, Tensor) and value.is_floating_point() and value.numel() == 1

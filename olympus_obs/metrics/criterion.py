@@ -62,7 +62,7 @@ class Criterion:
             loss = loss if call is None else call.mean()
             return BatchLoss(loss, loss_weight(targets, self._loss_fn), calls)
         self.ignore_index = call.options["ignore_index"]
-        return BatchLoss(call.mean(), call.count(), calls)
+        return BatchLoss(call.mean(), call.count, calls)
 
     def _is_evident(self, call: LossCall, targets: Any) -> bool:
         """Whether `loss_weight` says all that watching the later batches would."""
