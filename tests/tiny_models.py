@@ -10,7 +10,7 @@ SIZES |= {"intermediate_size": 16, "vocab_size": VOCABULARY, "initializer_range"
 
 def causal(dropout=0.1):
     config = hf.GPT2Config(
-        **{"vocab_size": VOCABULARY, "n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 32},
+        **{"vocab_size": VOCABULARY, "n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 64},
         **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout),
         **{"bos_token_id": 1, "eos_token_id": 1, "initializer_range": 0.3},
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -69,6 +69,7 @@ class ModelContexts:
         self._model, self._criterion = model, criterion
         self._class_dims, self._warn = class_dims, warn
         self._takes_labels: bool | None = None
+        self._predicts_apart: bool | None = None
         self._watching = True
         self._alignment: Alignment | None = None
 
@@ -119,7 +120,8 @@ class ModelContexts:
         del output, calls, loss
         return self._without_labels(batch)
 
-    def _without_labels(self, batch: Any) -> dict[str, Any]:
+    def _predict(self, batch: Any) -> tuple[Any, Any]:
+        """The predictions that the model makes without the targets, and those targets."""
         if isinstance(batch, tuple | list) and len(batch) > 1:
             output, targets = self._model(batch[0]), batch[1]
         elif key := _target_key(batch):
@@ -132,10 +134,23 @@ class ModelContexts:
                 f"(x, targets), or a dict with one of {', '.join(_TARGET_KEYS)}. For any other "
                 "kind, pass step=, a function from a batch to its context."
             )
-        context = {"predictions": getattr(output, "logits", output), "targets": targets}
+        return getattr(output, "logits", output), targets
+
+    def _without_labels(self, batch: Any) -> dict[str, Any]:
+        predictions, targets = pair = self._predict(batch)
+        context = {"predictions": predictions, "targets": targets}
         if self._criterion is not None:
-            _add_loss(context, self._criterion, (context["predictions"], targets))
+            _add_loss(context, self._criterion, pair)
         return context
+
+    def _predictions_apart(self, batch: Any, otherwise: Any) -> Any:
+        """Some models return the loss if they get labels, and the logits only if they do not."""
+        if self._predicts_apart is None:
+            self._predicts_apart = False
+            with suppress(Exception):  # Then it needs the labels, and has only its loss to give.
+                otherwise, self._predicts_apart = self._predict(batch)[0], True
+            return otherwise
+        return self._predict(batch)[0] if self._predicts_apart else otherwise
 
     def _call_with_labels(self, batch: Any) -> tuple[Any, list[LossCall] | None]:
         with watching_losses() if self._watching else nullcontext() as calls:
@@ -145,6 +160,10 @@ class ModelContexts:
         self, batch: Any, output: Any, calls: list[LossCall] | None
     ) -> dict[str, Any]:
         (loss, logits), labels = _read(output), batch.get(_target_key(batch))
+        predictions = getattr(output, "logits", output)
+        if logits is None:
+            predictions = self._predictions_apart(batch, predictions)
+            logits = predictions if getattr(predictions, "ndim", 0) else None
         has_positions = _are_sequences(labels) and getattr(logits, "ndim", 3) == 3
         if calls is not None:
             found = _alignments(calls, loss, logits, labels, has_positions)
@@ -153,8 +172,10 @@ class ModelContexts:
             self._alignment, self._watching = next(iter(found), None), len(found) > 1 or summed
             loss = loss if source is None else source.mean()
         alignment = self._alignment
-        context = {"predictions": output if logits is None else logits, "targets": labels}
-        pairs = [(getattr(output, "logits", output), labels)]
+        context = {"predictions": predictions if logits is None else logits, "targets": labels}
+        pairs = [(predictions, labels)]
+        if logits is not None and logits is not predictions:
+            pairs.append((logits, labels))
         if has_positions and alignment is not None:
             context["targets"] = targets = alignment.targets(logits, labels)
             pairs.append((logits.movedim(alignment.class_dim, 1), targets))
@@ -162,13 +183,14 @@ class ModelContexts:
             counted = context["targets"]
             weight = loss_weight(counted, None) if alignment is None else alignment.count(counted)
             context |= {"loss": loss, "tokens": weight}
-        elif (theirs := _add_loss(context, self._criterion, *pairs)) and calls and len(pairs) > 1:
-            self._compare_shifts(alignments_seen(theirs, logits, labels))
+        elif (theirs := _add_loss(context, self._criterion, *pairs)) and calls and has_positions:
+            self._compare_shifts(theirs, logits, labels)
         return self._for_metrics(context, logits, len(labels)) if has_positions else context
 
-    def _compare_shifts(self, theirs: list[Alignment]) -> None:
-        own = self._alignment
-        if own is not None and not self._watching and [a.shift for a in theirs] == [1 - own.shift]:
+    def _compare_shifts(self, calls: list[LossCall], logits: Any, labels: Any) -> None:
+        if (own := self._alignment) is None or self._watching:
+            return
+        if [each.shift for each in alignments_seen(calls, logits, labels)] == [1 - own.shift]:
             meets = ("its own label", "the next label")
             self._warn(
                 "shift",

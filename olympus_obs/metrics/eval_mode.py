@@ -130,9 +130,10 @@ class EvalMode:
         for module, kept in self._buffers.items():
             for name, buffer, values in kept:
                 # One of another shape is a cache that has grown, whose size the module has noted.
-                if getattr(getattr(module, name, None), "shape", None) == values.shape:
+                if getattr(now := getattr(module, name, None), "shape", None) == values.shape:
                     buffer.data.copy_(values)
-                    setattr(module, name, buffer)
+                    if now is not buffer:
+                        setattr(module, name, buffer)
         for wrapper, syncs in self._syncs.items():
             wrapper.require_forward_param_sync = syncs
         for root in self._roots:  # Some modules do more in train() than set the flag.

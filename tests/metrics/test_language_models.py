@@ -1,6 +1,9 @@
 """Validation of real transformers and peft models, against their own loss over all rows at once."""
 
 import math
+import re
+import runpy
+import sys
 
 import peft
 import pytest
@@ -11,6 +14,7 @@ from torch import nn
 
 import olympus_obs as oo
 from tests import tiny_models as tiny
+from tests.support import ROOT
 from tests.tiny_models import collate, rows, uneven
 
 
@@ -248,3 +252,17 @@ def test_what_cannot_be_seen_has_no_accuracy_and_one_warning(model, metrics):
         for epoch in (1, 2):
             obs.end_epoch(epoch)
     assert (list(obs.value()), len(caught)) == (["validation_loss"], 1)
+
+
+def test_the_lora_example_checks_itself_on_a_local_model(tmp_path, monkeypatch, capsys):
+    letters = ["<|endoftext|>", *"Ġetaoinshrdlcumfpgwybv"]
+    tokenizer = hf.GPT2Tokenizer({each: i for i, each in enumerate(letters)}, [])
+    for part in (tokenizer, tiny.causal()):
+        part.save_pretrained(tmp_path / "model")
+    options = ["--model", tmp_path / "model", "--run", tmp_path / "run", "--paragraphs", 8]
+    monkeypatch.setattr(sys, "argv", ["lora.py", *map(str, options)])
+    runpy.run_path(str(ROOT / "docs/examples/lora.py"), run_name="__main__")
+    printed, last = capsys.readouterr().out, oo.read_log(tmp_path / "run")[-1]
+    directly = float(re.search(r"Computed directly: perplexity ([\d.]+)", printed)[1])
+    assert last["validation_perplexity"] == pytest.approx(directly, rel=1e-4)
+    assert len(list(tmp_path.glob("run/media/sample*"))) == 2

@@ -223,6 +223,32 @@ def test_a_model_that_returns_no_loss_predicts_without_the_labels():
         assert validated([{"x": X, "labels": Y.int()}], model=Leaky()) == values
 
 
+class EitherOr(nn.Module):
+    def __init__(self, with_labels):
+        super().__init__()
+        self.with_labels = with_labels
+
+    def forward(self, x, labels=None):
+        return x if labels is None else self.with_labels(F.cross_entropy(x, labels), x)
+
+
+@pytest.mark.parametrize(
+    "with_labels",
+    [
+        lambda loss, x: loss,
+        lambda loss, x: (x, loss),
+        lambda loss, x: {"loss": loss},
+        lambda loss, x: {"loss": loss, "logits": x},
+    ],
+)
+@pytest.mark.parametrize("loss_fn", [None, F.cross_entropy])
+def test_a_model_whose_output_changes_with_labels_gives_both_values(with_labels, loss_fn):
+    loader = [{"x": x, "labels": y} for x, y in LOADER]
+    values = validated(loader, oo.Accuracy(), model=EitherOr(with_labels), loss_fn=loss_fn)
+    accuracy = (X.argmax(1) == Y).sum().item() / 11
+    assert values == {"loss": eval_loss(nn.Identity()), "accuracy": accuracy}
+
+
 def test_max_batches_ends_an_endless_loader_and_loads_no_more():
     stream = itertools.count()
     assert validated(stream, step=lambda n: {"loss": n}, max_batches=3) == {"loss": 1}
