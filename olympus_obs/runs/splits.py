@@ -19,6 +19,12 @@ def by_split(
 
     `measured` names came from a validation or `publish`, and `scored` ones have a best.
     """
+    if prefix := _list_prefix(names):
+        short = [[n.removeprefix(prefix) for n in each] for each in (names, measured, scored)]
+        return {
+            split: {metric: prefix + name for metric, name in metrics.items()}
+            for split, metrics in by_split(*short).items()
+        }
     usual = {name: match.groups() for name in names if (match := _USUAL_SPLIT.fullmatch(name))}
     metrics = {"loss", "accuracy", *(metric for _, metric in usual.values())}
     metrics.update(name for name in names if name not in measured and name not in usual)
@@ -41,6 +47,13 @@ def by_split(
         splits.setdefault(split, {})[metric] = name
     order = sorted(splits, key=lambda split: split == PUBLISHED)
     return {split: splits[split] for split in order if splits[split]}
+
+
+def _list_prefix(names: Sequence[str]) -> str:
+    """A list with a name puts it before all its values, as in `gan_loss`, `gan_validation_loss`."""
+    found = (name.partition("_validation_") for name in names)
+    starts = (f"{start}_" for start, middle, _ in found if middle)
+    return next((start for start in starts if all(n.startswith(start) for n in names)), "")
 
 
 def _cuts(name: str) -> Iterator[tuple[str, str]]:

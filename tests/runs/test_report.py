@@ -65,6 +65,7 @@ def test_a_notebook_gets_the_same_cells():
         ("loss val_loss", "val_loss", {"train": ["loss"], "val": ["loss"]}),
         ("loss kl_loss", "kl_loss", {"train": ["loss"], "published": ["kl_loss"]}),
         ("loss train_loss", "train_loss", {"train": ["loss"], "published": ["train_loss"]}),
+        ("g_f1 g_validation_f1", "g_validation_f1", {"train": ["f1"], "validation": ["f1"]}),
         ("train_f1 test/f1", "test/f1", {"train": ["f1"], "test": ["f1"]}),
     ],
 )
