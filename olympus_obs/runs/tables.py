@@ -1,14 +1,10 @@
-"""Values and costs as tables."""
+"""Plain tables of trials and of costs."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from .formatting import format_duration, format_value, printable
-
-_MOST_CLASSES = 30
-_LARGEST_MATRIX = 12
+from .formatting import format_duration, printable
 
 
 def table(rows: Sequence[Sequence[str]], headers: Sequence[str], style: str = "simple") -> str:
@@ -17,36 +13,6 @@ def table(rows: Sequence[Sequence[str]], headers: Sequence[str], style: str = "s
 
     align = ("left", *["right"] * (len(headers) - 1)) if rows else None
     return str(tabulate(rows, headers, style, disable_numparse=True, colalign=align))
-
-
-def values_table(values: Mapping[str, Any], style: str = "simple") -> str:
-    """One table of single values, one for each length of per-class lists, and each matrix."""
-    rows = []
-    per_class: dict[int, dict[str, list[Any]]] = {}
-    matrices = []
-    for name, value in values.items():
-        size = len(value) if isinstance(value, list) else 0
-        if size and all(isinstance(row, list) and len(row) == size for row in value):
-            if size <= _LARGEST_MATRIX:
-                matrices.append(_matrix(name, value, style))
-            else:
-                rows.append((printable(name), f"{size} x {size} matrix"))
-        elif 0 < size <= _MOST_CLASSES and all(isinstance(v, int | float) for v in value):
-            per_class.setdefault(size, {})[name] = value
-        else:
-            rows.append((printable(name), format_value(name, value)))
-    tables = [table(rows, ("name", "value"), style)] if rows or not values else []
-    for size, columns in per_class.items():
-        lines = [
-            [str(i), *(format_value(n, v[i]) for n, v in columns.items())] for i in range(size)
-        ]
-        tables.append(table(lines, ("class", *map(printable, columns)), style))
-    return "\n\n".join(tables + matrices)
-
-
-def _matrix(name: str, matrix: list[list[Any]], style: str) -> str:
-    rows = [[str(i), *(format_value("", cell) for cell in row)] for i, row in enumerate(matrix)]
-    return table(rows, (printable(name), *map(str, range(len(matrix)))), style)
 
 
 def costs_table(costs: Mapping[str, Mapping[str, float]], wall: float, data: float | None) -> str:

@@ -161,35 +161,6 @@ def test_from_config():
     assert list(validation.metrics) == [scalar]
 
 
-def test_report_prints_one_table_and_returns_the_values():
-    printed = []
-    obs = oo.ObserverList(oo.Loss(), oo.Recall(2, None), oo.ConfusionMatrix(2))
-    feed(obs, {"loss": 1 / 3, "predictions": [0, 1, 1], "targets": [0, 1, 0]})
-    obs.publish(epoch_time=3725.0, note="\x1b[31m<b>", count=1234567)
-    assert obs.report(print_fun=printed.append) == obs.report(pprint=False) == obs.value()
-    assert printed == [
-        """\
-name              value
-----------  -----------
-loss             0.3333
-epoch_time      1:02:05
-note        \\x1b[31m<b>
-count         1,234,567
-
-class      recall
--------  --------
-0          0.5000
-1           1.000
-
-confusion_matrix      0    1
-------------------  ---  ---
-0                     1    1
-1                     0    1"""
-    ]
-    assert "&lt;b&gt;" in obs._repr_html_()
-    assert "<b>" not in obs._repr_html_()
-
-
 def test_costs_say_where_the_time_went(timer):
     def loader():
         for batch in range(4):

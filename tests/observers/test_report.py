@@ -1,0 +1,100 @@
+import sys
+
+import torch
+
+import olympus_obs as oo
+from olympus_obs.cli.main import main
+from tests.cli.readers import Page, cells
+
+
+def report_of(obs):
+    printed = []
+    obs.report(print_fun=printed.append)
+    (text,) = printed
+    return text
+
+
+def test_it_prints_every_kind_of_value_and_returns_them():
+    obs = oo.ObserverList(oo.Loss(), oo.Recall(2, None), oo.ConfusionMatrix(2))
+    for _ in obs.steps(1):
+        obs.record(loss=1 / 3, predictions=torch.tensor([0, 1, 1]), targets=torch.tensor([0, 1, 0]))
+    obs.publish(load_time=3725.0, note="\x1b[31m<b>", count=1234567)
+    assert obs.report(print_fun=len) == obs.report(pprint=False) == obs.value()
+    assert [cells(table) for table in report_of(obs).split("\n\n")[1:]] == [
+        cells(table)
+        for table in (
+            """metric      train  published
+            ---------  ------  ---------
+            loss       0.3333
+            load_time            1:02:05
+            count              1,234,567""",
+            """class  recall
+            -----  ------
+            0      0.5000
+            1       1.000""",
+            """confusion_matrix  0  1
+            ----------------  -  -
+            0                 1  1
+            1                 0  1""",
+            "note  \\x1b[31m<b>",
+        )
+    ]
+    assert "&lt;b&gt;" in obs._repr_html_()
+    assert "<b>" not in obs._repr_html_()
+
+
+def train(folder, epochs):
+    def validation(name, losses):
+        def step(batch):
+            return {"loss": losses[obs.clock.current_epoch - 1]}
+
+        return oo.Validation([torch.zeros(2)], oo.Loss(), step=step, name=name)
+
+    obs = oo.ObserverList(
+        oo.Loss(),
+        oo.Speed(),
+        validation("validation", [0.9, 0.4, 0.8]),
+        validation("shifted", [3.0, 2.0, 1.0]),
+        oo.Logger(folder, interval=1),
+        oo.Checkpointer(folder, objects={}, monitor="validation_loss"),
+    )
+    for epoch in obs.epochs(epochs):
+        for _ in obs.batches([torch.zeros(4)] * 2):
+            obs.record(loss=1 / epoch)
+            lines = cells(report_of(obs))
+        assert any(line[0] == "time left" for line in lines)
+    return obs
+
+
+def test_the_list_the_notebook_and_show_agree_after_a_resume(tmp_path, capsys):
+    train(tmp_path, 2)
+    obs = train(tmp_path, 3)
+    live = cells(report_of(obs))
+    main(["show", str(tmp_path)])
+    shown = cells(capsys.readouterr().out)
+    notebook = [line for table in Page(obs._repr_html_()).tables for line in table]
+    for lines in (live, shown, notebook):
+        assert ["metric", "train", "validation", "shifted", "best", "where"] in lines
+        assert [
+            "loss",
+            "0.3333",
+            "0.8000",
+            "1.000",
+            "0.4000",
+            "validation, epoch 2, step 4",
+        ] in lines
+        facts = dict(line for line in lines if len(line) == 2)
+        assert facts["trained"].startswith("3 epochs, 6 steps, 24 samples in ")
+        assert (facts["status"], facts["folder"]) == ("complete", str(tmp_path))
+        assert not {"time left", "eta"} & {line[0] for line in lines}
+
+
+def test_it_says_why_the_run_stopped_and_fits_a_terminal(monkeypatch):
+    obs = oo.ObserverList(oo.Loss())
+    for _ in obs.steps(5):
+        obs.request_stop("enough " * 20)
+    assert ["reason", ("enough " * 20).strip()] in cells(report_of(obs))
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "50")
+    assert max(map(len, report_of(obs).splitlines())) <= 50
+    assert report_of(obs).count("enough") == 20
