@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 import traceback
 import warnings
@@ -40,8 +41,15 @@ def warn(message: str) -> None:
 
 def say(text: str, file: TextIO | None = None) -> None:
     """Prints a line, by default to standard error. A closed pipe does not end the training."""
-    with suppress(BrokenPipeError):
-        print(text, file=file or sys.stderr, flush=True)
+    stream = file or sys.stderr
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:
+        # The line is still in the buffer. Python would flush it at exit, and end with status 120.
+        with suppress(OSError, AttributeError), open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+    except (OSError, ValueError):  # A pipe on Windows, a terminal that hung up, or a closed file.
+        pass
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import importlib.util
+import sys
+from contextlib import suppress
 from typing import Any, TextIO
+
+from ..problems import say
 
 _SHORTEST_BAR = 16  # With its percentage and borders.
 
@@ -13,7 +17,9 @@ def _in_notebook(stream: TextIO) -> bool:
 
 
 def is_interactive(stream: TextIO) -> bool:
-    return _in_notebook(stream) or stream.isatty()
+    with suppress(AttributeError, ValueError):  # The process may have none, or have closed it.
+        return _in_notebook(stream) or stream.isatty()
+    return False
 
 
 class Bar:
@@ -24,6 +30,10 @@ class Bar:
 
     def draw(self, position: str, share_done: float | None, details: list[str]) -> None:
         if self._tqdm is None:
+            try:  # A new bar does the same, and would raise if that pipe has closed.
+                print(end="", flush=True)
+            except (OSError, ValueError):
+                return
             module = importlib.import_module("tqdm.notebook" if self._widget else "tqdm")
             self._tqdm = module.tqdm(
                 total=None if share_done is None else 1,
@@ -48,11 +58,12 @@ class Bar:
         bar.refresh()
 
     def close(self) -> None:
-        self._tqdm.close()
+        if self._tqdm is not None:
+            self._tqdm.close()
 
 
 def print_above_bars(line: str) -> None:
     from tqdm import tqdm
 
     with tqdm.external_write_mode():
-        print(line, flush=True)
+        say(line, sys.stdout)

@@ -113,6 +113,11 @@ class Logbook:
                 continue
             yield row
 
+    def listed(self, field: str) -> list[dict[str, Any]]:
+        """The entries of a list in `run.json`, but for any that an edit has spoilt."""
+        entries = found if isinstance(found := self.info.get(field), list) else []
+        return [e for e in entries if isinstance(e, dict) and type(e.get("global_step")) is int]
+
     def start(self, description: Mapping[str, Any], writers: Iterable[Any]) -> None:
         """After `begin` or `go_on`."""
         began = self.info.get("start_time") or datetime.now(UTC).isoformat(timespec="seconds")

@@ -3,33 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from ..data.randomness import untouched_random
 from ..hooks.folder import FolderObserver
 from ..hooks.observer import schedule_of
 from ..hooks.schedule import checked_count
-from ..hooks.view import Clock, Measurement
+from ..hooks.view import Measurement, Oversized
 from ..problems import warn
 from ..runs.formatting import printable
 from ..runs.info import changes_between, jsonable
-from ..runs.rows import POSITION_KEYS, PROGRESS_KEYS, Row
+from ..runs.rows import PROGRESS_KEYS, Row
 from ..runs.upload import Destination
 from . import custom_keys as customs
+from .flattening import flattened, is_flat
 from .lines import position_of, value_texts
 from .logbook import BLANK_MARK, Logbook
-from .replay import (
-    TOLERANCE,
-    TOLERANCE_ON_ACCELERATOR,
-    UNCHECKED,
-    Position,
-    Replay,
-    complaint,
-    is_repeatable,
-)
-
-_NUMBERS, _POSITION = frozenset((float, int)), frozenset(POSITION_KEYS)
+from .replay import Position
+from .resumes import Resume
 
 
 class Logger(
@@ -38,10 +32,28 @@ class Logger(
     keep_defaults=True,
     same_on_ranks=("interval", "by_epoch", "ignore_last"),
 ):
-    """Writes `metrics.jsonl`, `train.log` and `run.json` to `directory`, and feeds `writers`.
+    """Writes the list's values to a folder: `metrics.jsonl`, `train.log`, `run.json` and `media/`.
 
-    A step row comes every `interval` batches of an epoch, or without `by_epoch` or epochs,
-    every `interval` updates. Its means cover the batches since the last one.
+    A step row has means over the batches since the last one. Each epoch, validation and `publish`
+    gets a row too. A resume winds the files back, and checks the steps that run again.
+
+    Args:
+        directory: A local folder. Each trial gets a folder inside it.
+        interval: The number of batches between step rows, counted within each epoch.
+        by_epoch: If false, and in a run without epochs, `interval` counts updates instead.
+        ignore_last: If false, the last, short interval of an epoch or run gets a row too.
+        custom_keys: Other summaries of values, by name. Each is a dict of `method_name`,
+            `window_size` and `log_name`, or a list of such dicts.
+        interval_exp_name: The number of updates between text lines with the run's name.
+        console: Whether to print the text lines too.
+        writers: Objects that get every row, such as `CSVWriter()` or `TensorBoardWriter()`.
+        out_dir: A URL or folder to which the files are copied when the run ends.
+        out_suffix: The endings of the files to copy.
+        keep_local: If false, the local files are removed once they are copied.
+        storage_options: Options for the file system of `out_dir`, as fsspec takes them.
+
+    Example:
+        obs = oo.ObserverList(oo.Loss(), oo.Logger("runs/a", interval=50))
     """
 
     priority = -200
@@ -65,10 +77,12 @@ class Logger(
         self.interval = checked_count("Logger", "interval", interval)
         self.interval_exp_name = checked_count("Logger", "interval_exp_name", interval_exp_name)
         self.by_epoch, self.ignore_last, self.console = by_epoch, ignore_last, console
-        self.writers = [writers] if hasattr(writers, "write") else list(writers)
-        for writer in self.writers:
-            if isinstance(writer, type) or not hasattr(writer, "write"):
-                raise TypeError(f"Logger: a writer is an object with write(row), not {writer!r}.")
+        flags = {"by_epoch": by_epoch, "ignore_last": ignore_last, "console": console}
+        for name, flag in (flags | {"keep_local": keep_local}).items():
+            if isinstance(flag, str):
+                warn(f"Logger: {name} is True or False. The text {flag!r} counts as {bool(flag)}.")
+        self.writers = _checked_writers(writers)
+        self._customs = customs.parse(custom_keys, self.interval, by_epoch)
         self._destination = None
         if out_dir is not None:
             with untouched_random():  # The clients of cloud storage draw to spread their retries.
@@ -76,13 +90,14 @@ class Logger(
                 self._destination.check(self.directory, self._copy_name())
         elif not keep_local:
             raise ValueError("Logger: keep_local=False needs an out_dir to copy the files to.")
-        self._customs = customs.parse(custom_keys, interval, by_epoch)
         for custom in self._customs:
             setattr(self.state, f"custom {custom.label}", custom.series)
+            setattr(self.state, f"measured {custom.label}", custom.measured)
         vars(self.state).update(BLANK_MARK, last_row=0, named_at=0, parameters=None)
         self._book: Logbook | None = None
         self._restored = False
-        self._replay: Replay | None = None
+        self._resume: Resume | None = None
+        self._oversized: set[str] = set()
 
     # The files
 
@@ -94,6 +109,7 @@ class Logger(
             observers.read_values(self._reader)
             if self._customs:
                 observers.read_values(f"{self._reader} batch", quick=True)
+        observers.annotate(folder=str(self.run_directory))
         observers.ranks.on_first("opening the log", self._open)
 
     def on_resume_train(self, task: Any, start_epoch: int) -> None:
@@ -103,31 +119,57 @@ class Logger(
         assert self.folder is not None
         observers, state, trial = self.observers, self.state, self.observers.run.trial
         book, clock = Logbook(self.folder, state, self.console), observers.clock
+        facts, modes = observers.run.annotations, observers.value_modes(chosen=True)
         position = Position(clock.global_step, clock.epoch, clock.current_epoch)
-        restored, self._restored, self._replay = self._restored, False, None
-        if fresh := state.id is None:
+        restored, self._restored = self._restored and state.id is not None, False
+        parameters, before = self._parameters(), state.parameters
+        if fresh := state.id is None or (restored and "branched_from" in facts):
             book.begin()
         else:
-            if self._destination is not None:
-                with untouched_random():
-                    self._destination.restore(self.run_directory, self._copy_name(), state.id)
+            self._fetch_the_copy()
             book.go_on(position)
+        first = book.info.get("parameters", parameters if fresh or before is None else before)
+        resumes, self._resume = book.listed("resumes"), None
+        if restored:
+            changed = changes_between(first if before is None else before, parameters)
+            sources = {custom.label: custom.key for custom in self._customs}
+            self._resume = Resume(book, position, facts.get("changed", changed), modes, sources)
+            resumes.append(self._resume.entry())
+        findings = [f for f in book.listed("findings") if f["global_step"] <= clock.global_step]
+        state.parameters, self._book = parameters, book
         self._name = self.directory.resolve().name + (f"/{trial.uid}" if trial else "")
-        parameters = self._parameters()
-        first = book.info.get("parameters", state.parameters or parameters)
-        resumes = list(book.info.get("resumes") or ())
-        if restored and not fresh:
-            changed = changes_between(state.parameters or first, parameters)
-            resumes += [{"global_step": clock.global_step, "changed": changed, "replay": UNCHECKED}]
-            counted = [name for name, mode in self._modes().items() if mode == "max"]
-            self._replay = Replay(book.rewound_rows(), position, self._unrepeatable, counted)
-        state.parameters = parameters
         description = {"name": self._name, "uid": trial and trial.uid, "parameters": first}
-        description |= {"modes": self._modes(), "resumes": resumes, **dict.fromkeys(self._ending())}
-        self._book = book
-        book.start(description, self.writers)
+        description |= {"modes": modes, **dict.fromkeys(self._ending()), "resumes": resumes}
+        book.start(description | {"findings": facts.get("findings", findings)}, self.writers)
+        observers.annotate(resumes=resumes)
         if fresh:
             book.say(f"run {printable(self._name)}")
+
+    def _fetch_the_copy(self) -> None:
+        if self._destination is not None:
+            with untouched_random():
+                self._destination.restore(self.run_directory, self._copy_name(), self.state.id)
+
+    @contextmanager
+    def _opened(self) -> Iterator[Logbook | None]:
+        """The run's log, which is opened once more for what comes after the run's end."""
+        run = self.observers.run
+        if self._book or run.running or not self.folder or self._claimed_for is not run.identity:
+            yield self._book
+            return
+        self.folder.hold()
+        try:
+            self._open()
+            yield self._book
+        finally:
+            self.on_close_run(None, run.status)
+            self.folder.release()
+
+    def on_annotate_run(self, task: Any, name: str, value: Any) -> None:
+        if name == "findings":
+            with self._opened() as book:
+                if book is not None:
+                    book.describe(findings=value)
 
     def _parameters(self) -> dict[str, Any]:
         trial, parameters = self.observers.run.trial, {}
@@ -135,10 +177,6 @@ class Logger(
             if given is not None:
                 parameters |= given if isinstance(given, dict) else {"parameters": given}
         return parameters
-
-    def _modes(self) -> dict[str, str]:
-        """A decision's mode also tells readers of the log which value is the best."""
-        return self.observers.value_modes(chosen=True)
 
     def state_dict(self) -> dict[str, Any]:
         if self._book is not None:  # No checkpoint may count on rows that a power cut can take.
@@ -150,7 +188,7 @@ class Logger(
         self._restored = True
 
     def on_close_run(self, task: Any, status: str) -> None:
-        book, self._book = self._book, None
+        book, self._book, self._resume = self._book, None, None
         if book is None:
             return
         book.close(status, **self._ending())
@@ -177,11 +215,17 @@ class Logger(
             due = not clock.batch % self.interval
         else:
             due = not clock.global_step % self.interval and not observers.run.accumulating
-        if due or schedule_of(self).throttled:
+        if due := due or schedule_of(self).throttled:
+            observers.sync("a log row")
+        for custom in self._customs:  # After the sync, which brings what other ranks published.
+            custom.measured.end_batch(observers)
+        if due:
             self._log_step()
 
     def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
         self._log_short_interval()
+        for custom in self._customs:
+            custom.measured.end_epoch(self.observers)
         if self._book is not None:
             self._log("epoch", self._current(None))
 
@@ -189,30 +233,20 @@ class Logger(
         self._log_short_interval()
 
     def on_measurement(self, task: Any, measurement: Measurement) -> None:
-        if self._book is None and self.observers.run.status != "running":
-            self._log_after_the_end(measurement)
-        elif self._book is not None:
-            self._log("result", measurement.values, measurement)
-
-    def _log_after_the_end(self, measurement: Measurement) -> None:
-        if self.folder is None or self._claimed_for is not self.observers.run.identity:
-            return
-        self.folder.hold()
-        try:
-            self._open()
-            self._log("result", measurement.values, measurement)
-        finally:
-            self.on_close_run(None, self.observers.run.status)
-            self.folder.release()
+        for custom in self._customs:
+            custom.measured.receive(measurement.values)
+        with self._opened() as book:
+            if book is not None:
+                self._log("result", measurement.values, measurement)
 
     def _log_short_interval(self) -> None:
         if not self.ignore_last:
             batches = self.observers.clock.batches > self.state.last_row
             if any(self.observers.ranks.gather("the last interval", batches)):
+                self.observers.sync("a log row")
                 self._log_step()
 
     def _log_step(self) -> None:
-        self.observers.sync("a log row")
         self.state.last_row = self.observers.clock.batches
         values = self._current(self._reader)
         if self._book is not None:
@@ -229,75 +263,53 @@ class Logger(
                 )
             if reader is None and custom.label in values and custom.series.span:
                 continue  # An epoch's row covers the epoch, and not its last few batches.
-            if (result := custom.series.current().result()) is not None:
+            if (result := custom.result()) is not None:
                 values[custom.label] = result
         return values
 
     def _log(self, kind: str, values: Mapping[str, Any], at: Measurement | None = None) -> None:
         assert self._book is not None
-        clock, state = self.observers.clock, self.state
+        clock, run, state = self.observers.clock, self.observers.run, self.state
         step, epoch = (at.global_step, at.epoch) if at else (clock.global_step, clock.current_epoch)
         if step // self.interval_exp_name > state.named_at // self.interval_exp_name:
             state.named_at = step
             self._book.say(f"run {printable(self._name)}")
-        usual = _NUMBERS.issuperset(map(type, values.values())) and _POSITION.isdisjoint(values)
-        flat = values if usual else self._flat(values, step)
+        flat = values if is_flat(values) else flattened(values, partial(self._store, step))
         row: Row = {"kind": kind, "global_step": step, "epoch": epoch, **flat}
         if step == clock.global_step:  # Another rank's value may arrive when these have moved on.
-            for name, count in zip(PROGRESS_KEYS, _progress(clock), strict=True):
-                if count is not None and name not in self.observers.run.measured:
+            counts = clock.samples, clock.tokens or None, round(clock.seconds, 6)
+            for name, count in zip(PROGRESS_KEYS, counts, strict=True):
+                if count is not None and name not in run.measured:
                     row.setdefault(name, count)
-        if "eta" not in flat and kind != "result" and (eta := self.observers.run.timing.eta()):
+        if "eta" not in flat and kind != "result" and (eta := run.timing.eta()):
             flat = {**flat, "eta": eta}
         self._book.write(row, "  ".join([f"{kind:6}", position_of(clock), *value_texts(flat)]))
-        if self._replay is not None:
-            self._check_replay(self._book, self._replay, row)
+        if self._resume is not None and not self._resume.check(row, self):
+            self._resume = None
 
-    def _flat(self, values: Mapping[Any, Any], step: int, prefix: str = "") -> dict[str, Any]:
-        """Nested names are joined. A name that the row itself needs gains an underscore."""
+    def _store(self, step: int, name: str, value: Any) -> str | None:
         assert self._book is not None
-        flat = {}
-        for key, value in values.items():
-            name = f"{prefix}{key}"
-            label = f"{name}_" if name in POSITION_KEYS else name
-            if isinstance(value, Mapping):
-                flat |= self._flat(value, step, f"{name}_")
-            elif hasattr(value, "to_file"):
-                flat[label] = self._book.store(name, value, step)
-            elif isinstance(value, list) and any(hasattr(item, "to_file") for item in value):
-                flat |= self._flat(dict(enumerate(value)), step, f"{name}_")
-            else:
-                flat[label] = jsonable(value, strict=False)
-        return flat
-
-    # The replay check
-
-    def _check_replay(self, book: Logbook, replay: Replay, row: Row) -> None:
-        on_cpu = self.observers.run.timing.device is None
-        replay.check(row, TOLERANCE if on_cpu else TOLERANCE_ON_ACCELERATOR)
-        if replay.is_over(self.observers.clock.global_step):
-            self._replay = None
-        *earlier, resume = book.info["resumes"]
-        if replay.verdict != resume["replay"]:
-            book.describe(resumes=[*earlier, resume | {"replay": replay.verdict}])
-        if replay.difference is not None:
-            warn(complaint(row, replay.difference, resume["changed"]))
-
-    def _unrepeatable(self, row: Row) -> set[str]:
-        """The names whose values depend on a clock, although they do not sound like it."""
-        timed = [
-            o for o in self.observers if schedule_of(o).triggers.keys() & {"seconds", "budget"}
-        ]
-        if row["kind"] == "result":
-            return set()
-        if row["kind"] == "step" and self in timed:
-            return set(row)
-        prefix = self.observers.run.prefix
-        names = {f"{prefix}{name}" for o in timed for name in o.value() or ()}
-        return names | {
-            c.label for c in self._customs if c.key in names or not is_repeatable(c.key)
-        }
+        if not isinstance(value, Oversized):
+            return self._book.store(name, value, step)
+        if name not in self._oversized:
+            self._oversized.add(name)
+            warn(
+                f"{name!r} has the shape {value.shape}, with more than {value.LIMIT:,} numbers, "
+                "so it is left out of the log. Publish it as oo.Image(x) or oo.Histogram(x), or "
+                "a text as oo.Text(s)."
+            )
+        return None
 
 
-def _progress(clock: Clock) -> tuple[int, int | None, float]:
-    return clock.samples, clock.tokens or None, round(clock.seconds, 6)
+def _checked_writers(given: Any) -> list[Any]:
+    many = (
+        isinstance(given, Iterable) and not isinstance(given, str) and not hasattr(given, "write")
+    )
+    writers = list(given) if many else [given]
+    for writer in writers:
+        if isinstance(writer, type) or not hasattr(writer, "write"):
+            raise TypeError(
+                f"Logger: writers lists objects with write(row), such as [oo.CSVWriter()], "
+                f"and {writer!r} is not one."
+            )
+    return writers

@@ -8,6 +8,7 @@ from typing import Any, TextIO
 
 from ..hooks.observer import Observer, schedule_of
 from ..hooks.schedule import checked_count
+from ..problems import say
 from ..runs.formatting import format_duration, format_number, printable
 from .bar import Bar, is_interactive
 from .lines import is_about_the_machine, position_of, value_texts
@@ -19,8 +20,16 @@ _LINE_SECONDS = 30.0
 class Progress(Observer, every={"batch": 1, "epoch": 1}, holds_resources=True):
     """One bar in a terminal or notebook. Elsewhere, a line every 30 s and at each epoch's end.
 
-    The wrappers supply the totals. Without them, `max_steps` is the batches of an epoch if
-    `max_epochs` is given, and else the updates of the run. `file` defaults to standard error.
+    The wrappers supply the totals, so only a loop of plain calls needs to give them.
+
+    Args:
+        max_epochs: The number of epochs in the run.
+        max_steps: The number of batches in an epoch if `max_epochs` is given, and otherwise the
+            number of updates in the run.
+        file: An open text file to write to, in place of standard error.
+
+    Example:
+        obs = oo.ObserverList(oo.Loss(), oo.Progress())
     """
 
     priority = -200
@@ -34,6 +43,8 @@ class Progress(Observer, every={"batch": 1, "epoch": 1}, holds_resources=True):
         super().__init__()
         self.max_epochs = max_epochs and checked_count("Progress", "max_epochs", max_epochs)
         self.max_steps = max_steps and checked_count("Progress", "max_steps", max_steps)
+        if file and not hasattr(file, "write"):
+            raise TypeError(f"Progress: file is an open file, such as sys.stdout, not {file!r}.")
         self.file = file
         self._bar: Bar | None = None
         self._next = -math.inf  # When to show next.
@@ -86,7 +97,7 @@ class Progress(Observer, every={"batch": 1, "epoch": 1}, holds_resources=True):
         if reason and self._entered and self._watch.pace() is not None:
             self.on_leave_loop(task)
             if not self.observers.ranks.rank:
-                print(f"Stopped. {printable(reason)}.", file=self._stream, flush=True)
+                say(f"Stopped. {printable(reason)}.", self._stream)
 
     def _moment(self) -> object:
         return self._clock.position, len(self.observers.run.measured)
@@ -104,7 +115,7 @@ class Progress(Observer, every={"batch": 1, "epoch": 1}, holds_resources=True):
             self._bar = self._bar or Bar(self._stream)
             self._bar.draw(position, self._share_done(), details)
         else:
-            print("  ".join([position, *details]), file=self._stream, flush=True)
+            say("  ".join([position, *details]), self._stream)
         self._shown = side_work or self._moment()
         self._next = clock.timer() + (_REDRAW_SECONDS if self._interactive else _LINE_SECONDS)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..runs.rows import POSITION_KEYS, PROGRESS_KEYS, Row
@@ -64,21 +64,15 @@ class _Places:
 class Replay:
     """Compares new rows with rewound ones. The first row that is not exactly equal decides.
 
-    `left_out` gives the names in a row that a clock decides. `counted` gives the values that
-    count right answers, and so jump where rounding changes a single prediction.
+    `counted` names the values that count right answers, and so jump where rounding changes a
+    single prediction.
     """
 
-    def __init__(
-        self,
-        rewound: Iterable[Row],
-        start: Position,
-        left_out: Callable[[Row], Collection[str]],
-        counted: Collection[str],
-    ) -> None:
+    def __init__(self, rewound: Iterable[Row], start: Position, counted: Collection[str]) -> None:
         self.verdict = UNCHECKED
         #: What made the verdict "differs".
         self.difference: Difference | None = None
-        self._start, self._left_out, self._counted = start, left_out, counted
+        self._start, self._counted = start, counted
         self._old_places, self._new_places = _Places(), _Places()
         self._rewound: Iterator[Row] = iter(rewound)
         self._next = next(self._rewound, None)
@@ -89,10 +83,8 @@ class Replay:
         passed = self._next is None and global_step > self._last_step
         return passed or self.verdict in (CLOSE, DIFFERS)
 
-    def check(self, row: Row, tolerance: float = TOLERANCE) -> None:
-        pairs = list(self._pairs(row))
-        left_out = self._left_out(row) if pairs else ()
-        pairs = [pair for pair in pairs if pair.name not in left_out]
+    def check(self, row: Row, left_out: Collection[str], tolerance: float) -> None:
+        pairs = [pair for pair in self._pairs(row) if pair.name not in left_out]
         unequal = [pair for pair in pairs if not _agree(pair.old, pair.new, 0)]
         far = [pair for pair in unequal if not _agree(pair.old, pair.new, tolerance)]
         if len(far) < len(unequal):  # Rounding is at work.
@@ -138,16 +130,3 @@ def _agree(old: Any, new: Any, tolerance: float) -> bool:
     if not tolerance or not isinstance(old, float) or not isinstance(new, float):
         return False
     return math.isclose(old, new, rel_tol=tolerance, abs_tol=_NEAR_ZERO)
-
-
-def complaint(row: Row, difference: Difference, changed: Collection[str]) -> str:
-    name, old, new = difference
-    shown = (f"{v:.6g}" if isinstance(v, float) else f"{v!r:.60}" for v in (new, old))
-    causes = f"a change to the script ({', '.join(changed)}); " if changed else ""
-    return (
-        f"The resume is not exact: the replay differs at step {row['global_step']}, where "
-        f"{name!r} is {' and was '.join(shown)} before the interruption. Likely causes: {causes}"
-        "something with state that is not in the Checkpointer's objects, such as a scheduler, a "
-        "random generator of your own or a counter; edited code or data; or operations that are "
-        "not deterministic. If that value is a timing, give it a name that ends in _time."
-    )

@@ -18,6 +18,7 @@ INFO_FILE = "run.json"
 FORMAT_VERSION = 2
 
 _ADDRESS = re.compile(r" at 0x\w+")
+_SET = re.compile(r"(?:frozenset\()?\{(.*)\}\)?")
 
 
 class DamagedInfo(ValueError):
@@ -71,7 +72,20 @@ def changes_between(old: Any, new: Any) -> dict[str, list[Any]]:
     """`{name: [old, new]}` for what differs between two results of `jsonable`."""
     before, after = flat_parameters(old), flat_parameters(new)
     pairs = {name: [before.get(name), after.get(name)] for name in before | after}
-    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+    return {
+        name: pair for name, pair in pairs.items() if _comparable(pair[0]) != _comparable(pair[1])
+    }
+
+
+def _comparable(value: Any) -> Any:
+    """Version 1 stored addresses, and sets in the order of the process that wrote them."""
+    if isinstance(value, list):
+        return [_comparable(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    text = _ADDRESS.sub("", value)
+    found = _SET.fullmatch(text)
+    return frozenset(found[1].split(", ")) if found else text
 
 
 def write_info(directory: Path, info: Mapping[str, Any], *, sync: bool = False) -> None:

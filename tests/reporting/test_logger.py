@@ -147,6 +147,25 @@ def test_bad_custom_keys_are_refused_at_construction(tmp_path, custom_keys, mess
         oo.Logger(tmp_path, by_epoch=False, custom_keys=custom_keys)
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"writers": oo.CSVWriter}, "writers lists objects"),
+        ({"writers": "csv"}, "writers lists objects.*'csv'"),
+        ({"custom_keys": ["loss"]}, "custom_keys is a dict"),
+        ({"custom_keys": {"loss": {"method_name": ["min"]}}}, "method_name"),
+        ({"custom_keys": {"loss": {"log_name": 5}}}, "log_name"),
+        ({"interval": "10"}, "interval"),
+        ({"by_epoch": "false"}, "by_epoch.*counts as True"),
+        ({"directory": None}, "directory"),
+        ({"directory": "s3://b/run"}, "out_dir"),
+    ],
+)
+def test_a_wrong_option_is_named(tmp_path, options, message):
+    with pytest.raises((TypeError, ValueError, oo.ObserverWarning), match=f"Logger.*{message}"):
+        oo.Logger(**{"directory": tmp_path} | options)
+
+
 def test_text_lines(tmp_path, timer, capsys):
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.25)
     logger = oo.Logger(tmp_path / "mine", 2, interval_exp_name=4, console=True)
@@ -290,3 +309,25 @@ for step in range(3):
 def test_writers_get_their_rows_when_the_process_ends_first(tmp_path, last_line, status):
     printed = python("-c", UNENDED + last_line, tmp_path, check=False).stdout
     assert printed.split() == ["1", "2", "3", status]
+
+
+def test_findings_are_stored_and_wound_back(tmp_path):
+    def build():
+        return oo.ObserverList(oo.Logger(tmp_path))
+
+    def stored():
+        return json.loads((tmp_path / "run.json").read_text())["findings"]
+
+    findings = [{"code": "a", "message": "m", "global_step": step} for step in (2, 9)]
+    obs = build()
+    obs.start_train()
+    obs.annotate(findings=findings[:1])
+    assert stored() == findings[:1]
+    state = train(obs, 1).state_dict()
+    obs.annotate(findings=findings)
+    assert stored() == findings
+    obs = build()
+    obs.load_state_dict(state)
+    assert train(obs).run.annotations["folder"] == str(tmp_path)
+    assert [resume["global_step"] for resume in obs.run.annotations["resumes"]] == [5]
+    assert stored() == findings[:1]

@@ -1,6 +1,7 @@
 import json
 import math
 import pickle
+from contextlib import suppress
 
 import numpy as np
 import PIL.Image
@@ -9,6 +10,7 @@ import torch
 from matplotlib.figure import Figure
 
 import olympus_obs as oo
+from olympus_obs.runs.media import media_in
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 9, 3), np.uint8)
 RGB[0, 0] = 0, 255, 7
@@ -120,3 +122,47 @@ def test_a_histogram_of_extremes_counts_them_all(stored, x):
     found = stored(oo.Histogram(x))
     assert sum(found["counts"]) + found["not_finite"] == len(x)
     assert len(set(found["edges"])) == len(found["counts"]) + 1 > 1
+
+
+def publish_notes(folder, until=6):
+    saver = oo.Checkpointer(folder, {}).every(global_step=3)
+    with suppress(InterruptedError), oo.ObserverList(oo.Logger(folder), saver) as obs:
+        for step in obs.steps(6):
+            if step > until:
+                raise InterruptedError
+            obs.publish(note=oo.Text(f"{step} of {until}"))
+    return [(folder / row["note"]).read_text() for row in oo.read_log(folder)]
+
+
+def test_files_are_wound_back_with_their_rows_and_leave_with_their_run(tmp_path):
+    publish_notes(tmp_path, until=5)
+    (tmp_path / "media/mine.png").touch()
+    assert publish_notes(tmp_path) == [f"{s} of {5 if s <= 3 else 6}" for s in range(1, 7)]
+    rewound = sorted(path.read_text() for path in (tmp_path / "rewound/1/media").iterdir())
+    assert rewound == ["4 of 5", "5 of 5"]
+    list(oo.ObserverList(oo.Logger(tmp_path)).steps(1))
+    assert [path.name for path in (tmp_path / "media").iterdir()] == ["mine.png"]
+    assert len(list((tmp_path / "previous/1/media").iterdir())) == 6
+
+
+def test_any_name_gets_a_file_of_its_own_inside_media(tmp_path):
+    names = ["a/b", "a_b", "A_b", "../../up", "", "é" * 300, "C:\\x\n", "\udc80", "epoch"]
+    obs = oo.ObserverList(oo.Logger(tmp_path))
+    list(obs.steps(1))
+    values = {name: oo.Text(str(number)) for number, name in enumerate(names)}
+    obs.publish(**values, many=[oo.Text("9"), {"x": oo.Text("10")}])
+    files = media_in(oo.read_log(tmp_path)[-1])
+    assert list(files) == [*names[:-1], "epoch_", "many_0", "many_1_x"]
+    assert [int((tmp_path / file.path).read_text()) for file in files.values()] == list(range(11))
+    assert len(list((tmp_path / "media").iterdir())) == 11
+
+
+def test_a_bare_large_tensor_is_left_out_with_one_warning(tmp_path):
+    obs = oo.ObserverList(oo.Logger(tmp_path))
+    with pytest.warns(oo.ObserverWarning, match=r"'picture'.*\(3, 256, 256\).*Image") as caught:
+        for step in obs.steps(2):
+            obs.publish(picture=torch.zeros(3, 256, 256), other=step)
+    obs.publish(counts=torch.ones(400, 400, dtype=torch.int))
+    *rows, last = oo.read_log(tmp_path)
+    assert [(row["other"], "picture" in row) for row in rows] == [(1, False), (2, False)]
+    assert (len(caught), last["counts"]) == (1, [[1] * 400] * 400)

@@ -1,7 +1,12 @@
 import io
+import os
 import re
+import sys
+
+import pytest
 
 import olympus_obs as oo
+from tests.reporting.counting import train
 
 
 class File(io.StringIO):
@@ -81,3 +86,22 @@ def test_the_bar_moves_during_a_long_validation_and_is_closed_by_an_exception(ti
     assert {f"validation {n}/3" for n in (1, 2, 3)} == set(
         re.findall(r"validation \d/3", terminal.getvalue())
     )
+
+
+@pytest.mark.parametrize("closed", ["pipe", "file", "pipe beside a terminal"])
+def test_training_goes_on_when_its_output_has_closed(tmp_path, monkeypatch, closed):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as output:  # Closing it flushes, as Python does at exit.
+        output.close() if closed == "file" else output.write("The user's own line")
+        monkeypatch.setattr(sys, "stdout", output)
+        monkeypatch.setattr(sys, "stderr", Terminal() if "terminal" in closed else output)
+        obs = oo.ObserverList(oo.Loss(), oo.Progress(), oo.Logger(tmp_path, 2, console=True))
+        train(obs)
+        monkeypatch.undo()
+    assert (obs.run.status, len(oo.read_log(tmp_path))) == ("complete", 6)
+
+
+def test_a_path_is_no_file():
+    with pytest.raises(TypeError, match="Progress: file"):
+        oo.Progress(file="progress.txt")

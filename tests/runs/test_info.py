@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 
-from olympus_obs.runs.info import jsonable
+from olympus_obs.runs.info import changes_between, jsonable
 
 
 class Shuffled(set):
@@ -26,3 +26,9 @@ def test_parameters_are_the_same_in_every_process():
 def test_sets_that_had_one_spelling_keep_it_for_stored_trials():
     stable = [{8, 1}, {"a"}, set(), frozenset("a")]
     assert json.dumps(jsonable(stable)) == json.dumps(list(map(str, stable)))
+
+
+def test_what_version_1_spelt_by_chance_is_no_change():
+    stored = {"layers": "{'v', 'q'}", "init": ["<object object at 0x7f00>"], "a": {"lr": 1}}
+    given = {"layers": {"q", "v"}, "init": [object()], "a": {"lr": 2}, "new": 3}
+    assert changes_between(stored, jsonable(given)) == {"a.lr": [1, 2], "new": [None, 3]}
