@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from ..hooks.schedule import checked_count
 from ..hooks.view import Measurement, Oversized
 from ..problems import warn
 from ..runs.formatting import printable
-from ..runs.info import changes_between, jsonable
+from ..runs.info import amend_info, changes_between, jsonable
 from ..runs.rows import PROGRESS_KEYS, Row
 from ..runs.upload import Destination
 from . import custom_keys as customs
@@ -24,6 +23,9 @@ from .lines import position_of, value_texts
 from .logbook import BLANK_MARK, Logbook
 from .replay import Position
 from .resumes import Resume
+
+#: The annotations that `run.json` keeps.
+_STORED = ("findings", "best_checkpoint")
 
 
 class Logger(
@@ -140,7 +142,8 @@ class Logger(
         self._name = self.directory.resolve().name + (f"/{trial.uid}" if trial else "")
         description = {"name": self._name, "uid": trial and trial.uid, "parameters": first}
         description |= {"modes": modes, **dict.fromkeys(self._ending()), "resumes": resumes}
-        book.start(description | {"findings": facts.get("findings", findings)}, self.writers)
+        description |= {"findings": findings} | {n: facts[n] for n in _STORED if n in facts}
+        book.start(description, self.writers)
         observers.annotate(resumes=resumes)
         if fresh:
             book.say(f"run {printable(self._name)}")
@@ -150,26 +153,15 @@ class Logger(
             with untouched_random():
                 self._destination.restore(self.run_directory, self._copy_name(), self.state.id)
 
-    @contextmanager
-    def _opened(self) -> Iterator[Logbook | None]:
-        """The run's log, which is opened once more for what comes after the run's end."""
+    def _has_ended_here(self) -> bool:
         run = self.observers.run
-        if self._book or run.running or not self.folder or self._claimed_for is not run.identity:
-            yield self._book
-            return
-        self.folder.hold()
-        try:
-            self._open()
-            yield self._book
-        finally:
-            self.on_close_run(None, run.status)
-            self.folder.release()
+        return self.folder is not None and not run.running and self._claimed_for is run.identity
 
     def on_annotate_run(self, task: Any, name: str, value: Any) -> None:
-        if name == "findings":
-            with self._opened() as book:
-                if book is not None:
-                    book.describe(findings=value)
+        if name in _STORED and self._book is not None:
+            self._book.describe(**{name: value})
+        elif name in _STORED and self._has_ended_here():
+            amend_info(self.run_directory, self.state.id, {name: value})
 
     def _parameters(self) -> dict[str, Any]:
         trial, parameters = self.observers.run.trial, {}
@@ -235,9 +227,20 @@ class Logger(
     def on_measurement(self, task: Any, measurement: Measurement) -> None:
         for custom in self._customs:
             custom.measured.receive(measurement.values)
-        with self._opened() as book:
-            if book is not None:
-                self._log("result", measurement.values, measurement)
+        if self._book is not None:
+            self._log("result", measurement.values, measurement)
+        elif self._has_ended_here():
+            self._log_after_the_end(measurement)
+
+    def _log_after_the_end(self, measurement: Measurement) -> None:
+        assert self.folder is not None
+        self.folder.hold()
+        try:
+            self._open()
+            self._log("result", measurement.values, measurement)
+        finally:
+            self.on_close_run(None, self.observers.run.status)
+            self.folder.release()
 
     def _log_short_interval(self) -> None:
         if not self.ignore_last:

@@ -8,6 +8,7 @@ import math
 import re
 from argparse import Namespace
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -92,6 +93,13 @@ def write_info(directory: Path, info: Mapping[str, Any], *, sync: bool = False) 
     text = json.dumps(jsonable({"version": FORMAT_VERSION, **info}), indent=2) + "\n"
     with replacing(directory / INFO_FILE, sync=sync) as file:
         file.write(text.encode())
+
+
+def amend_info(directory: Path, run_id: str | None, changes: Mapping[str, Any]) -> None:
+    """For a run that has ended. Its folder may be another run's by now, and is then left alone."""
+    with suppress(DamagedInfo):
+        if (info := read_info(directory)) and info.get("id") == run_id:
+            write_info(directory, {**info, **changes}, sync=True)
 
 
 def read_info(directory: Path) -> dict[str, Any]:
