@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from .problems import warn
@@ -20,31 +22,62 @@ def _is_up() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-@cache
+# Each goes with the user's group, since gloo's threads live as long as anything holds it.
+_HOST_GROUPS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def store_of(group: Any) -> Any:
+    """The store through which the group's ranks met. Its `timeout` is the user's."""
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
 def _host_group(group: Any) -> Any:
-    """A group of the same ranks whose messages never touch an accelerator."""
+    """A group of the same ranks whose messages never touch an accelerator.
+
+    It is not made by `new_group`, whose names depend on the groups that each rank has made
+    before: ranks that differ in those would wait for each other under different names.
+    """
     if "gloo" in dist.get_backend(group):
         return group
-    ranks = dist.get_process_group_ranks(group)
-    return dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
+    if group not in _HOST_GROUPS:
+        store, rank, size = store_of(group), group.rank(), group.size()
+        own = dist.PrefixStore("olympus_obs", store)
+        gloo, kind = (
+            dist.ProcessGroupGloo(own, rank, size, store.timeout),
+            dist.ProcessGroup.BackendType.GLOO,
+        )
+        _HOST_GROUPS[group] = host = dist.ProcessGroup(own, rank, size)
+        host._register_backend(torch.device("cpu"), kind, gloo)
+        host._set_default_backend(kind)
+    return _HOST_GROUPS[group]
 
 
 class Ranks:
+    """It holds no process group, so that `destroy_process_group()` is the end of one."""
+
     def __init__(self, distributed: Any) -> None:
-        self._distributed = distributed
+        is_group = dist.is_available() and isinstance(distributed, dist.ProcessGroup)
+        if isinstance(distributed, str):
+            raise TypeError(
+                f"ObserverList: distributed must be True, False or a group, not {distributed!r}."
+            )
+        self._distributed = weakref.ref(distributed) if is_group else distributed
         #: What the lists of all ranks must have in common.
         self.signature = ""
 
-    @cached_property
+    @property
     def group(self) -> Any:
-        if self._distributed is not True:
-            return self._distributed or None
-        if not _is_up():
+        given = self._distributed
+        if given is not True and not isinstance(given, weakref.ref):
+            return given or None
+        group = None if not _is_up() else dist.group.WORLD if given is True else given()
+        if group is None:
             raise RuntimeError(
                 "ObserverList(distributed=True) needs a process group. Call "
-                "torch.distributed.init_process_group() first, and start the job with torchrun."
+                "torch.distributed.init_process_group() first, and start the job with torchrun. "
+                "Call destroy_process_group() only once the run has ended."
             )
-        return dist.group.WORLD
+        return group
 
     @cached_property
     def rank(self) -> int:

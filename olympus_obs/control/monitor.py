@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..hooks.observer import Observer, schedule_of
+from ..hooks.observer import Observer, name_of, schedule_of
 from ..hooks.schedule import checked_choice
 from ..hooks.view import Measurement
 from ..metrics.evaluate import Evaluator
@@ -13,20 +13,45 @@ from ..problems import warn
 
 
 class Monitor(Observer, every={"epoch": 1}, same_on_ranks=("monitor",)):
-    """Calls `on_score` when a validation or `publish` gives the value. Any other value is
-    looked at on this observer's schedule.
+    """The base of a decision. It calls `on_score` once for each measurement of one value.
+
+    A value that no validation or `publish` gives is looked at on this observer's schedule. On
+    several ranks, all get rank 0's score, so that they decide alike.
+
+    Args:
+        monitor: The value's name.
+        mode: "min" or "max", whichever is better. It may be left out for a built-in's value.
+        strict: Whether a name that nothing produces is an error.
+
+    Example:
+        class GoodEnough(oo.extend.Monitor):
+            def on_score(self, score):
+                if self.beats(score, 0.9):
+                    self.observers.request_stop("good enough")
+
+        GoodEnough("validation_accuracy")
     """
 
     priority = -100
 
+    def __init__(
+        self, monitor: str | None = None, mode: str | None = None, *, strict: bool = True
+    ) -> None:
+        super().__init__()
+        self.watch(monitor, mode, strict)
+
     def watch(self, monitor: str | None, mode: str | None, strict: bool) -> None:
+        """Takes the constructor's `monitor`, `mode` and `strict`, for a class with other bases."""
+        if not isinstance(monitor, str | None):
+            raise TypeError(f"{name_of(self)}: monitor must be a value's name, not {monitor!r}.")
         self.monitor, self.strict = monitor, strict
-        self.mode = checked_choice(self.name(), "mode", mode, ("min", "max", None))
+        self.mode = checked_choice(name_of(self), "mode", mode, ("min", "max", None))
         self.state.scores = 0
         self.state.looked_at = None
-        self._awaits_validation = False
+        self.__awaits_validation = False
 
     def on_score(self, score: float) -> None:
+        """Override this to act on a new `score`."""
         raise NotImplementedError
 
     def sign(self) -> int:
@@ -34,45 +59,46 @@ class Monitor(Observer, every={"epoch": 1}, same_on_ranks=("monitor",)):
         mode = self.mode or self.observers.value_modes().get(self.monitor or "")
         if mode is None:
             raise ValueError(
-                f"{self.name()} cannot tell whether {self.monitor!r} is better low or high. "
+                f"{name_of(self)} cannot tell whether {self.monitor!r} is better low or high. "
                 "Pass mode='min' or mode='max'."
             )
         return 1 if mode == "min" else -1
 
     def beats(self, score: float, best: float | None, margin: float = 0.0) -> bool:
+        """Whether `score` is finite, and better than `best` by more than `margin`."""
         sign = self.sign()
         return math.isfinite(score) and (best is None or sign * score < sign * best - margin)
 
     def on_measurement(self, task: Any, measurement: Measurement) -> None:
         if self.monitor in measurement.values:
-            self._take(measurement.values[self.monitor or ""])
+            self.__take(measurement.values[self.monitor or ""])
 
     def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
         if schedule_of(self).throttled:
-            self._look()
+            self.__look()
 
     def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
-        self._look()
+        self.__look()
 
-    def _look(self) -> None:
+    def __look(self) -> None:
         observers = self.observers
         if self.monitor is None or self.monitor in observers.run.measured:
             return
         if self.state.looked_at != observers.clock.position:
             self.state.looked_at = observers.clock.position
-            observers.sync(f"{self.name()}'s look at {self.monitor}")
-            self._take(observers.value().get(self.monitor))
+            observers.sync(f"{name_of(self)}'s look at {self.monitor}")
+            self.__take(observers.value().get(self.monitor))
 
-    def _take(self, score: Any) -> None:
+    def __take(self, score: Any) -> None:
         run = self.observers.run
         if run.halted:
             return
         if run.shared:  # A user's observer may give each rank another value.
-            score = self.observers.ranks.gather(f"{self.name()}'s decision", score)[0]
+            score = self.observers.ranks.gather(f"{name_of(self)}'s decision", score)[0]
         if score is None:
             return
         if not isinstance(score, int | float):
-            raise TypeError(f"{self.name()} monitors {self.monitor!r}, which is not a number.")
+            raise TypeError(f"{name_of(self)} monitors {self.monitor!r}, which is not a number.")
         self.state.scores += 1
         self.on_score(float(score))
 
@@ -81,13 +107,13 @@ class Monitor(Observer, every={"epoch": 1}, same_on_ranks=("monitor",)):
             return
         observers, clock = self.observers, self.observers.clock
         if any(isinstance(each, Evaluator) and each.is_pending() for each in observers):
-            self._awaits_validation = True
-        elif (clock.epoch or (self._awaits_validation and not clock.has_epochs)) and (
+            self.__awaits_validation = True
+        elif (clock.epoch or (self.__awaits_validation and not clock.has_epochs)) and (
             self.monitor not in observers.value_modes()
             and self.monitor not in (names := observers.value())
         ):
             raise ValueError(
-                f"{self.name()} monitors {self.monitor!r}, which nothing produces. Available: "
+                f"{name_of(self)} monitors {self.monitor!r}, which nothing produces. Available: "
                 f"{', '.join(names) or 'nothing'}. Publish it before end_epoch(); or if it comes "
                 "later, pass strict=False."
             )
@@ -96,7 +122,7 @@ class Monitor(Observer, every={"epoch": 1}, same_on_ranks=("monitor",)):
         unused = self.monitor is not None and not self.state.scores
         if unused and self.strict and status == "complete" and self.observers.clock.position:
             warn(
-                f"{self.name()} never had a measurement of {self.monitor!r}. Available: "
+                f"{name_of(self)} never had a measurement of {self.monitor!r}. Available: "
                 f"{', '.join(self.observers.value()) or 'nothing'}. In a run without epochs, a "
                 "value that is not validated or published needs .every(global_step=...)."
             )

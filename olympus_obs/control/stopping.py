@@ -7,7 +7,7 @@ from typing import Any
 
 from ..hooks.batch import Batch
 from ..hooks.observer import Observer
-from ..hooks.schedule import checked_count
+from ..hooks.schedule import checked_count, checked_number
 from ..metrics.windowed import Windowed
 from ..runs.formatting import format_duration
 from ..stats.scalars import Mean
@@ -16,8 +16,17 @@ from .monitor import Monitor
 
 
 class EarlyStopping(Monitor):
-    """Stops at the `patience`-th measurement in a row that fails to beat the best by more than
-    `min_delta`.
+    """Stops the run when a value has ceased to improve.
+
+    Args:
+        monitor: The value's name.
+        mode: "min" or "max", whichever is better. It may be left out for a built-in's value.
+        patience: It stops at this many measurements in a row that fail to beat the best.
+        min_delta: By how much a measurement has to beat the best.
+        strict: Whether a name that nothing produces is an error.
+
+    Example:
+        oo.EarlyStopping("validation_loss", patience=5)
     """
 
     def __init__(
@@ -29,10 +38,9 @@ class EarlyStopping(Monitor):
         *,
         strict: bool = True,
     ) -> None:
-        super().__init__()
-        if not min_delta >= 0:
+        super().__init__(monitor, mode, strict=strict)
+        if not checked_number("EarlyStopping", "min_delta", min_delta) >= 0:
             raise ValueError(f"EarlyStopping: min_delta must be 0 or more, not {min_delta}.")
-        self.watch(monitor, mode, strict)
         self.patience = checked_count("EarlyStopping", "patience", patience)
         self.min_delta = min_delta
         self.state.best, self.state.misses = None, 0
@@ -55,13 +63,20 @@ class EarlyStopping(Monitor):
 
 
 class TimeLimit(Observer, every={"batch": 1, "epoch": 1}):
-    """Stops this process's run after `seconds`. A resume has that long again."""
+    """Stops the run after a time. A resume has that long again.
+
+    Args:
+        seconds: How long this process may train.
+
+    Example:
+        oo.TimeLimit(3.5 * 3600)
+    """
 
     priority = -100
 
     def __init__(self, seconds: float) -> None:
         super().__init__()
-        if not seconds > 0:
+        if not checked_number("TimeLimit", "seconds", seconds) > 0:
             raise ValueError(f"TimeLimit: seconds must be above 0, not {seconds}.")
         self.seconds = seconds
         self._deadline: float | None = None

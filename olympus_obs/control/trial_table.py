@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from ..hooks.observer import Observer, schedule_of
 from ..hooks.schedule import checked_choice
+from ..runs.folder import local_folder
 from ..runs.formatting import format_duration, format_value, printable
 from ..runs.info import flat_parameters, jsonable
 from ..runs.tables import table
@@ -19,10 +19,23 @@ from .monitor import Monitor
 Row = dict[str, Any]
 
 
-class TrialTable(Observer, every={"epoch": 1, "trial": 1}, holds_resources=True):
+class TrialTable(Observer, every={"epoch": 1, "trial": 1}):
     """A row for each trial of every list that it is in. Give it a schedule before `append`.
 
-    With a `directory` it outlives the process, and several processes can fill it at once.
+    Args:
+        monitor: The name of the value by which trials are ranked.
+        mode: "min" or "max", whichever is better. It may be left out for a built-in's value.
+        directory: A folder in which the table outlives the process. Several processes can fill
+            it at once.
+        strict: Whether a name that nothing produces is an error.
+
+    Example:
+        table = oo.TrialTable("validation_loss")
+        obs = oo.ObserverList(validation, table)
+        for lr in (0.1, 0.01):
+            obs.new_trial({"lr": lr}, uid=lr)
+            train(obs, lr)
+        table.report()
     """
 
     priority = -100
@@ -38,7 +51,7 @@ class TrialTable(Observer, every={"epoch": 1, "trial": 1}, holds_resources=True)
         super().__init__()
         self.monitor, self.strict = monitor, strict
         self.mode = checked_choice("TrialTable", "mode", mode, ("min", "max", None))
-        self.directory = None if directory is None else Path(directory).expanduser().absolute()
+        self.directory = None if directory is None else local_folder("TrialTable", directory)
         self._rows: dict[str, Row] = {}
 
     def on_join_list(self, task: Any) -> Observer:
@@ -70,7 +83,7 @@ class TrialTable(Observer, every={"epoch": 1, "trial": 1}, holds_resources=True)
     def report(
         self, pprint: bool = True, print_fun: Callable[[str], object] = print, *, top: int = 20
     ) -> list[Row]:
-        """Prints the `top` trials, and returns all rows, ranked."""
+        """Returns all rows, ranked. If `pprint` is true, `print_fun` gets the `top` ones."""
         ranked = self._ranked()
         if pprint:
             print_fun(self._table(ranked, top, "simple"))
@@ -102,15 +115,16 @@ def _or_blank(value: float | None) -> float | str:
     return "" if value is None else value
 
 
-class _Recorder(Monitor):
+class _Recorder(Monitor, holds_resources=True):
     """A table's part in one list. Its state is that list's trial, and resumes with it."""
 
     def __init__(self, table: TrialTable) -> None:
-        super().__init__(table.frequency_new_epoch, table.frequency_new_batch, 1, table.priority)
+        super().__init__(table.monitor, table.mode, strict=table.strict)
+        self.frequency_epoch, self.frequency_batch = table.frequency_epoch, table.frequency_batch
+        self.frequency_trial, self.priority = 1, table.priority
         triggers: Any = schedule_of(table).triggers
         self.every(**triggers)
         self._table = table
-        self.watch(table.monitor, table.mode, table.strict)
         self.state.best = self.state.last = self.state.began = None
 
     @classmethod

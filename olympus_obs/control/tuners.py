@@ -10,20 +10,27 @@ from .monitor import Monitor
 
 
 class TrialReporter(Monitor):
-    """Calls `report(step, value)` for each measurement, and prunes if that returns true.
+    """Tells any tuner of each measurement, and stops the trial if the tuner says so.
 
-    `step` counts the reports from 1, so that trials with different batch sizes compare. A
-    measurement before training, or a second one of the same model, is not reported.
+    A measurement before training, or a second one of the same model, is not reported.
+
+    Args:
+        report: Called as `report(step, value)`, and returns true to prune. `step` counts the
+            reports from 1, so that trials with different batch sizes compare.
+        monitor: The value's name.
+        strict: Whether a name that nothing produces is an error.
+
+    Example:
+        oo.TrialReporter(lambda step, loss: step >= 3 and loss > 1.0, "validation_loss")
     """
 
     def __init__(
         self, report: Callable[[int, float], object], monitor: str, *, strict: bool = True
     ) -> None:
-        super().__init__()
+        super().__init__(monitor, strict=strict)
         if not callable(report):
             raise TypeError(f"{self.name()} needs a function report(step, value), not {report!r}.")
         self.report = report
-        self.watch(monitor, None, strict)
         self.state.reports = self.state.reported_at = 0
         self.state.pruned = False
 
@@ -48,10 +55,27 @@ class TrialReporter(Monitor):
 
 
 class OptunaPruning(TrialReporter):
-    """Reports to an Optuna trial. A pruned run ends cleanly, then raises `optuna.TrialPruned`."""
+    """Reports to an Optuna trial. A pruned run ends cleanly, then raises `optuna.TrialPruned`.
+
+    Args:
+        trial: The trial that Optuna gave to the objective.
+        monitor: The name of the value to report.
+        strict: Whether a name that nothing produces is an error.
+
+    Example:
+        def objective(trial):
+            obs = oo.ObserverList(validation, oo.OptunaPruning(trial, "validation_loss"))
+    """
 
     def __init__(self, trial: Any, monitor: str, *, strict: bool = True) -> None:
         self._pruned: type[Exception] = require("optuna", "optuna").TrialPruned
+        if not hasattr(trial, "should_prune"):
+            raise TypeError(f"OptunaPruning needs an Optuna trial first, not {trial!r}.")
+        if len(directions := getattr(getattr(trial, "study", None), "directions", ())) > 1:
+            raise ValueError(
+                f"OptunaPruning: this study has {len(directions)} objectives, and Optuna prunes "
+                "only studies with one. Leave it out, or use EarlyStopping."
+            )
         self.trial = trial
         super().__init__(self._ask, monitor, strict=strict)
 

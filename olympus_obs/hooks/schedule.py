@@ -80,6 +80,12 @@ def checked_count(owner: str, name: str, count: Any, least: int = 1) -> int:
     return int(count)
 
 
+def checked_number(owner: str, name: str, number: T) -> T:
+    if not hasattr(number, "__float__"):
+        raise TypeError(f"{owner}: {name} must be a number, not {number!r}.")
+    return number
+
+
 def checked_choice(owner: str, name: str, choice: T, choices: Sequence[Any]) -> T:
     if choice not in choices:
         raise ValueError(
