@@ -85,6 +85,7 @@ def test_the_list_the_notebook_and_show_agree_after_a_resume(tmp_path, capsys):
         ] in lines
         facts = dict(line for line in lines if len(line) == 2)
         assert facts["trained"].startswith("3 epochs, 6 steps, 24 samples in ")
+        assert facts["resumed"].startswith("at step 4")
         assert (facts["status"], facts["folder"]) == ("complete", str(tmp_path))
         assert not {"time left", "eta"} & {line[0] for line in lines}
 
