@@ -16,12 +16,13 @@ _TAG = "__packed__"
 def pack(value: Any, where: str, *, copy: bool = True, host: bool = False) -> Any:
     """`value` in tensors and plain types. `where` names it in an error.
 
-    With `copy=False`, tensors are shared with `value`. With `host`, all are on the CPU.
+    With `copy=False`, tensors are shared with `value`. With `host`, all are on the CPU, and
+    `unpack` puts them back on the accelerator.
     """
     if type(value) in _PLAIN:
         return value
     if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu" if host else value.device, copy=copy)
+        return _on_host(value, copy) if host else value.detach().to(value.device, copy=copy)
     if isinstance(value, np.generic):
         return pack(value.item(), where)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
@@ -43,6 +44,24 @@ def pack(value: Any, where: str, *, copy: bool = True, host: bool = False) -> An
     )
 
 
+def _on_host(tensor: torch.Tensor, copy: bool) -> Any:
+    device, host = tensor.device, tensor.detach().to("cpu", copy=copy)
+    if device.type == "cpu":
+        return host
+    # A rank may have another device after a resume, so the current one is not named.
+    is_current = device.index == torch.accelerator.current_device_index()
+    index = None if is_current else device.index
+    return {_TAG: "on device", "value": host, "type": device.type, "index": index}
+
+
+def _back_on_device(packed: Mapping[str, Any]) -> Any:
+    """On a machine without that device, the tensor stays on the CPU."""
+    here = (packed["index"] or 0) < torch.accelerator.device_count()
+    if here and getattr(torch.accelerator.current_accelerator(), "type", "") == packed["type"]:
+        return packed["value"].to(torch.device(packed["type"], packed["index"]))
+    return packed["value"].clone()
+
+
 def unpack(value: Any, *, copy: bool = True) -> Any:
     """Undoes `pack`. Named tuples come back as tuples, and most mappings as dicts."""
     if isinstance(value, torch.Tensor):
@@ -50,6 +69,8 @@ def unpack(value: Any, *, copy: bool = True) -> Any:
     if isinstance(value, Mapping):
         if value.get(_TAG) == "array":
             return value["value"].cpu().numpy().copy()
+        if value.get(_TAG) == "on device":
+            return _back_on_device(value)
         if value.get(_TAG) == "deque":
             return deque(unpack(value["value"], copy=copy), value["maxlen"])
         unpacked = _like(value)

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import TextIO
 
 _PACKAGE = str(Path(__file__).parent)
@@ -24,17 +24,21 @@ class ObserverWarning(UserWarning):
     """
 
 
+def is_ours(code: CodeType) -> bool:
+    return code.co_filename.startswith(_PACKAGE)
+
+
 def user_frames() -> Iterator[FrameType]:
     """The calls under way that are not ours, the innermost first."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return (frame for frame in frames if not frame.f_code.co_filename.startswith(_PACKAGE))
+    return (frame for frame in frames if not is_ours(frame.f_code))
 
 
 def warn(message: str) -> None:
     """Warn, pointing at the user's line rather than at one of ours."""
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and is_ours(frame.f_code):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, ObserverWarning, stacklevel=level)
 

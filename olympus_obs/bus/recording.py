@@ -12,6 +12,9 @@ class Recording:
     def __init__(self) -> None:
         self.clear()
 
+    def __reduce__(self) -> tuple[type[Recording], tuple[()]]:
+        return Recording, ()  # A loss that has a graph cannot be copied.
+
     def clear(self, input: Any = None) -> None:
         self.input = input
         self.context: dict[str, Any] | None = None

@@ -49,6 +49,12 @@ class Values:
 
     def read(self, reader: str | None = None, quick: bool = False) -> dict[str, Any]:
         """All values; for a `reader`, as they were since it last asked."""
+        values, published = self._own_values(reader, quick), self._measurements.published
+        if published:  # Only `value()` hands them to the user, who may change them.
+            values |= plain(published) if reader is None and not quick else published
+        return values
+
+    def _own_values(self, reader: str | None, quick: bool) -> dict[str, Any]:
         self.wait_for_device(read=True)
         values: dict[str, Any] = {}
         prefix, published, task = self._prefix, self._measurements.published, self._dispatcher.task
@@ -62,7 +68,7 @@ class Values:
                 if label in values or label in published:
                     raise self._clash(label, published=label in published)
                 values[label] = value if type(value) in _PLAIN else plain(value)
-        return values | plain(published) if published else values
+        return values
 
     def _clash(self, label: str, published: bool) -> ValueError:
         name = label.removeprefix(self._prefix)
@@ -84,6 +90,6 @@ class Values:
     def publish(self, values: Mapping[str, Any], shared: bool) -> None:
         labelled = self.labelled(values)
         if new := labelled.keys() - self._measurements.names:
-            for label in new & self.read().keys():
+            for label in new & self._own_values(None, quick=False).keys():
                 raise self._clash(label, published=True)
         self._measurements.publish(labelled, shared=shared)

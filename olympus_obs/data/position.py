@@ -103,6 +103,9 @@ class LoaderPosition:
         self._warned = False
         self.reset()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_passes": {}, "_begun": 0}  # A copy goes without the loaders.
+
     def reset(self) -> None:
         #: Finished bodies of the latest `batches()`.
         self.taken = 0

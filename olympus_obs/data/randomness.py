@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .threads import warn_of_drawing_threads
+
 Generator = torch.Generator | np.random.Generator | random.Random
 
 
@@ -55,7 +57,9 @@ def restore_random(state: Mapping[str, Any], generators: Iterable[Generator] = (
         backend = getattr(torch, name)
         if name in state and backend.is_available():
             for index, saved in enumerate(state[name][: backend.device_count()]):
-                backend.set_rng_state(saved.cpu(), index)
+                # Setting a state, even the same one, reseeds the dropout of cuDNN's RNNs.
+                if not torch.equal(backend.get_rng_state(index), saved.cpu()):
+                    backend.set_rng_state(saved.cpu(), index)
 
 
 @contextmanager
@@ -64,5 +68,6 @@ def untouched_random(generators: Collection[Generator] = ()) -> Iterator[None]:
     state = capture_random(generators)
     try:
         yield
+        warn_of_drawing_threads()
     finally:
         restore_random(state, generators)

@@ -30,7 +30,7 @@ class Traits(NamedTuple):
     keep_defaults: bool = False
     #: If true, `value` is too much work to call for a progress bar.
     slow: bool = False
-    #: If true, it holds files or a terminal, so a copy of a started list goes without it.
+    #: If true, it holds files or a terminal, so a copy of its started list is inert.
     holds_resources: bool = False
     #: Attributes that ranks compare at the start, since a difference would put them out of step.
     same_on_ranks: tuple[str, ...] = ()
@@ -216,7 +216,7 @@ class Observer:
                 current.load_state_dict(saved)
                 continue
             if isinstance(current, torch.Tensor) and isinstance(saved, torch.Tensor):
-                saved = saved.to(current.device)
+                saved = saved if current.is_cpu else saved.to(current.device)
             elif isinstance(current, defaultdict):
                 saved = defaultdict(current.default_factory, saved)
             setattr(self.state, name, saved)

@@ -122,6 +122,23 @@ class ObserverList:
             if self._state.phase != "new":  # Or else the list would keep all of them alive.
                 self._loop.drop_observers()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A model may hold its list, and be copied or pickled with it. The copy must not write
+        to this run's files, so once those are open it gets the values and no observers.
+        """
+        has_run = self._state.phase != "new" or self._state.trials
+        if not has_run or not any(member.traits.holds_resources for member in self._members):
+            return vars(self)
+        options = {"task": self.task, "name": self.name, "parameters": self.parameters}
+        return {"inert": (options, self.read_values(quick=True))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "inert" not in state:
+            return vars(self).update(state)
+        options, values = state["inert"]
+        ObserverList.__init__(self, **options, distributed=False)
+        self._measurements.publish(values, shared=False)
+
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **objects: Any) -> Self:
         """Builds a list from `config`, as in `{"observers": [{"type": "Loss"}]}`.
