@@ -45,7 +45,7 @@ def settle(state, after):
     state.finish_settling()
 
 
-@pytest.mark.parametrize(("phase", "move"), itertools.product(WAYS, MOVES))
+@pytest.mark.parametrize(("phase", "move"), list(itertools.product(WAYS, MOVES)))
 def test_each_move_from_each_phase(phase, move):
     state = state_in(phase)
     if (phase, move) in ALLOWED:
