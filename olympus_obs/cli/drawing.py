@@ -205,7 +205,7 @@ def histogram_figure(histograms: Sequence[tuple[str, Array, Array]]) -> Figure:
     figure = Figure(figsize=(_PANEL_INCHES[0], 4.2), layout="constrained")
     axes = figure.add_subplot()
     for number, (_, edges, counts) in enumerate(histograms):
-        heights = 1.6 * counts / max(counts.max(), 1) - number
+        heights = 0.95 * counts / max(counts.max(), 1) - number
         color = _COLORS[0]
         paint: dict[str, Any] = {"facecolor": f"{color}59", "edgecolor": color, "linewidth": 0.7}
         axes.stairs(heights, edges, baseline=-number, fill=True, **paint)
