@@ -60,7 +60,15 @@ class ObserverCallback(Callback):
         if "loss" in results and trainer.accumulate_grad_batches > 1:  # Lightning divided it.
             results["loss"] = results["loss"] * trainer.accumulate_grad_batches
         self._driver.end_batch(batch, results | {"update": trainer.global_step > self._updates})
+        self._convert_max_steps(trainer)
         self._pass_on_stop(trainer)
+
+    def _convert_max_steps(self, trainer: Trainer) -> None:
+        """Lightning counts each optimizer's step, and the list one for all that share a batch."""
+        ours, theirs = self._obs.clock.global_step, trainer.global_step
+        if 0 < ours < theirs and (limit := _limit(trainer.max_steps)):
+            left = math.ceil(max(0, limit - theirs) * ours / theirs)
+            self._obs.set_totals(max_steps=ours + left)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._logged = dict(trainer.callback_metrics)

@@ -197,7 +197,9 @@ class MLflowWriter(Writer):
             for name, kind, path, step in media:
                 if kind == "image":  # By key and step, MLflow's charts show it with a slider.
                     with require("PIL.Image", "media").open(path) as image:
-                        key, pixels = media_name(name), image.copy()
+                        pixels = image.copy()
+                    # Older versions cannot download a picture whose key has a slash.
+                    key = media_name(name).replace("/", ".")
                     self._client.log_image(run_id, pixels, key=key, step=step, synchronous=True)
                 else:
                     self._client.log_artifact(run_id, str(path), MEDIA_FOLDER)

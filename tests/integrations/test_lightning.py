@@ -6,6 +6,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import olympus_obs as oo
 from olympus_obs.integrations import lightning_callback
+from tests.devices import Remote
 from tests.integrations.problem import assert_like_plain, events, observers, setup
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -177,3 +178,38 @@ def test_validation_finds_the_model_of_each_fits_module():
         fit(obs, module := Module(), max_epochs=epochs)
         expected = F.cross_entropy(module.model(x), y).item()
         assert obs.value()["validation_loss"] == pytest.approx(expected)
+
+
+def test_two_optimizers_make_one_step_and_max_steps_is_converted():
+    class Two(Module):
+        def configure_optimizers(self):
+            return [torch.optim.SGD([weight], 0.1) for weight in self.model.parameters()]
+
+        def training_step(self, batch, index):
+            totals.append(obs.clock.max_steps)
+            results = super().training_step(batch, index)
+            self.manual_backward(results["loss"])
+            for optimizer in self.optimizers():
+                optimizer.step()
+                optimizer.zero_grad()
+            return results
+
+    obs, module, totals = observers(), Two(), []
+    module.automatic_optimization = False
+    trainer = fit(obs, module, max_steps=8)
+    assert (trainer.global_step, obs.clock.global_step) == (8, 4)
+    assert totals[1:] == [4, 4, 4]
+
+
+def test_ranks_send_each_other_host_copies(monkeypatch):
+    class Keeper(oo.Observer):
+        def __init__(self):
+            super().__init__()
+            self.state.total = torch.ones(2).as_subclass(Remote)
+
+    obs, sent = oo.ObserverList(Keeper()), []
+    monkeypatch.setattr(obs.ranks, "size", 2)
+    monkeypatch.setattr(obs.ranks, "gather", lambda _, state: sent.append(state) or [state])
+    lightning_callback(obs).state_dict()
+    (entry,) = sent[0]["Keeper"]["rank0"]
+    assert (type(entry["total"]), entry["total"].tolist()) == (torch.Tensor, [1, 1])
