@@ -18,9 +18,43 @@ import olympus_obs as oo
 from tests.jobs import Job, Killed, Noisy
 from tests.metrics import built_ins
 from tests.ranks import on_ranks
-from tests.support import Timer, feed, pair, untimed_log
+from tests.support import Timer, feed, pair, python, untimed_log
 
 SIZES = pytest.mark.parametrize("size", [2, 3])
+
+
+ENDING_JOB = """
+import datetime, glob, sys, torch, torch.distributed as dist, olympus_obs as oo
+
+def gloo_threads():
+    return [path for path in glob.glob("/proc/self/task/*/comm") if "gloo" in open(path).read()]
+
+def job(rank, folder, backend):
+    # Another name for gloo, which is then taken for an accelerator's backend such as NCCL.
+    dist.Backend.register_backend("other", dist.ProcessGroupGloo, devices=["cpu"])
+    timeout = datetime.timedelta(seconds=41)
+    dist.init_process_group(backend, f"file://{folder}/{backend}", timeout, 2, rank)
+    dist.new_group([0])
+    checkpointer = oo.Checkpointer(f"{folder}/{backend}-run", {})
+    whole = oo.ObserverList(oo.Loss(), checkpointer, distributed=True)
+    part = oo.ObserverList(oo.Loss(), distributed=dist.new_group([0, 1]))
+    for obs in (whole, part):
+        for _ in obs.steps(2):
+            obs.record(loss=10.0 * rank)
+    assert oo.ranks.store_of(whole.ranks.group).timeout == timeout
+    assert gloo_threads() or sys.platform != "linux"
+    dist.destroy_process_group()
+    assert gloo_threads() == [] and whole.value() == part.value() == {"loss": 5.0}
+
+if __name__ == "__main__":
+    for backend in ("gloo", "other"):
+        torch.multiprocessing.start_processes(job, (sys.argv[1], backend), 2, start_method="fork")
+"""
+
+
+def test_a_job_with_groups_of_its_own_runs_and_leaves_no_thread_behind(tmp_path):
+    (tmp_path / "job.py").write_text(ENDING_JOB)
+    assert python(tmp_path / "job.py", tmp_path, timeout=90).returncode == 0
 
 
 def shared(*observers, **options):

@@ -1,10 +1,11 @@
 """Imports run one way, and what is public stays as it is."""
 
 import ast
+import graphlib
 import importlib.util
 import inspect
 import re
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 
 import pytest
@@ -51,9 +52,56 @@ def test_each_row_imports_only_from_rows_above_it():
     assert wrong == []
 
 
+def test_no_files_import_each_other_in_a_circle_even_for_types():
+    paths = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in PACKAGE.rglob("*.py")}
+    imports = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imports_of(path)}
+        for module, path in paths.items()
+    }
+    order = list(graphlib.TopologicalSorter(imports).static_order())
+    assert order.index("olympus_obs.hooks.observer") < order.index("olympus_obs.bus.loop")
+
+
+def nodes_in(*parts, kind):
+    for path in (path for part in parts for path in (PACKAGE / part).glob("*.py")):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        yield from ((path.name, node) for node in nodes if isinstance(node, kind))
+
+
+BUILT_IN_PARTS = ("metrics", "control", "reporting", "taps", "health", "integrations")
+
+
+def test_only_its_own_package_changes_the_runs_state():
+    def writes(parts, owners):
+        return [
+            (file, ast.unparse(node))
+            for file, node in nodes_in(*parts, kind=ast.Attribute)
+            if isinstance(node.ctx, ast.Store) and re.search(owners, ast.unparse(node.value))
+        ]
+
+    assert writes(["bus", "observers", "data"], r"(state|clock|measurements|position)$") == []
+    assert writes(BUILT_IN_PARTS, r"(clock|observers\.run|timing)$") == []
+
+
+def test_built_ins_use_only_what_a_users_observer_may():
+    paths = [path for part in BUILT_IN_PARTS for path in (PACKAGE / part).glob("*.py")]
+    inner = ("olympus_obs.bus.", "olympus_obs.state.")
+    assert [(p.name, name) for p in paths for name in imports_of(p) if name.startswith(inner)] == []
+    private = [
+        (file, ast.unparse(node))
+        for file, node in nodes_in(*BUILT_IN_PARTS, kind=ast.Attribute)
+        if re.fullmatch(r"_[a-zA-Z]\w+", node.attr)
+        and re.search(r"(obs|observers|\.run|\.metrics|clock)$", ast.unparse(node.value))
+    ]
+    assert private == []
+
+
 def test_the_bus_knows_no_built_in_by_name():
     built_ins = {name for names in oo._BUILT_INS.values() for name in names} - {"Callback"}
-    trees = [ast.parse(path.read_text()) for path in (PACKAGE / "observers").glob("*.py")]
+    paths = [
+        path for part in ("state", "bus", "observers") for path in (PACKAGE / part).glob("*.py")
+    ]
+    trees = [ast.parse(path.read_text()) for path in paths]
     used = {
         getattr(node, "id", getattr(node, "value", None)) for t in trees for node in ast.walk(t)
     }
@@ -75,10 +123,12 @@ def signature_of(function):
     return str(signature.replace(parameters=parameters, return_annotation=signature.empty))
 
 
+def find(name):
+    return reduce(getattr, name.split("."), oo)
+
+
 def describe(name):
-    found = oo
-    for part in name.split("."):
-        found = getattr(found, part)
+    found = find(name)
     return name + signature_of(found) if callable(found) and name != "ObserverWarning" else name
 
 
@@ -90,7 +140,22 @@ def test_public_names_and_signatures_stay(line):
     assert describe(line.partition("(")[0]) == line
 
 
+def test_help_names_every_argument_and_shows_an_example_of_each_class():
+    missing = []
+    for name in (line.partition("(")[0] for line in LINES if "(" in line):
+        found = find(name)
+        text = inspect.getdoc(found) or ""
+        words = set(re.findall(r"\w+", text))
+        wanted = set(inspect.signature(found).parameters) - {"self"}
+        if isinstance(found, type):
+            wanted = set(inspect.signature(found.__init__).parameters) | {"Example"}
+            wanted -= {"self", "args", "kwargs"}
+        missing += [f"{name}: {word}" for word in sorted(wanted - words)]
+    assert missing == []
+
+
 def test_every_export_is_listed_and_in_the_reference():
     exported = {*oo.__all__, *(f"integrations.{name}" for name in oo.integrations.__all__)}
+    exported |= {f"extend.{name}" for name in oo.extend.__all__}
     assert exported <= {line.partition("(")[0] for line in LINES}
     assert set(oo.__all__) <= set(re.findall(r"`(\w+)`", (ROOT / "docs/reference.md").read_text()))

@@ -156,6 +156,7 @@ class Observer:
         """Sets the schedule, in place of the class's default, and returns the observer.
 
         Args:
+            args: None are allowed, since a number alone does not say what it counts.
             epoch: It is due at epochs whose number is a multiple of this. 0 means never.
             batch: The same for the batches of an epoch.
             trial: The same for trials.
@@ -240,86 +241,102 @@ class Observer:
         """What messages call this kind of observer."""
         return cls.__name__
 
-    # The loop's events.
+    # The loop's events. Each gets the list's `task` first.
 
     def on_start_train(self, task: Any, step: int | None = None) -> None:
-        """A fresh run starts."""
+        """A fresh run of `task` starts, after `step` updates."""
 
     def on_resume_train(self, task: Any, start_epoch: int) -> None:
-        """A restored run goes on, with the epoch numbered `start_epoch` (from 1)."""
+        """A restored run of `task` goes on, with the epoch numbered `start_epoch` (from 1)."""
 
     def on_end_train(self, task: Any, step: int | None = None) -> None:
-        """The last epoch is over, or the run was stopped."""
+        """The run of `task` is over or was stopped, after `step` updates."""
 
     def on_start_batch(self, task: Any, step: int, input: Any = None) -> None:
-        """Before the work if the loop tells of it then; otherwise after."""
+        """`task` gets batch number `step`, which is `input`.
+
+        This comes before the work if the loop tells of the batch then, and otherwise after.
+        """
 
     def on_new_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
-        """Before or after the work, as the loop chooses. Prefer `on_end_batch`."""
+        """`task` gets batch number `step`, which is `input`. Prefer `on_end_batch`.
+
+        This comes before the work, with no `context`, or after it, as the loop chooses.
+        """
 
     def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
-        """After the work, with its results. Keep neither `input` nor `context`."""
+        """`task` has had batch number `step`. Keep neither its `input` nor its `context`."""
 
     def on_start_epoch(self, task: Any, epoch: int) -> None:
-        """Before the batches if the loop tells of it then; otherwise after."""
+        """`task` begins this `epoch`. If the loop does not say so, this comes at its end."""
 
     def on_new_epoch(self, task: Any, epoch: int, context: Any) -> None:
-        """Before or after the batches, as the loop chooses. Prefer `on_end_epoch`."""
+        """`task` begins this `epoch`; or has had it, with a `context`. Prefer `on_end_epoch`."""
 
     def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
-        """After the epoch's batches."""
+        """`task` has had the batches of this `epoch`. `context` is what the loop passed."""
 
     def on_new_trial(self, task: Any, step: int, parameters: Any, uid: Any) -> None:
-        """Before or after a trial's training, as the loop chooses."""
+        """Trial number `step` of `task`, named `uid` and with these `parameters`, is told of.
+
+        This comes before or after its training, as the loop chooses.
+        """
 
     def on_end_trial(self, task: Any, step: int, parameters: Any, uid: Any) -> None:
-        """After a trial's training."""
+        """Trial number `step` of `task`, named `uid` and with these `parameters`, is over."""
 
     # The list's own events, which no frequency throttles.
 
     def on_join_list(self, task: Any) -> Observer | None:
-        """It is being appended, and may raise to refuse. An observer that serves several lists
-        returns another, which gets this list's events in its place.
+        """It is being appended to the list of `task`, and may raise to refuse.
+
+        An observer that serves several lists returns another, to get this one's events.
         """
         return None
 
     def on_prepare_run(self, task: Any, may_restore: bool) -> None:
-        """Before start or resume: check, claim and, if allowed, load a checkpoint."""
+        """`task` is about to start or resume. If `may_restore`, a checkpoint may be loaded."""
 
     def on_enter_loop(self, task: Any) -> None:
-        """After start or resume, and when a loop that was left goes on."""
+        """`task` has started or resumed, or a loop that was left goes on."""
 
     def on_leave_loop(self, task: Any) -> None:
-        """The run is over, or a wrapper was left early: let go of terminal, locks and signals."""
+        """The run of `task` is over, or left its wrappers: let go of terminal, locks, signals."""
 
     def on_close_run(self, task: Any, status: str) -> None:
-        """Nothing more will be trained or saved. Also sent after an exception in `with`."""
+        """Nothing more of `task` will be trained or saved, and the run has this `status`.
+
+        Under `with obs:` this is sent after an exception too.
+        """
 
     def on_measurement(self, task: Any, measurement: Measurement) -> None:
-        """A validation ran, or values were published."""
+        """`task` was validated, or values were published. They are in `measurement`."""
 
     def on_safe_point(self, task: Any, resumable: bool) -> None:
-        """An event and all that follows from it are over. Ask with `request_safe_point`."""
+        """An event and all that follows from it are over. Ask for it with `request_safe_point`.
+
+        If `resumable`, a run could go on exactly from the state that `task` and the list have.
+        """
 
     def on_loader_restored(self, task: Any, restored: list[Any]) -> None:
-        """A resumed `batches()` has put these, its loader and samplers, where they were."""
+        """`task` resumes in mid-epoch, and the loader and samplers in `restored` are in place."""
 
     def on_values_merged(self, task: Any) -> None:
-        """All values are on the host, and merged across ranks."""
+        """All values of `task` are on the host, and merged across ranks."""
 
     def on_device_wait(self, task: Any, seconds: float) -> None:
-        """The host waited this long for the device to finish the steps so far."""
+        """The host waited so many `seconds` for the device to finish the steps of `task`."""
 
     def on_side_work(self, task: Any, label: str, done: int, total: int | None) -> None:
-        """Something other than training, such as validation, has got this far."""
+        """The work named `label`, which does not train `task`, has `done` of `total` batches."""
 
     def on_annotate_run(self, task: Any, name: str, value: Any) -> None:
-        """An observer has posted a fact about the run, with `annotate`."""
+        """An observer has posted the fact `name` about the run of `task`, with this `value`."""
 
     # What the list asks, beside `value`.
 
     def on_read_interval(self, task: Any, reader: str) -> dict[str, Any]:
-        """Like `value`, over the batches since `reader` last asked, where that makes sense."""
+        """Like `value`, over the batches of `task` since `reader` last asked, if it can."""
         return self.value()
 
     def modes(self) -> dict[str, str]:

@@ -222,3 +222,9 @@ def test_tables_of_two_values_share_a_directory(tmp_path):
     for _ in obs.epochs(1):
         obs.publish(a=1, b=2)
     assert [table.best["best"] for table in tables()] == [1, 2]
+
+
+def test_a_study_with_several_objectives_is_refused_at_once():
+    trial = optuna.create_study(directions=["minimize", "maximize"]).ask()
+    with pytest.raises(ValueError, match="2 objectives"):
+        oo.OptunaPruning(trial, "loss")
