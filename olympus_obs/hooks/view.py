@@ -72,6 +72,10 @@ class Timing(Protocol):
 class RunView:
     """A list's run, to read and not to change. An observer has it as `self.observers.run`.
 
+    Args:
+        state, measurements, watch, ranks, batch, generators: The list's own parts. Only a list
+            makes a view.
+
     Example:
         def on_end_batch(self, task, step, input=None, context=None):
             if not self.observers.run.accumulating:

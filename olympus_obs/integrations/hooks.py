@@ -24,22 +24,40 @@ def _warn_of_uncalled(hook: Observer, names: tuple[str, ...]) -> None:
 
 
 class ClassyHook(Observer, every={"batch": 1, "epoch": 1}, keep_defaults=True):
-    """A list calls its methods as this loop would. A phase is a training epoch.
+    """A hook in the style of Classy Vision. A list calls its methods as this loop would:
 
-    on_start(task)                    # also after a resume
-    for epoch in ...:
-        on_phase_start(task)
-        for update in ...:
-            on_step(task)             # after the optimizer's step
-        on_phase_end(task)
-    on_end(task)
+        on_start(task)                    # also after a resume
+        for epoch in ...:
+            on_phase_start(task)
+            for update in ...:
+                on_step(task)             # after the optimizer's step
+            on_phase_end(task)
+        on_end(task)
+
+    Args:
+        frequency_new_epoch, frequency_new_batch, frequency_new_trial, priority,
+        frequency_epoch, frequency_batch, frequency_trial: As for `Observer`.
+
+    Example:
+        class Hello(ClassyHook):
+            def on_phase_end(self, task):
+                print("an epoch is over")
     """
 
-    def on_start(self, task: Any) -> None: ...
-    def on_phase_start(self, task: Any) -> None: ...
-    def on_step(self, task: Any) -> None: ...
-    def on_phase_end(self, task: Any) -> None: ...
-    def on_end(self, task: Any) -> None: ...
+    def on_start(self, task: Any) -> None:
+        """`task` starts or resumes."""
+
+    def on_phase_start(self, task: Any) -> None:
+        """`task` begins a training epoch."""
+
+    def on_step(self, task: Any) -> None:
+        """`task` has had an update."""
+
+    def on_phase_end(self, task: Any) -> None:
+        """`task` has had a training epoch."""
+
+    def on_end(self, task: Any) -> None:
+        """The run of `task` is over."""
 
     def _noop(self, *args: Any, **kwargs: Any) -> None:
         """Classy Vision's hooks assign this to the methods that they do not need."""
@@ -49,6 +67,7 @@ class ClassyHook(Observer, every={"batch": 1, "epoch": 1}, keep_defaults=True):
         return super().state_dict()
 
     def set_classy_state(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes back the `state_dict` that `get_classy_state` gave."""
         super().load_state_dict(state_dict)
 
     def state_dict(self) -> dict[str, Any]:
@@ -83,14 +102,23 @@ class ClassyHook(Observer, every={"batch": 1, "epoch": 1}, keep_defaults=True):
 
 
 class HookBase(Observer, every={"batch": 1}):
-    """A list calls its methods as this loop would. A step is an update, with its micro-batches.
+    """A hook in the style of Detectron2. A list calls its methods as this loop would:
 
-    before_train()                    # also after a resume
-    for update in ...:
-        before_step()
-        ...
-        after_step()
-    after_train()                     # under `with obs:`, also after an exception
+        before_train()                    # also after a resume
+        for update in ...:
+            before_step()
+            ...                           # all of the update's micro-batches
+            after_step()
+        after_train()                     # under `with obs:`, also after an exception
+
+    Args:
+        frequency_new_epoch, frequency_new_batch, frequency_new_trial, priority,
+        frequency_epoch, frequency_batch, frequency_trial: As for `Observer`.
+
+    Example:
+        class Clip(HookBase):
+            def after_step(self):
+                self.trainer.weight.data.clamp_(-1, 1)
     """
 
     __trainer: Any = None

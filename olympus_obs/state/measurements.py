@@ -10,7 +10,17 @@ from .clock import Clock
 
 
 class Measurement(NamedTuple):
-    """What one validation run or one call of `publish` gave, and where the run stood."""
+    """What one validation run or one call of `publish` gave, and where the run stood.
+
+    Args:
+        values: The values by name.
+        global_step: The updates that were done.
+        epoch: The epoch that was under way or had just finished, or 0 in a run that has none.
+
+    Example:
+        def on_measurement(self, task, measurement):
+            print(measurement.global_step, measurement.values)
+    """
 
     values: dict[str, Any]
     global_step: int
