@@ -16,8 +16,8 @@ import torchmetrics
 import olympus_obs as oo
 
 
-def through_end_batch(step, batches, classes):
-    obs = oo.ObserverList(oo.Loss(), oo.Accuracy(), oo.Speed())
+def through_end_batch(step, batches, classes, package=oo):
+    obs = package.ObserverList(package.Loss(), package.Accuracy(), package.Speed())
 
     def work():
         obs.start_train()

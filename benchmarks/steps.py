@@ -1,8 +1,11 @@
 """What a step pays for metrics and for idle observers, beside the peers."""
 
 import argparse
+import importlib.util
+import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import contenders
 import ignite.engine
@@ -10,9 +13,45 @@ import torch
 import torch.nn.functional as F
 import torcheval.metrics
 import torchmetrics
+from tabulate import tabulate
 from timing import check_agreement, prepare, race, show
 
 import olympus_obs as oo
+
+sys.path.append(str(Path(__file__).parent.parent))
+from tests.devices import queued_a_step
+
+
+def other_version(folder):
+    """The package in `folder`, imported under another name."""
+    path = Path(folder, "olympus_obs", "__init__.py")
+    spec = importlib.util.spec_from_file_location("released_obs", path)
+    sys.modules[spec.name] = package = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+    return package
+
+
+def operations(packages, steps=640):
+    """Counted on `meta`, with batches of 256 so that the labels fill their stage."""
+    rows = {
+        "Loss and five Scalars": lambda p: [p.Scalar(key) for key in "abcde"],
+        "Loss and Accuracy": lambda p: [p.Accuracy()],
+        "With Precision, Recall and F1 too": lambda p: [
+            *(p.Accuracy(), p.Precision(10), p.Recall(10), p.F1(10))
+        ],
+    }
+    table = [
+        [
+            name,
+            *(
+                queued_a_step(p.ObserverList(p.Loss(), *make(p)), steps, 256)
+                for p in packages.values()
+            ),
+        ]
+        for name, make in rows.items()
+    ]
+    headers = ["Operations queued on a device a step", *packages]
+    print(tabulate(table, headers, floatfmt=".1f"), end="\n\n", flush=True)
 
 
 def scored_batches(rows, classes, steps, dtype=torch.float32, device="cpu"):
@@ -27,9 +66,13 @@ def scored_batches(rows, classes, steps, dtype=torch.float32, device="cpu"):
     return batches * (steps // len(batches))
 
 
-def everyday(rows, classes, steps, dtype, rounds):
+def everyday(rows, classes, steps, dtype, rounds, release):
     batches = scored_batches(rows, classes, steps, dtype)
     entrants = {n: partial(c, lambda x, y: x, batches, classes) for n, c in contenders.ALL.items()}
+    if release:
+        entrants["the release, end_batch"] = partial(
+            contenders.through_end_batch, lambda x, y: x, batches, classes, release
+        )
     seconds, results = race(entrants, rounds)
     check_agreement(results)
     show(f"Loss + Accuracy + Speed, {rows}x{classes} {dtype}", seconds, steps)
@@ -168,14 +211,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("release", nargs="?", help="the folder of another version, to race too")
     args = parser.parse_args()
     prepare()
     if args.device != "cpu":
         return on_accelerator(args.device, args.rounds)
-    everyday(64, 10, 3000, torch.float32, args.rounds)
-    everyday(256, 1000, 500, torch.float32, args.rounds)
+    release = args.release and other_version(args.release)
+    operations({"olympus_obs": oo} | ({"the release": release} if release else {}))
+    everyday(64, 10, 3000, torch.float32, args.rounds, release)
+    everyday(256, 1000, 500, torch.float32, args.rounds, release)
     for dtype in (torch.float32, torch.bfloat16):
-        everyday(512, 50257, 4, dtype, min(args.rounds, 5))
+        everyday(512, 50257, 4, dtype, min(args.rounds, 5), release)
     idle(args.rounds)
     classification(args.rounds)
     auroc(args.rounds)

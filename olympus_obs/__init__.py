@@ -15,11 +15,13 @@ if _TYPE_CHECKING:
     from .cli.figure import plot_runs
     from .config import load_config
     from .control.checkpointer import Checkpointer
-    from .control.stopping import EarlyStopping, NaNGuard, TimeLimit
+    from .control.nan_guard import NaNGuard
+    from .control.stopping import EarlyStopping, TimeLimit
     from .control.trial_table import TrialTable
     from .control.tuners import OptunaPruning, TrialReporter
     from .hooks.observer import Metric, Observer
     from .metrics.accuracy import Accuracy
+    from .metrics.average import Average
     from .metrics.confusion import F1, ConfusionMatrix, MeanIoU, Precision, Recall
     from .metrics.evaluate import Evaluate
     from .metrics.learning_rate import LearningRate
@@ -29,6 +31,7 @@ if _TYPE_CHECKING:
     from .metrics.ranking import AUROC, AveragePrecision
     from .metrics.regression import MAE, MSE, R2
     from .metrics.scalar import Scalar
+    from .metrics.scalars import Scalars
     from .metrics.speed import Speed
     from .metrics.validation import Validation
     from .metrics.wrap import Wrap
@@ -56,6 +59,7 @@ __all__ = [
     "MSE",
     "R2",
     "Accuracy",
+    "Average",
     "AveragePrecision",
     "CSVWriter",
     "Callback",
@@ -83,6 +87,7 @@ __all__ = [
     "Progress",
     "Recall",
     "Scalar",
+    "Scalars",
     "Speed",
     "Task",
     "TensorBoardWriter",
@@ -106,10 +111,12 @@ __all__ = [
 # By module: what a configuration may name, and the rest.
 _BUILT_INS = {
     "control.checkpointer": ("Checkpointer",),
-    "control.stopping": ("EarlyStopping", "NaNGuard", "TimeLimit"),
+    "control.nan_guard": ("NaNGuard",),
+    "control.stopping": ("EarlyStopping", "TimeLimit"),
     "control.trial_table": ("TrialTable",),
     "control.tuners": ("OptunaPruning", "TrialReporter"),
     "metrics.accuracy": ("Accuracy",),
+    "metrics.average": ("Average",),
     "metrics.confusion": ("F1", "ConfusionMatrix", "MeanIoU", "Precision", "Recall"),
     "metrics.evaluate": ("Evaluate",),
     "metrics.learning_rate": ("LearningRate",),
@@ -118,6 +125,7 @@ _BUILT_INS = {
     "metrics.ranking": ("AUROC", "AveragePrecision"),
     "metrics.regression": ("MAE", "MSE", "R2"),
     "metrics.scalar": ("Scalar",),
+    "metrics.scalars": ("Scalars",),
     "metrics.speed": ("Speed",),
     "metrics.validation": ("Validation",),
     "metrics.wrap": ("Wrap",),
@@ -140,10 +148,8 @@ _OTHERS = {
     "runs.rows": ("read_log",),
     "task": ("Task",),
     "health.observer": ("Health",),
-    "metrics.average": ("Average",),
     "metrics.gradients": ("Gradients",),
     "metrics.next_token": ("next_token",),
-    "metrics.scalars": ("Scalars",),
     "reporting.media": ("Histogram", "Image", "Text"),
     "runs.reading": ("read_runs",),
     "taps.observe": ("observe",),

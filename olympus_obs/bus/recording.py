@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..hooks.batch import snapshot
+
 
 class Recording:
     def __init__(self) -> None:
@@ -40,12 +42,15 @@ class Recording:
             )
         else:
             self.context |= context
+        on_device = False
         for key, value in context.items():
             if isinstance(value, Tensor) and value.numel() == 1:
                 if value.is_cpu:
                     self._scalars.append((key, value, value.item()))
                 else:
-                    self.context[key] = value.detach().clone()
+                    on_device = True
+        if on_device:
+            self.context |= snapshot(context)
 
     def finished(self) -> dict[str, Any] | None:
         """The context, with each scalar as it was when it was recorded."""

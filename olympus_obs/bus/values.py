@@ -43,7 +43,7 @@ class Values:
     def wait_for_device(self, read: bool) -> None:
         watch = self._dispatcher.watch
         if watch.device is not None:
-            states = [member.observer.state for member in self._members] if read else []
+            states = [watch.clock, *(m.observer.state for m in self._members)] if read else []
             if waited := watch.drain(states):
                 self._dispatcher.send("device_wait", waited)
 

@@ -35,10 +35,10 @@ from .export import export
 from .loading import Loading
 from .loop_changes import LoopChanges
 from .monitor import Monitor
+from .nan_guard import NaNGuard
 from .objects import Objects, why_unsavable
 from .signals import Signals
 from .start import Start, checked_path, checked_resume, find_start, is_foreign, make_way, read_whole
-from .stopping import NaNGuard
 from .store import CheckpointStore, Payload, copied, holds_already, kept_for_good
 from .tensors import split_sharded
 from .together import gathered_by_first, together, unlike_first_rank

@@ -1,17 +1,12 @@
-"""Ending a run early: no progress, no time, or no finite loss."""
+"""Ending a run early: no progress, or no time."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-from ..hooks.batch import Batch
 from ..hooks.observer import Observer
 from ..hooks.schedule import checked_count, checked_number
-from ..metrics.windowed import Windowed
 from ..runs.formatting import format_duration
-from ..stats.scalars import Mean
-from ..stats.series import Series
 from .monitor import Monitor
 
 
@@ -93,51 +88,3 @@ class TimeLimit(Observer, every={"batch": 1, "epoch": 1}):
 
     def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
         self.on_end_batch(task, epoch)
-
-
-class NaNGuard(Windowed[Mean], every={"batch": 1, "epoch": 1}):
-    """Raises `FloatingPointError` on a loss that is not finite.
-
-    On an accelerator or several ranks it does so at the next log row, epoch's end or checkpoint.
-    """
-
-    priority = -100
-
-    def __init__(self) -> None:
-        super().__init__("nan_guard", "global")
-        self.state.checked_at = 0
-        self._raised = False
-
-    def empty(self) -> Mean:
-        return Mean()
-
-    def update(self, batch: Batch, series: Series[Mean]) -> None:
-        loss, weight = batch.number("loss"), batch.weight_of("loss")
-        if self._raised:  # The loop has dealt with it. Until now, every save would have raised.
-            self._raised = False
-            series.clear()
-        if type(loss) is float and math.isfinite(loss):
-            return
-        series.next(batch.clock).add(loss, weight)
-        if type(loss) is float and not self.observers.run.shared:
-            self._check(f"at step {batch.clock.global_step}")
-
-    def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
-        self.on_values_merged(task)
-
-    def on_end_train(self, task: Any, step: int | None = None) -> None:
-        self.on_values_merged(task)
-
-    def on_values_merged(self, task: Any) -> None:
-        self.observers.wait_for_device(read=True)
-        since, self.state.checked_at = self.state.checked_at, self.observers.clock.global_step
-        self._check(f"between steps {since} and {self.state.checked_at}")
-
-    def _check(self, when: str) -> None:
-        mean = self.series.current().result()
-        if mean is not None and not math.isfinite(mean):
-            self._raised = True
-            raise FloatingPointError(f"NaNGuard: the loss became {mean} {when}.")
-
-    def value(self) -> dict[str, Any]:
-        return {}

@@ -2,42 +2,88 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..hooks.batch import BadBatch, Batch
+from ..hooks.batch import BadBatch, Batch, is_floating
 from ..hooks.schedule import checked_choice, checked_count
-from ..stats.accumulator import Accumulator
-from ..stats.scalars import Total
-from ..stats.series import Series, Window
+from ..stats.scalars import Mean, Total
+from ..stats.series import Window
+from ..stats.stage import joined, on_host
 from ..stats.tally import Tally
-from .hits import Hits, put_off
-from .labels import counted_among, labels_of, raise_faults, screened, usual_labels, within_top
-from .shapes import as_tensor, on_host, scores_by_row
-from .windowed import Windowed
+from . import labels
+from .mergeable import IDENTITY, MergeableMetric
+from .options import KEYS, checked_type
+from .packed import LabelCounter
+from .shapes import Pair, Reading, as_tensor, moved_last, pair_of, pieces
 
-_ANY_CLASS = 2**62
 _MACRO_CLASSES = 2**16
 
 
-class HitsByClass(Accumulator):
-    __slots__ = ("faults", "tally")
+class Hits(LabelCounter):
+    def __init__(self, ignore_index: int | None) -> None:
+        super().__init__()
+        self._ignore_index = ignore_index
+        self.right = self.counted = 0
+        #: Right, counted and faulty targets among the rows that were staged on a device.
+        self.on_device = Total()
 
-    def __init__(self) -> None:
+    def count(self, rows: Any, kind: tuple[int, bool]) -> None:
+        (classes, clean), right = kind, rows[:, 0] == rows[:, 1]
+        if clean:
+            self.right += int(np.count_nonzero(right))
+            self.counted += len(right)
+            return
+        counted = labels.counted_among(rows[:, 1], self._ignore_index)
+        _, faulty = labels.screened(rows[:, 1], classes, counted)
+        stack: Any = torch.stack if isinstance(rows, torch.Tensor) else np.stack
+        self.on_device.add(stack((right & counted, counted, faulty)).sum(1))
+
+
+class HitsAndShares(Hits):
+    def __init__(self, ignore_index: int | None) -> None:
+        super().__init__(ignore_index)
+        self.shares = Mean()
+
+
+class HitsByClass(LabelCounter):
+    def __init__(self, ignore_index: int | None) -> None:
+        super().__init__()
+        self._ignore_index = ignore_index
         #: Two codes a class: a miss, then a hit.
         self.tally = Tally(2 * _MACRO_CLASSES)
         self.faults = Total()
 
+    def count(self, rows: Any, kind: tuple[int, bool]) -> None:
+        counted = labels.counted_among(rows[:, 1], self._ignore_index)
+        targets, faulty = labels.screened(rows[:, 1], min(kind[0], _MACRO_CLASSES), counted)
+        self.tally.add(2 * targets + (rows[:, 0] == rows[:, 1]), counted)
+        self.faults.add(faulty.sum())
+
 
 class Accuracy(
-    Windowed[Any],
-    same_on_ranks=("label", "window", "top_k", "average", "ignore_index", "threshold"),
+    MergeableMetric[Any], same_on_ranks=(IDENTITY, "top_k", "average", "soft_targets", "_reading")
 ):
-    """`average="macro"` is the mean over the classes that occur among the targets."""
+    """The share of the targets that are predicted rightly.
 
-    better = "max"
+    Args:
+        top_k: A prediction is right if the target is among this many highest scores.
+        ignore_index: Targets of this value do not count.
+        class_dim: The dimension of the scores that has the classes.
+        threshold: For one score a target: above this, it predicts 1.
+        average: "micro" over all targets, or "macro" over the classes that occur among them.
+        soft_targets: Targets of the scores' shape are shares of the classes, as after mixup.
+            A sample then counts for its share of the predicted classes.
+        keys: The context's items that are the predictions and the targets.
+        name: The name of the value. The default is "accuracy", or "top5_accuracy" and so on.
+        window: "epoch", "global", or a number of the latest batches.
+
+    Example:
+        obs = oo.ObserverList(oo.Accuracy(), oo.Accuracy(top_k=5))
+    """
 
     def __init__(
         self,
@@ -47,84 +93,89 @@ class Accuracy(
         threshold: float | None = None,
         average: str = "micro",
         *,
+        soft_targets: bool = False,
+        keys: Sequence[str] = KEYS,
         name: str | None = None,
         window: Window = "epoch",
     ) -> None:
         self.top_k = checked_count("Accuracy", "top_k", top_k)
         self.average = checked_choice("Accuracy", "average", average, ("micro", "macro"))
-        self.ignore_index, self.class_dim, self.threshold = ignore_index, class_dim, threshold
-        ignores_a_class = ignore_index is not None and ignore_index >= 0
-        self._usual = (top_k, abs(class_dim), average, ignores_a_class) == (1, 1, "micro", False)
-        self._tuned = self._usual and type(self).update is Accuracy.update
-        super().__init__(name or ("accuracy" if top_k == 1 else f"top{top_k}_accuracy"), window)
+        self.soft_targets = checked_type("Accuracy", "soft_targets", soft_targets, bool)
+        if soft_targets and (average == "macro" or threshold is not None):
+            raise ValueError("Accuracy: soft_targets goes with neither a threshold nor 'macro'.")
+        self._reading = Reading(keys, class_dim, ignore_index, threshold).checked(self)
+        _, self.class_dim, self.ignore_index, self.threshold = self._reading
+        name = name or ("accuracy" if top_k == 1 else f"top{top_k}_accuracy")
+        super().__init__(name, window=window, mode="max")
 
     def empty(self) -> Hits | HitsByClass:
-        return Hits() if self.average == "micro" else HitsByClass()
+        kind = HitsByClass if self.average == "macro" else Hits
+        return (HitsAndShares if self.soft_targets else kind)(self.ignore_index)
 
-    def update(self, batch: Batch, series: Series[Any]) -> None:
-        if self._usual and (labels := usual_labels(batch)):  # There is nothing to mask.
-            hits = series.next(batch.clock)
-            hits.right += int(np.count_nonzero(labels[0] == labels[1]))
-            hits.counted += len(labels[1])
-            return
+    def update(self, summary: Any, batch: Batch) -> bool | None:
+        reading = self._reading
+        if self.soft_targets and (pair := pair_of(batch, reading)).is_elementwise():
+            summary.shares.add(self._shares(pair))
+            return None
         if self.top_k == 1:
-            predicted, targets, classes = labels_of(batch, self.class_dim, self.threshold)
-            right = predicted == targets
+            rows, kind = labels.labels_of(batch, reading)
         else:
-            right, targets, classes = self._within_top(batch)
-        classes = classes or _ANY_CLASS
-        counted = counted_among(targets, self.ignore_index)
-        if self.average == "macro":
-            return self._update_by_class(batch, series, right, targets, counted, classes)
-        _, faulty = screened(targets, classes, counted, "target")
-        hits = series.next(batch.clock)
-        if isinstance(right, torch.Tensor):
-            hits.on_device.add(torch.stack((right & counted, counted, faulty)).sum(1))
-        else:
-            hits.right += int(np.count_nonzero(right & counted))
-            hits.counted += int(np.count_nonzero(counted))
+            rows, kind = self._top_labels(pair_of(batch, reading))
+        if kind[0] > _MACRO_CLASSES and self.average == "macro":
+            if kind[0] < labels.ANY_CLASS:
+                raise BadBatch(
+                    f"averages over {_MACRO_CLASSES:,} classes at most. Use Recall for more."
+                )
+            labels.check_classes(rows[:, 1], _MACRO_CLASSES, "target")
+        summary.add(rows, kind)
+        return None
 
-    def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
-        batch = self.batch
-        own = context and context is batch.context and input is batch.input
-        if not (own and self._tuned and not self.series.span and put_off(batch, self.series)):
-            super().on_end_batch(task, step, input, context)
-
-    def _within_top(self, batch: Batch) -> tuple[Any, Any, int]:
-        scores, targets = scores_by_row(batch, self.class_dim)
-        classes = scores.shape[1]
+    def _classes_of(self, scores: Any) -> int:
+        classes: int = scores.shape[-1]
         if self.top_k > classes:
             raise BadBatch(f"has top_k={self.top_k}, but the scores have only {classes} classes.")
-        right = within_top(as_tensor(scores), as_tensor(targets), self.top_k)
-        return on_host(right), targets, classes
+        return classes
 
-    def _update_by_class(
-        self,
-        batch: Batch,
-        series: Series[Any],
-        right: Any,
-        targets: Any,
-        counted: Any,
-        classes: int,
-    ) -> None:
-        if _MACRO_CLASSES < classes < _ANY_CLASS:
-            raise BadBatch(
-                f"averages over {_MACRO_CLASSES:,} classes at most. Use Recall for more."
+    def _top_labels(self, pair: Pair) -> labels.Labels:
+        """The predicted label is the target where that is within the top, and else -1."""
+        scores, targets = pair.class_scores(), as_tensor(pair.targets).reshape(-1)
+        classes, k = self._classes_of(scores), self.top_k
+        right = [labels.within_top(as_tensor(s), targets[rows], k) for rows, s in pieces(scores)]
+        predicted = on_host(torch.where(joined(right), targets.long(), -1))
+        return labels.staged(predicted, targets, classes, self.ignore_index)
+
+    def _shares(self, pair: Pair) -> Any:
+        shape, dim = pair.predictions.shape, pair.class_dim
+        has_classes = len(shape) > 1 and -len(shape) <= dim < len(shape) and shape[dim] > 1
+        if not (has_classes and is_floating(pair.predictions)):
+            raise pair.mismatch(
+                "With soft_targets=True, give floating scores and shares, both (N, C), or name "
+                "the classes' dimension with class_dim=."
             )
-        targets, faulty = screened(targets, min(classes, _MACRO_CLASSES), counted, "target")
-        hits = series.next(batch.clock)
-        hits.tally.add(hits.tally.only(2 * targets + right, counted))
-        hits.faults.add(faulty.sum())
+        scores, shares = (moved_last(as_tensor(each).reshape(shape), dim) for each in pair[:2])
+        self._classes_of(scores)
+        if self.top_k == 1:
+            chosen = as_tensor(labels.argmax(scores))
+        else:
+            ranked = (s.argsort(dim=1, descending=True, stable=True) for _, s in pieces(scores))
+            chosen = joined([order[:, : self.top_k].clone() for order in ranked])
+        chosen = chosen.reshape(*scores.shape[:-1], self.top_k)
+        return (
+            shares.gather(-1, chosen).to(torch.promote_types(shares.dtype, torch.float32)).sum(-1)
+        )
 
     def compute(self, summary: Hits | HitsByClass) -> Any:
+        summary.flush()
         if isinstance(summary, HitsByClass):
-            raise_faults(self, summary.faults.read(), None)
+            labels.raise_faults(self, summary.faults.read())
             counts = summary.tally.counts().reshape(-1, 2)
             counts = counts[counts.any(1)]
             return float(np.mean(counts[:, 1] / counts.sum(1))) if len(counts) else None
-        summary.catch_up()
         right, counted = summary.right, summary.counted
         if isinstance(more := summary.on_device.read(), np.ndarray):
-            raise_faults(self, more[2], None)
+            labels.raise_faults(self, more[2])
             right, counted = right + int(more[0]), counted + int(more[1])
+        if isinstance(summary, HitsAndShares):
+            right += summary.shares.total.read()
+            counted += summary.shares.weight.read()
         return right / counted if counted else None

@@ -2,37 +2,90 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from ..hooks.batch import BadBatch, Batch
+from ..hooks.batch import BadBatch, Batch, is_floating
 from ..hooks.schedule import checked_choice, checked_count
-from ..stats.accumulator import Accumulator, Array
+from ..problems import warn
 from ..stats.scalars import Total
-from ..stats.series import Series, Window
+from ..stats.series import Window
+from ..stats.stage import Array, on_host
 from ..stats.tally import Tally
-from .labels import counted_among, labels_of, raise_faults, screened
-from .windowed import Windowed
+from . import labels
+from .mergeable import IDENTITY, MergeableMetric
+from .options import KEYS, checked_type
+from .packed import LabelCounter
+from .shapes import Pair, Reading, pair_of
 
 _AVERAGES = ("macro", "micro", "weighted", "binary", "none", None)
+_MULTILABEL = (2, None)  # The kind of rows that have each sample's labels in turn.
+
+_ARGS = """
+
+    Args:
+        num_classes: The number of classes, or of labels.
+        average: {average}
+        ignore_index: Targets of this value do not count.
+        class_dim: The dimension of the scores that has the classes.
+        threshold: For one score a target: above this, it predicts 1.
+        multilabel: {multilabel}
+        keys: The context's items that are the predictions and the targets.
+        name: The name of the value, in place of "{name}".
+        window: "epoch", "global", or a number of the latest batches.
+
+    Example:
+        obs = oo.ObserverList(oo.{cls}(10))
+    """
 
 
-class Meetings(Accumulator):
-    __slots__ = ("faults", "tally")
+class Meetings(LabelCounter):
+    """A tally of the codes that `metric` gives to a predicted label and its target."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, metric: _FromLabels) -> None:
+        super().__init__()
+        self._codes, self._classes = metric.codes, metric.num_classes
+        self._ignore_index = metric.ignore_index
         self.tally = Tally(size)
         self.faults = Total()
+        self.multilabel_batches = 0
+
+    def count(self, rows: Any, kind: tuple[int, bool | None]) -> None:
+        predicted, targets, counted = rows[:, 0], rows[:, 1], None
+        if not kind[1]:
+            classes = 2 if kind == _MULTILABEL else self._classes
+            counted = labels.counted_among(targets, self._ignore_index)
+            targets, faulty_targets = labels.screened(targets, classes, counted)
+            predicted, faulty = labels.screened(predicted, classes, counted)
+            self.faults.add((faulty | faulty_targets).sum())
+        if kind == _MULTILABEL:
+            _tally_labels(self.tally, predicted, targets, counted, self._classes)
+        else:
+            for codes in self._codes(predicted, targets, self._classes):
+                self.tally.add(codes, counted)
+
+
+def _tally_labels(tally: Tally, predicted: Any, targets: Any, counted: Any, count: int) -> None:
+    """In the codes of `_Ratio`, for rows that have the `count` labels of each sample in turn."""
+    on_device = isinstance(targets, torch.Tensor)
+    rows = (
+        torch.arange(len(targets), device=targets.device) if on_device else np.arange(len(targets))
+    )
+    tally.add(rows % count + count * (1 - predicted), counted & (targets == 1))
+    tally.add(rows % count + 2 * count, counted & (predicted == 1))
 
 
 class _FromLabels(
-    Windowed[Meetings],
+    MergeableMetric[Meetings],
     slow=True,
-    same_on_ranks=("label", "window", "num_classes", "average", "ignore_index", "threshold"),
+    same_on_ranks=(IDENTITY, "num_classes", "average", "multilabel", "_reading"),
 ):
     default_name: ClassVar[str]
+    #: Whether it comes to one number that is better if higher, and can take several labels.
+    is_ratio: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -42,6 +95,8 @@ class _FromLabels(
         *,
         class_dim: int = 1,
         threshold: float | None = None,
+        multilabel: bool | None = None,
+        keys: Sequence[str] = KEYS,
         name: str | None = None,
         window: Window = "epoch",
     ) -> None:
@@ -49,52 +104,89 @@ class _FromLabels(
         self.average = checked_choice(owner, "average", average, _AVERAGES) or "none"
         if average == "binary" and num_classes not in (None, 2):
             raise ValueError(f"{owner}: average='binary' is for 2 classes, not {num_classes}.")
+        self.multilabel = checked_type(owner, "multilabel", multilabel, bool, optional=True)
+        if not self.is_ratio or average == "binary":
+            if multilabel:
+                what = "average='binary'" if self.is_ratio else "a matrix"
+                raise ValueError(f"{owner}: multilabel=True does not go with {what}.")
+            self.multilabel = False
         num_classes = 2 if average == "binary" else num_classes
         self.num_classes = checked_count(owner, "num_classes", num_classes, least=2)
-        self.ignore_index, self.class_dim, self.threshold = ignore_index, class_dim, threshold
-        self._work = (type(self).codes, num_classes, ignore_index, class_dim, threshold)
-        super().__init__(name or self.default_name, window)
+        self._reading = Reading(keys, class_dim, ignore_index, threshold).checked(self)
+        _, self.class_dim, self.ignore_index, self.threshold = self._reading
+        self._warned = False
+        mode = "max" if self.is_ratio and self.average != "none" else None
+        super().__init__(name or self.default_name, window=window, mode=mode)
 
-    def codes(self, predicted: Any, targets: Any) -> Any:
-        """What to tally, with the samples in the last dimension."""
+    @staticmethod
+    def codes(predicted: Any, targets: Any, classes: int) -> tuple[Any, ...]:
+        """What to tally for each sample."""
         raise NotImplementedError
 
-    def update(self, batch: Batch, series: Series[Meetings]) -> None:
-        shared = batch.sharing()
-        shared[self._work] = found = shared.get(self._work) or self._codes_and_faults(batch)
-        meetings = series.next(batch.clock)
-        meetings.tally.add(found[0])
-        if found[1] is not None:
-            meetings.faults.add(found[1])
+    def update(self, summary: Meetings, batch: Batch) -> None:
+        reading, classes = self._reading, self.num_classes
+        if self.multilabel or (self.multilabel is None and reading.threshold is not None):
+            pair = pair_of(batch, reading)
+            if self.multilabel or self._shows_several_labels(pair):
+                summary.add(self._label_rows(pair), _MULTILABEL)
+                summary.multilabel_batches += 1
+                return
+        rows, kind = labels.labels_of(batch, reading)
+        if kind[0] == labels.ANY_CLASS:
+            labels.check_classes(rows[:, 1], classes, "target")
+            labels.check_classes(rows[:, 0], classes, "predicted label")
+        elif kind[0] != classes:
+            raise BadBatch(
+                f"has num_classes={classes}, but the scores are for {kind[0]} classes: it got "
+                f"{pair_of(batch, reading).shapes()}."
+            )
+        summary.add(rows, kind)
 
-    def _codes_and_faults(self, batch: Batch) -> tuple[Any, Any]:
-        predicted, targets, scored = labels = labels_of(batch, self.class_dim, self.threshold)
-        classes, ignored = self.num_classes, self.ignore_index
-        if scored not in (None, classes):
-            raise BadBatch(f"has num_classes={classes}, but the scores are for {scored} classes.")
-        if labels is batch.labels and (ignored is None or ignored < 0):
-            return self.codes(predicted, targets).reshape(-1), None
-        counted = counted_among(targets, ignored)
-        targets, faulty_targets = screened(targets, classes, counted, "target")
-        predicted, faulty = screened(predicted, classes, counted, "predicted label")
-        codes = self.empty().tally.only(self.codes(predicted, targets), counted)
-        return codes.reshape(-1), (faulty | faulty_targets).sum()
+    def _shows_several_labels(self, pair: Pair) -> bool:
+        if not (pair.is_elementwise() and is_floating(pair.predictions)):
+            return False
+        shape = pair.targets.shape
+        if self.num_classes == 2 and len(shape) == 2 and shape[1] > 1 and not self._warned:
+            self._warned = True
+            warn(
+                f"{type(self).__name__} pools all of the {tuple(shape)} targets as two classes. If "
+                f"each column is a label, pass num_classes={shape[1]} and multilabel=True. If you "
+                "mean to pool them, pass multilabel=False."
+            )
+        return self.num_classes > 2
+
+    def _label_rows(self, pair: Pair) -> Any:
+        predictions, targets = pair.label_columns(self.num_classes)
+        predicted = labels.decided(pair, predictions, self.threshold).reshape(-1)
+        if isinstance(targets := on_host(targets).reshape(-1), torch.Tensor):
+            return labels.staged(predicted, targets, 2, None)[0]
+        counted = labels.counted_among(targets, self.ignore_index)
+        labels.check_classes(targets, 2, "target", counted)
+        labels.check_classes(predicted, 2, "predicted label", counted)
+        return np.array((predicted, targets), np.int64).T
 
     def counts(self, summary: Meetings) -> Array:
-        raise_faults(self, summary.faults.read(), self.num_classes)
+        summary.flush()
+        classes = 2 if summary.multilabel_batches else self.num_classes
+        labels.raise_faults(self, summary.faults.read(), classes)
         return summary.tally.counts()
 
 
 class ConfusionMatrix(_FromLabels):
-    """Counts, with a row for each target and a column for each prediction."""
-
+    __doc__ = "Counts, with a row for each target and a column for each prediction." + _ARGS.format(
+        average='Only "binary" has an effect: it stands for 2 classes.',
+        multilabel="A matrix cannot take several labels a sample, so this cannot be true.",
+        name="confusion_matrix",
+        cls="ConfusionMatrix",
+    )
     default_name = "confusion_matrix"
 
     def empty(self) -> Meetings:
-        return Meetings(self.num_classes**2)
+        return Meetings(self.num_classes**2, self)
 
-    def codes(self, predicted: Any, targets: Any) -> Any:
-        return targets * self.num_classes + predicted
+    @staticmethod
+    def codes(predicted: Any, targets: Any, classes: int) -> tuple[Any, ...]:
+        return (targets * classes + predicted,)
 
     def compute(self, summary: Meetings) -> Any:
         counts = self.counts(summary)
@@ -104,73 +196,71 @@ class ConfusionMatrix(_FromLabels):
 class _Ratio(_FromLabels):
     """Needs three counts a class, not the whole matrix: hits, misses and predictions."""
 
-    better = "max"
-
-    def ratio(self, hits: Array, actual: Array, predicted: Array) -> tuple[Array, Array]:
-        """The numerator and denominator for each class."""
-        raise NotImplementedError
+    is_ratio = True
+    #: From the hits, targets and predictions of each class: its numerator and denominator.
+    ratio: ClassVar[Callable[[Array, Array, Array], tuple[Array, Array]]]
 
     def empty(self) -> Meetings:
-        return Meetings(3 * self.num_classes)
+        return Meetings(3 * self.num_classes, self)
 
-    def codes(self, predicted: Any, targets: Any) -> Any:
-        classes = self.num_classes
-        rows = (targets + classes * (predicted != targets), predicted + 2 * classes)
-        return torch.stack(rows) if isinstance(targets, torch.Tensor) else np.array(rows)
-
-    def modes(self) -> dict[str, str]:
-        return {} if self.average == "none" else super().modes()
+    @staticmethod
+    def codes(predicted: Any, targets: Any, classes: int) -> tuple[Any, ...]:
+        return targets + classes * (predicted != targets), predicted + 2 * classes
 
     def compute(self, summary: Meetings) -> Any:
-        hits, misses, predicted = self.counts(summary).reshape(3, -1)
+        hits, misses, predicted = counts = self.counts(summary).reshape(3, -1)
         actual = hits + misses
-        if not actual.any():
+        if not counts.any():
             return None
-        above, below = self.ratio(hits, actual, predicted)
+        above, below = type(self).ratio(hits, actual, predicted)
         if self.average == "micro":
-            return float(above.sum() / below.sum())
+            return float(above.sum() / max(below.sum(), 1))
         each = above / np.maximum(below, 1)
         if self.average == "binary":
             return float(each[1]) if below[1] else None
         if self.average == "none":
             return each.tolist()
         if self.average == "weighted":
-            return float(np.average(each, weights=actual))
+            return float(np.average(each, weights=actual)) if actual.any() else 0.0
+        if summary.multilabel_batches:  # As in scikit-learn, a label that never occurs counts.
+            return float(each.mean())
         occurs = (actual + predicted > 0) & (np.arange(self.num_classes) != self.ignore_index)
         return float(each[occurs].mean())
 
 
+def _about(cls: str, name: str, meaning: str) -> str:
+    return meaning + _ARGS.format(
+        average='"macro", "micro", "weighted", "binary", or None for a list by class.',
+        multilabel="Whether each of the columns of targets (N, C) is a label of 0 or 1. By\n"
+        "            default that is so if there is a threshold and more than 2 classes.",
+        name=name,
+        cls=cls,
+    )
+
+
 class Precision(_Ratio):
-    """Of the samples predicted to be of a class, the share that are."""
-
+    __doc__ = _about(
+        "Precision", "precision", "Of the samples predicted to be of a class, the share that are."
+    )
     default_name = "precision"
-
-    def ratio(self, hits: Array, actual: Array, predicted: Array) -> tuple[Array, Array]:
-        return hits, predicted
+    ratio = staticmethod(lambda hits, actual, predicted: (hits, predicted))
 
 
 class Recall(_Ratio):
-    """Of the samples of a class, the share that are predicted to be."""
-
+    __doc__ = _about(
+        "Recall", "recall", "Of the samples of a class, the share that are predicted to be."
+    )
     default_name = "recall"
-
-    def ratio(self, hits: Array, actual: Array, predicted: Array) -> tuple[Array, Array]:
-        return hits, actual
+    ratio = staticmethod(lambda hits, actual, predicted: (hits, actual))
 
 
 class F1(_Ratio):
-    """The harmonic mean of precision and recall."""
-
+    __doc__ = _about("F1", "f1", "The harmonic mean of precision and recall.")
     default_name = "f1"
-
-    def ratio(self, hits: Array, actual: Array, predicted: Array) -> tuple[Array, Array]:
-        return 2 * hits, actual + predicted
+    ratio = staticmethod(lambda hits, actual, predicted: (2 * hits, actual + predicted))
 
 
 class MeanIoU(_Ratio):
-    """Intersection over union, or the Jaccard index."""
-
+    __doc__ = _about("MeanIoU", "mean_iou", "Intersection over union, or the Jaccard index.")
     default_name = "mean_iou"
-
-    def ratio(self, hits: Array, actual: Array, predicted: Array) -> tuple[Array, Array]:
-        return hits, actual + predicted - hits
+    ratio = staticmethod(lambda hits, actual, predicted: (hits, actual + predicted - hits))

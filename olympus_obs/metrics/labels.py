@@ -8,77 +8,73 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..hooks.batch import BadBatch, Batch
-from .shapes import Misfit, check_class_scores, is_floating, on_host, pair_of, same_shape
+from ..hooks.batch import BadBatch, Batch, is_floating
+from ..stats.stage import joined, on_host, widest_float
+from .packed import packed_labels
+from .shapes import Misfit, Pair, Reading, pair_of, pieces
 
-#: Predicted labels and targets, as vectors; and the number of classes, if the scores show it.
-Labels = tuple[Any, Any, int | None]
+#: What is staged: rows `(M, 2)` of a predicted label and its target, or their packed form. Then the
+#: number of classes, and whether the rows are clean: each target is a class, and counts.
+Labels = tuple[Any, tuple[int, bool]]
 
-_BLOCK = 2**18
-_WHOLE, _UNSIGNED = np.dtype(np.int64), np.dtype(np.uint64)
+#: The number of classes where the predictions do not show it.
+ANY_CLASS = 2**62
 
 
-def labels_of(batch: Batch, class_dim: int, threshold: float | None) -> Labels:
-    labels = usual_labels(batch) if abs(class_dim) == 1 else None
+def labels_of(batch: Batch, reading: Reading) -> Labels:
+    labels: Labels | None = batch.shared.get(reading)
     if labels is None:
-        shared = batch.sharing()
-        key = (class_dim, threshold)
-        shared[key] = labels = shared.get(key) or _labels(batch, class_dim, threshold)
+        labels = batch.shared[reading] = packed_labels(batch, reading) or any_labels(batch, reading)
     return labels
 
 
-def usual_labels(batch: Batch) -> Labels | None:
-    """`_labels` for CPU scores `(N, C)` whose targets `(N,)` are all classes; else None.
-
-    For a small batch, the general checks and masks cost several times the arg-max.
-    """
-    if (known := batch.labels) is not None:
-        return known  # type: ignore[no-any-return]
-    scores, targets = batch.context.get("predictions"), batch.targets
-    if not (type(scores) is type(targets) is Tensor and scores.is_cpu):
-        return None
-    try:
-        scores, targets = scores.numpy(force=True), targets.numpy()
-        (count, classes), (same_count,) = scores.shape, targets.shape
-    except (TypeError, ValueError, RuntimeError):  # bfloat16, or other shapes.
-        return None
-    if count == same_count > 0 and targets.dtype is _WHOLE and scores.dtype.char in "fd":
-        unsigned = targets.view(_UNSIGNED)  # A negative target is then too large as well.
-        if unsigned.item(unsigned.argmax()) < classes > 1:
-            batch.labels = labels = scores.argmax(1), targets, classes
-            return labels
-    return None
+def any_labels(batch: Batch, reading: Reading) -> Labels:
+    pair = pair_of(batch, reading)
+    if pair.is_elementwise():
+        classes = 2 if is_floating(pair.predictions) else ANY_CLASS
+        predicted = decided(pair, pair.predictions, reading.threshold)
+    else:
+        scores = pair.class_scores()
+        predicted, classes = argmax(scores), scores.shape[-1]
+    return staged(predicted, pair.targets, classes, reading.ignore_index)
 
 
-def _labels(batch: Batch, class_dim: int, threshold: float | None) -> Labels:
-    predictions, targets = pair_of(batch)
-    classes = None
-    if not same_shape(predictions.shape, targets.shape):
-        check_class_scores(predictions, targets, class_dim)
-        predicted, classes = argmax(predictions, class_dim), predictions.shape[class_dim]
-    elif not is_floating(predictions):
-        predicted = on_host(predictions)
-    elif threshold is None:
+def decided(pair: Pair, predictions: Any, threshold: float | None) -> Any:
+    """Labels from one prediction for each target."""
+    if not is_floating(predictions):
+        return on_host(predictions)
+    if threshold is None:
+        others = ""
+        if predictions.ndim > 1 and predictions.shape[-1] > 1:
+            others = " If the targets are shares of the classes, use Accuracy(soft_targets=True)."
         raise Misfit(
-            f"got one score for each target (shape {tuple(predictions.shape)}), and needs a "
-            "threshold: threshold=0 for logits, or threshold=0.5 for probabilities. "
-            "For labels, pass integers."
+            f"got one score for each target ({pair.shapes()}), and needs a threshold: threshold=0 "
+            f"for logits, or threshold=0.5 for probabilities. For labels, pass integers.{others}"
         )
-    else:  # A NaN counts as the greater, as in an arg-max.
-        predicted, classes = ~(on_host(predictions) <= threshold), 2
-    return predicted.reshape(-1), on_host(targets).reshape(-1), classes
+    return ~(on_host(predictions) <= threshold)  # A NaN counts as the greater, as in an arg-max.
 
 
-def argmax(scores: Any, dim: int) -> Any:
-    """As `torch.argmax`, which on the CPU is many times slower than NumPy's."""
+def staged(predicted: Any, targets: Any, classes: int, ignore_index: int | None) -> Labels:
+    """On the host, a target that is no class raises at once. A device's are screened later."""
+    predicted, targets = predicted.reshape(-1), on_host(targets).reshape(-1)
+    if isinstance(targets, Tensor):
+        if targets.is_floating_point():  # Half precision would round the predicted labels.
+            targets = targets.to(widest_float(targets.device))
+        return torch.stack((predicted, targets), 1), (classes, False)
+    if not (counted := counted_among(targets, ignore_index)).all():
+        predicted, targets = predicted[counted], targets[counted]
+    check_classes(targets, classes, "target")
+    return np.array((predicted, targets), np.int64).T, (classes, True)
+
+
+def argmax(scores: Any) -> Any:
+    """Over the last dimension, as `torch.argmax`, which on the CPU is many times slower."""
     if isinstance(scores, Tensor) and not scores.is_cpu:
-        return scores.argmax(dim)
-    if scores.itemsize >= 4 or dim % scores.ndim == 0 or not len(scores):
-        return on_host(scores).argmax(dim)
-    # Half precision is widened in blocks that stay in the cache.
-    rows = max(1, _BLOCK * len(scores) // max(1, scores.nbytes))
-    blocks = (scores[start : start + rows] for start in range(0, len(scores), rows))
-    return np.concatenate([on_host(block).argmax(dim) for block in blocks])
+        return scores.argmax(-1)
+    # NumPy would copy all scores that are not contiguous, and half precision has to be widened.
+    if scores.itemsize >= 4 and (whole := on_host(scores)).flags.c_contiguous:
+        return whole.argmax(-1)
+    return joined([on_host(piece).argmax(1) for _, piece in pieces(scores)])
 
 
 def within_top(scores: Tensor, targets: Tensor, k: int) -> Tensor:
@@ -86,25 +82,29 @@ def within_top(scores: Tensor, targets: Tensor, k: int) -> Tensor:
     targets = targets.long().clamp(0, scores.shape[1] - 1)[:, None]
     own = scores.gather(1, targets)
     earlier = torch.arange(scores.shape[1], device=scores.device) < targets
-    ahead = torch.where(earlier, ~(scores < own), ~(scores <= own))
+    ahead = ~torch.where(earlier, scores < own, scores <= own)
     ahead &= ~own.isnan() | (earlier & scores.isnan())
-    return ahead.sum(1) < k
+    return ahead.sum(1, dtype=torch.int32) < k
 
 
-def screened(labels: Any, classes: int, counted: Any, what: str) -> tuple[Any, Any]:
-    """`labels` as int64 classes, and which of the `counted` ones were no class.
-
-    On the host those raise at once. On a device the caller adds them up, and raises at a read.
-    """
+def screened(labels: Any, classes: int, counted: Any) -> tuple[Any, Any]:
+    """`labels` as int64 classes, and which of the `counted` ones were no class."""
     if isinstance(labels, Tensor):
-        whole = labels.long().clamp(0, classes - 1)
-        return whole, (whole != labels) & counted
-    with np.errstate(invalid="ignore"):
-        whole = labels.astype(np.int64).clip(0, classes - 1)
-    faulty = (whole != labels) & counted
-    if faulty.any():
+        whole: Any = labels.long().clamp(0, classes - 1)
+    else:
+        with np.errstate(invalid="ignore"):
+            whole = labels.astype(np.int64).clip(0, classes - 1)
+    return whole, (whole != labels) & counted
+
+
+def check_classes(labels: Any, classes: int, what: str, counted: Any = True) -> None:
+    """For labels on the host. Those on a device are counted, and raise at a read."""
+    if isinstance(labels, Tensor) or not labels.size:
+        return
+    if labels.dtype.kind != "f" and labels.min() >= 0 and int(labels.max()) < classes:
+        return
+    if (faulty := screened(labels, classes, counted)[1]).any():
         raise BadBatch(f"got the {what} {labels[faulty][0]}, {no_class(classes)}")
-    return whole, faulty
 
 
 def counted_among(targets: Any, ignore_index: int | None) -> Any:
@@ -115,14 +115,12 @@ def counted_among(targets: Any, ignore_index: int | None) -> Any:
     return (targets.long() if widen else targets) != ignore_index
 
 
-def no_class(classes: int | None) -> str:
-    which = (
-        "the classes" if classes is None or classes > 2**60 else f"the classes 0 to {classes - 1}"
-    )
+def no_class(classes: int) -> str:
+    which = "the classes" if classes == ANY_CLASS else f"the classes 0 to {classes - 1}"
     return f"which is none of {which}. Check the labels, or set ignore_index."
 
 
-def raise_faults(owner: object, count: float, classes: int | None) -> None:
+def raise_faults(owner: object, count: float, classes: int = ANY_CLASS) -> None:
     if count:
         raise ValueError(
             f"{type(owner).__name__} got {count:.0f} times a label {no_class(classes)}"

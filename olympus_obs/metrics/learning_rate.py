@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..hooks.observer import Observer
+from .options import checked_type
 
 
 def checked_optimizer(owner: str, given: Any) -> torch.optim.Optimizer:
@@ -34,11 +35,19 @@ class LearningRate(Observer):
     """`lr` and `momentum` (Adam's first beta) as they were at `optimizer.step()`.
 
     With several groups, each name ends in the group's `"name"` or index: `lr_0`, `lr_1`.
+
+    Args:
+        optimizer: The optimizer, or Accelerate's or Lightning's wrapper of it.
+        name: A prefix for the names of the values.
+
+    Example:
+        obs = oo.ObserverList(oo.LearningRate(optimizer))
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, *, name: str = "") -> None:
         super().__init__()
         self.optimizer = checked_optimizer("LearningRate", optimizer)
+        checked_type("LearningRate", "name", name, str, optional=True)
         self._prefix = f"{name}_" if name else ""
         self.state.settings = {}
         weakref.finalize(self, _note_each_step(self.optimizer, self.state).remove)

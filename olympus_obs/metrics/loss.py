@@ -3,86 +3,95 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from ..hooks.batch import Batch
-from ..stats.accumulator import widest_float
 from ..stats.scalars import Mean
-from ..stats.series import Series, Window
-from .shapes import as_tensor, scores_by_row
-from .windowed import Windowed
+from ..stats.series import Window
+from ..stats.stage import joined, on_host, widest_float
+from .labels import check_classes
+from .mergeable import MergeableMetric
+from .next_token import IGNORED
+from .options import KEYS
+from .shapes import Reading, as_tensor, pair_of, pieces
 
 
-class Loss(Windowed[Mean]):
-    """The mean of `loss`, weighted by `tokens` if given and else by the batch's size."""
+class Loss(MergeableMetric[Mean]):
+    """The mean of `loss`, weighted by `tokens` if given and else by the batch's size.
 
-    better = "min"
+    Args:
+        name: The name of the value.
+        window: "epoch", "global", or a number of the latest batches.
+
+    Example:
+        obs = oo.ObserverList(oo.Loss(), oo.Loss(name="recent_loss", window=50))
+    """
 
     def __init__(self, *, name: str = "loss", window: Window = "epoch") -> None:
-        super().__init__(name, window)
-        self._tuned = type(self).update is Loss.update
+        super().__init__(name, window=window, mode="min")
 
     def empty(self) -> Mean:
         return Mean()
 
-    def update(self, batch: Batch, series: Series[Mean]) -> None:
-        loss = batch.number("loss")
-        series.next(batch.clock).add(loss, batch.weight_of("loss"))
-
-    def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
-        """`update` for a CPU tensor without its five calls, which cost more than its sum."""
-        batch, series = self.batch, self.series
-        if (
-            self._tuned
-            and context
-            and context is batch.context
-            and type(loss := context.get("loss")) is torch.Tensor
-            and loss.is_cpu
-            and not loss.ndim
-            and batch.tokens is None
-            and (size := batch.size)
-        ):
-            mean = (
-                series.open if series.ready_for == batch.clock.epoch else series.next(batch.clock)
-            )
-            mean.total.host += loss.item() * size
-            mean.weight.host += size
-        else:
-            super().on_end_batch(task, step, input, context)
+    def update(self, summary: Mean, batch: Batch) -> bool | None:
+        summary.add(batch.number("loss"), batch.weight_of("loss"))
+        return None
 
     def compute(self, summary: Mean) -> Any:
         return summary.result()
 
 
 class Perplexity(Loss):
-    """`exp` of the mean loss. Where there is no loss, it takes the cross-entropy of the logits."""
+    """`exp` of the mean loss. Where there is no loss, it takes the cross-entropy of the logits.
+
+    Args:
+        ignore_index: Targets of this value do not count.
+        class_dim: The dimension of the logits that has the classes.
+        keys: The context's items that are the logits and the targets. If they are not the
+            default, the context's loss is another head's, and is not used.
+        name: The name of the value.
+        window: "epoch", "global", or a number of the latest batches.
+
+    Example:
+        obs = oo.ObserverList(oo.Perplexity())
+    """
 
     def __init__(
         self,
         *,
         ignore_index: int = -100,
         class_dim: int = 1,
+        keys: Sequence[str] = KEYS,
         name: str = "perplexity",
         window: Window = "epoch",
     ) -> None:
         super().__init__(name=name, window=window)
-        self.ignore_index, self.class_dim = ignore_index, class_dim
+        ignore_index = IGNORED if ignore_index is None else ignore_index
+        self._reading = Reading(keys, class_dim, ignore_index).checked(self)
+        _, self.class_dim, self.ignore_index, _ = self._reading
 
-    def update(self, batch: Batch, series: Series[Mean]) -> None:
-        if batch.context.get("loss") is not None or "predictions" not in batch.context:
-            return super().update(batch, series)
-        scores, targets = map(as_tensor, scores_by_row(batch, self.class_dim))
+    def update(self, summary: Mean, batch: Batch) -> bool | None:
+        context, reading = batch.context, self._reading
+        has_logits_alone = context.get("loss") is None and "predictions" in context
+        if reading.keys == KEYS and not has_logits_alone:
+            return super().update(summary, batch)
+        pair = pair_of(batch, reading)
+        scores, targets = pair.class_scores(), as_tensor(pair.targets).reshape(-1).long()
+        counted = targets != reading.ignore_index
+        check_classes(on_host(targets), scores.shape[-1], "target", on_host(counted))
+        losses = joined([self._losses(as_tensor(s), targets[rows]) for rows, s in pieces(scores)])
+        summary.total.add(losses.sum(dtype=widest_float(losses.device)))
+        summary.weight.add(counted.sum())
+        return None
+
+    def _losses(self, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-        losses = F.cross_entropy(
-            scores, targets.long(), ignore_index=self.ignore_index, reduction="none"
-        )
-        count = (targets != self.ignore_index).sum()
-        mean = losses.sum(dtype=widest_float(losses.device)) / count
-        summary = series.next(batch.clock)
-        summary.add(*((mean.item(), count.item()) if mean.is_cpu else (mean, count)))
+        ignored: Any = self.ignore_index
+        return F.cross_entropy(scores, targets, ignore_index=ignored, reduction="none")
 
     def compute(self, summary: Mean) -> Any:
         loss = summary.result()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,31 +12,81 @@ import torch
 from ..hooks.batch import BadBatch, Batch
 from ..hooks.schedule import checked_choice
 from ..problems import warn
-from ..stats.accumulator import Accumulator, Array
+from ..stats.accumulator import Accumulator
+from ..stats.ranked import Ranked
 from ..stats.samples import Samples
-from ..stats.series import Series, Window
-from .labels import counted_among, raise_faults, screened
-from .shapes import on_host, pair_of, same_shape, scores_by_row
-from .windowed import Windowed
+from ..stats.series import Window
+from ..stats.stage import Array, numpy_ready, on_host
+from .labels import check_classes, counted_among, raise_faults, screened
+from .mergeable import IDENTITY, MergeableMetric
+from .options import KEYS, checked_type
+from .shapes import Pair, Reading, as_tensor, pair_of, where
 
 _IGNORED, _FAULTY = -1, -2
+_ROUNDING = 1e-3
+
+_ARGS = """
+
+    One score a target is binary. Scores `(N, C, ...)` rank each class against the rest.
+
+    Args:
+        average: "macro", "weighted", "micro", or None for a list by class.
+        ignore_index: Targets of this value do not count.
+        class_dim: The dimension of the scores that has the classes.
+        softmax: Whether to turn scores for several classes into probabilities first. By default
+            they are ranked as given, with a warning if they look like logits.
+        multilabel: Whether each of the columns of targets `(N, C)` is a label of 0 or 1. By
+            default all are ranked together, with a warning.
+        keys: The context's items that are the predictions and the targets.
+        name: The name of the value, in place of "{name}".
+        window: "epoch", "global", or a number of the latest batches.
+
+    Example:
+        obs = oo.ObserverList(oo.{cls}(softmax=True))
+    """
 
 
 class Scored(Accumulator):
-    __slots__ = ("scores", "targets")
+    """Scores `(M, C)`, and targets `(M,)` or, for several labels, `(M, C)`."""
 
     def __init__(self) -> None:
         self.scores = Samples()
         self.targets = Samples()
+        # What earlier reads have sorted, so that a read pays only for the rows since.
+        self._ranked: list[Ranked] = []
+        self._rows = self._faults = 0
+
+    def ranked(self, pooled: bool, see: Callable[[Array], None]) -> tuple[list[Ranked], int]:
+        """Each column, or all as one if `pooled`; and the number of faulty targets."""
+        scores, targets = self.scores.result(self._rows), self.targets.result(self._rows)
+        if scores is not None and targets is not None:
+            self._rows += len(scores)
+            self._faults += int(np.count_nonzero(targets == _FAULTY))
+            columns = scores.shape[1]
+            if not self._ranked:
+                self._ranked = [Ranked() for _ in range(1 if pooled else columns)]
+            if targets.ndim == 1 and (ignored := targets == _IGNORED).any():
+                scores, targets = scores[~ignored], targets[~ignored]
+            if targets.ndim == 1 and columns > 1:
+                see(scores)
+            for column in range(columns):
+                own = scores[:, column]
+                if targets.ndim == 1:
+                    positive = targets == (column if columns > 1 else 1)
+                else:
+                    kept = targets[:, column] != _IGNORED
+                    own, positive = own[kept], targets[kept, column] == 1
+                self._ranked[0 if pooled else column].add(own, positive)
+        return self._ranked, self._faults
 
 
 class _Ranking(
-    Windowed[Scored], slow=True, same_on_ranks=("label", "window", "average", "ignore_index")
+    MergeableMetric[Scored],
+    slow=True,
+    same_on_ranks=(IDENTITY, "average", "softmax", "multilabel", "_reading"),
 ):
-    """One score a target is binary. Scores `(N, C, ...)` are one against the rest, as given."""
-
     default_name: ClassVar[str]
-    better = "max"
+    area: ClassVar[Callable[[Ranked], float]]
 
     def __init__(
         self,
@@ -43,97 +94,102 @@ class _Ranking(
         average: str | None = "macro",
         ignore_index: int | None = -100,
         class_dim: int = 1,
+        softmax: bool | None = None,
+        multilabel: bool | None = None,
+        keys: Sequence[str] = KEYS,
         name: str | None = None,
         window: Window = "epoch",
     ) -> None:
-        choices = ("macro", "weighted", "none", None)
-        self.average = checked_choice(type(self).__name__, "average", average, choices) or "none"
-        self.ignore_index, self.class_dim = ignore_index, class_dim
-        super().__init__(name or self.default_name, window)
+        owner, choices = type(self).__name__, ("macro", "weighted", "micro", "none", None)
+        self.average = checked_choice(owner, "average", average, choices) or "none"
+        self.softmax = checked_type(owner, "softmax", softmax, bool, optional=True)
+        self.multilabel = checked_type(owner, "multilabel", multilabel, bool, optional=True)
+        if softmax and multilabel:
+            raise ValueError(f"{owner}: softmax=True is for one class a sample, not multilabel.")
+        self._reading = Reading(keys, class_dim, ignore_index).checked(self)
+        _, self.class_dim, self.ignore_index, _ = self._reading
+        self._may_warn = softmax is None
+        mode = None if self.average == "none" else "max"
+        super().__init__(name or self.default_name, window=window, mode=mode)
         self.state.columns = None
-
-    def area(self, positives: Array, negatives: Array) -> float:
-        """From the sorted scores of each, of which neither is empty."""
-        raise NotImplementedError
 
     def empty(self) -> Scored:
         return Scored()
 
-    def update(self, batch: Batch, series: Series[Scored]) -> None:
-        scores, targets = pair_of(batch)
-        if same_shape(scores.shape, targets.shape):
-            if self.state.columns is None and scores.ndim == 2 and scores.shape[1] > 1:
-                warn(
-                    f"{self.name()} ranks all of the {tuple(scores.shape)} scores together. If "
-                    "you mean that, flatten them. For classes, give targets of shape (N,); for a "
-                    "mean over several labels, Wrap a multi-label metric."
-                )
-            scores, targets = on_host(scores).reshape(-1, 1), on_host(targets).reshape(-1)
-        else:
-            scores, targets = scores_by_row(batch, self.class_dim)
+    def update(self, summary: Scored, batch: Batch) -> None:
+        scores, targets = map(on_host, self._rows_of(pair_of(batch, self._reading)))
         columns = scores.shape[1]
         if self.state.columns not in (None, columns):
             raise BadBatch(f"got {columns} scores a sample, after {self.state.columns} before.")
-        counted = counted_among(targets, self.ignore_index)
-        targets, faulty = screened(targets, max(columns, 2), counted, "target")
+        classes, counted = self._classes(columns), counted_among(targets, self.ignore_index)
+        check_classes(targets, classes, "target", counted)
         if isinstance(scores, torch.Tensor):
-            scores = scores.to(torch.promote_types(scores.dtype, torch.float32), copy=True)
-            targets = targets.masked_fill(~counted, _IGNORED).masked_fill(faulty, _FAULTY).int()
+            targets, faulty = screened(targets, classes, counted)
+            scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+            targets = where(faulty, _FAULTY, where(counted, targets, _IGNORED)).int()
         else:
-            scores, targets = scores.copy(), np.where(counted, targets, _IGNORED).astype(np.int32)
+            targets = where(counted, targets.astype(np.int32), _IGNORED)
         self.state.columns = columns
-        scored = series.next(batch.clock)
-        scored.scores.add(scores)
-        scored.targets.add(targets)
+        summary.scores.add(scores)
+        summary.targets.add(targets)
 
-    def modes(self) -> dict[str, str]:
-        return {} if self.average == "none" else super().modes()
+    def _classes(self, columns: int) -> int:
+        return 2 if self.multilabel else max(columns, 2)
+
+    def _rows_of(self, pair: Pair) -> tuple[Any, Any]:
+        if self.multilabel:
+            return pair.label_columns()
+        if not pair.is_elementwise():
+            scores = pair.class_scores()
+            scores = scores.reshape(-1, scores.shape[-1])
+            if self.softmax:
+                scores = numpy_ready(as_tensor(scores)).softmax(1)
+            return scores, pair.targets.reshape(-1)
+        shape = tuple(pair.predictions.shape)
+        unsaid = self.multilabel is None and self.state.columns is None
+        if unsaid and len(shape) == 2 and shape[1] > 1:
+            warn(
+                f"{type(self).__name__} ranks all of the {shape} scores together. If you mean "
+                "that, pass multilabel=False. For classes, give targets of shape (N,); for a "
+                "multi-label mean, pass multilabel=True."
+            )
+        return pair.predictions.reshape(-1, 1), pair.targets.reshape(-1)
+
+    def _warn_of_logits(self, scores: Array) -> None:
+        # This waits for a read, since a look at the values on a device would stall it.
+        are_logits = self._may_warn and (scores > _ROUNDING).any()
+        if are_logits and ((scores < -_ROUNDING) | (scores > 1 + _ROUNDING)).any():
+            self._may_warn = False
+            warn(
+                f"{type(self).__name__} got scores for several classes that are neither "
+                "probabilities nor their logs, and ranks them as given. For logits, pass "
+                "softmax=True. To rank them as they are, pass softmax=False."
+            )
 
     def compute(self, summary: Scored) -> Any:
-        scores, targets = summary.scores.joined(), summary.targets.joined()
-        if scores is None or targets is None:
-            return None
-        columns = scores.shape[1]
-        raise_faults(self, int(np.count_nonzero(targets == _FAULTY)), max(columns, 2))
-        if (ignored := targets == _IGNORED).any():
-            scores, targets = scores[~ignored], targets[~ignored]
-        if columns == 1:
-            return self._against_the_rest(scores[:, 0], targets == 1)
-        areas = [self._against_the_rest(scores[:, c], targets == c) for c in range(columns)]
-        defined = {c: area for c, area in enumerate(areas) if area is not None}
+        columns, faults = summary.ranked(self.average == "micro", self._warn_of_logits)
+        raise_faults(self, faults, self._classes(self.state.columns or len(columns)))
+        area = type(self).area
+        defined = {c: area(c) for c in columns if c.positives and c.negatives}
         if not defined:
             return None
-        if self.average == "none":
-            return [defined.get(c, math.nan) for c in range(columns)]
-        weights = np.bincount(targets)[list(defined)] if self.average == "weighted" else None
-        return float(np.average(list(defined.values()), weights=weights))
-
-    def _against_the_rest(self, scores: Array, positive: Array) -> float | None:
-        positives, negatives = np.sort(scores[positive]), np.sort(scores[~positive])
-        if not len(positives) or not len(negatives):
-            return None
-        if np.isnan(positives[-1]) or np.isnan(negatives[-1]):
-            return math.nan
-        return self.area(positives, negatives)
+        if self.average == "none" and (len(columns) > 1 or self.multilabel):
+            return [defined.get(column, math.nan) for column in columns]
+        weights = [c.positives if self.average == "weighted" else 1 for c in defined]
+        return sum(w * a for w, a in zip(weights, defined.values(), strict=True)) / sum(weights)
 
 
 class AUROC(_Ranking):
-    """The chance that a positive outscores a negative, with a tie as half."""
-
+    __doc__ = "The chance that a positive outscores a negative, with a tie as half." + _ARGS.format(
+        name="auroc", cls="AUROC"
+    )
     default_name = "auroc"
-
-    def area(self, positives: Array, negatives: Array) -> float:
-        below = int(np.searchsorted(negatives, positives, "left").sum())
-        not_above = int(np.searchsorted(negatives, positives, "right").sum())
-        return (below + not_above) / (2 * len(positives) * len(negatives))
+    area = Ranked.auroc
 
 
 class AveragePrecision(_Ranking):
-    """The mean, over the positives, of the precision with that score as the threshold."""
-
+    __doc__ = "The mean precision, with each positive's score as the threshold." + _ARGS.format(
+        name="average_precision", cls="AveragePrecision"
+    )
     default_name = "average_precision"
-
-    def area(self, positives: Array, negatives: Array) -> float:
-        true = len(positives) - np.searchsorted(positives, positives)
-        false = len(negatives) - np.searchsorted(negatives, positives)
-        return float(np.mean(true / (true + false)))
+    area = Ranked.average_precision

@@ -2,92 +2,119 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..hooks.batch import BadBatch, Batch
-from ..stats.accumulator import Accumulator, widest_float
+from ..stats.accumulator import Accumulator
 from ..stats.moments import Moments
-from ..stats.scalars import Mean, Total
-from ..stats.series import Series, Window
-from .shapes import mismatch, on_host, pair_of, same_shape
-from .windowed import Windowed
+from ..stats.scalars import Mean, Total, widened
+from ..stats.series import Window
+from .mergeable import MergeableMetric
+from .options import KEYS
+from .shapes import Reading, pair_of
 
 
-def _errors_and_targets(batch: Batch) -> tuple[Any, Any]:
+def _errors_and_targets(batch: Batch, reading: Reading) -> tuple[Any, Any]:
     """Both `(M, columns)`, in 64 bits. Only targets of two dimensions have several columns."""
-    predictions, targets = pair_of(batch)
-    if not same_shape(predictions.shape, targets.shape):
-        raise mismatch(predictions, targets, "Give one prediction for each target.")
-    columns = targets.shape[1] if targets.ndim == 2 else 1
-    predictions, targets = (
-        a.to(widest_float(a.device)) if isinstance(a, torch.Tensor) else a.astype(np.float64)
-        for a in (on_host(predictions).reshape(-1, columns), on_host(targets).reshape(-1, columns))
-    )
+    pair = pair_of(batch, reading)
+    if not pair.is_elementwise():
+        raise pair.mismatch("Give one prediction for each target, or name others with keys=.")
+    columns = pair.targets.shape[1] if pair.targets.ndim == 2 else 1
+    predictions, targets = (widened(each).reshape(-1, columns) for each in pair[:2])
     with np.errstate(invalid="ignore"):
         return predictions - targets, targets
 
 
-class _MeanError(Windowed[Mean]):
-    better = "min"
+class _MeanError(MergeableMetric[Mean]):
     power: int
+
+    def __init__(self, keys: Sequence[str], name: str, window: Window) -> None:
+        super().__init__(name, window=window, mode="min")
+        self._reading = Reading(keys).checked(self)
 
     def empty(self) -> Mean:
         return Mean()
 
-    def update(self, batch: Batch, series: Series[Mean]) -> None:
-        errors = _errors_and_targets(batch)[0].reshape(-1)
-        mean = series.next(batch.clock)
-        total = (abs(errors) ** self.power).sum()
-        mean.total.add(total if isinstance(total, torch.Tensor) else float(total))
-        mean.weight.add(len(errors))
+    def update(self, summary: Mean, batch: Batch) -> None:
+        summary.add(abs(_errors_and_targets(batch, self._reading)[0]) ** self.power)
 
     def compute(self, summary: Mean) -> Any:
         return summary.result()
 
 
 class MAE(_MeanError):
-    """The mean absolute error."""
+    """The mean absolute error.
+
+    Args:
+        keys: The context's items that are the predictions and the targets.
+        name: The name of the value.
+        window: "epoch", "global", or a number of the latest batches.
+
+    Example:
+        obs = oo.ObserverList(oo.MAE(keys=("depth", "true_depth"), name="depth_error"))
+    """
 
     power = 1
 
-    def __init__(self, *, name: str = "mae", window: Window = "epoch") -> None:
-        super().__init__(name, window)
+    def __init__(
+        self, *, keys: Sequence[str] = KEYS, name: str = "mae", window: Window = "epoch"
+    ) -> None:
+        super().__init__(keys, name, window)
 
 
 class MSE(_MeanError):
-    """The mean squared error."""
+    """The mean squared error.
+
+    Args:
+        keys: The context's items that are the predictions and the targets.
+        name: The name of the value.
+        window: "epoch", "global", or a number of the latest batches.
+
+    Example:
+        obs = oo.ObserverList(oo.MSE())
+    """
 
     power = 2
 
-    def __init__(self, *, name: str = "mse", window: Window = "epoch") -> None:
-        super().__init__(name, window)
+    def __init__(
+        self, *, keys: Sequence[str] = KEYS, name: str = "mse", window: Window = "epoch"
+    ) -> None:
+        super().__init__(keys, name, window)
 
 
 class Fit(Accumulator):
-    __slots__ = ("squared_errors", "targets")
-
     def __init__(self) -> None:
         self.squared_errors = Total()
         self.targets = Moments()
 
 
-class R2(Windowed[Fit]):
-    """The share of the targets' variance that is explained; for `(N, D)`, the columns' mean."""
+class R2(MergeableMetric[Fit]):
+    """The share of the targets' variance that is explained; for `(N, D)`, the columns' mean.
 
-    better = "max"
+    Args:
+        keys: The context's items that are the predictions and the targets.
+        name: The name of the value.
+        window: "epoch", "global", or a number of the latest batches.
 
-    def __init__(self, *, name: str = "r2", window: Window = "epoch") -> None:
-        super().__init__(name, window)
+    Example:
+        obs = oo.ObserverList(oo.R2())
+    """
+
+    def __init__(
+        self, *, keys: Sequence[str] = KEYS, name: str = "r2", window: Window = "epoch"
+    ) -> None:
+        super().__init__(name, window=window, mode="max")
+        self._reading = Reading(keys).checked(self)
         self.state.columns = None
 
     def empty(self) -> Fit:
         return Fit()
 
-    def update(self, batch: Batch, series: Series[Fit]) -> None:
-        errors, targets = _errors_and_targets(batch)
+    def update(self, summary: Fit, batch: Batch) -> bool:
+        errors, targets = _errors_and_targets(batch, self._reading)
         if self.state.columns not in (None, columns := targets.shape[1]):
             raise BadBatch(
                 f"got {columns} outputs a sample, after {self.state.columns} before. "
@@ -95,9 +122,9 @@ class R2(Windowed[Fit]):
             )
         if len(targets):
             self.state.columns = columns
-            fit = series.next(batch.clock)
-            fit.squared_errors.add((errors * errors).sum(0))
-            fit.targets.add(targets)
+            summary.squared_errors.add((errors * errors).sum(0))
+            summary.targets.add(targets)
+        return len(targets) > 0
 
     def compute(self, summary: Fit) -> Any:
         moments = summary.targets.read()

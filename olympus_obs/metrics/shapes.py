@@ -1,71 +1,141 @@
-"""Lining predictions up with targets, with no broadcasting.
+"""Lining predictions up with targets, with no broadcasting and no large copy.
 
-What is on the CPU comes back as NumPy arrays, whose calls cost a fraction of torch's. What is on
-an accelerator stays there, as tensors. The metrics' arithmetic reads the same for both.
+What is on the CPU goes on as NumPy arrays, whose calls cost a fraction of torch's. What is on an
+accelerator stays there, as tensors. The metrics' arithmetic reads the same for both.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Iterator, Sequence
+from numbers import Integral, Real
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ..hooks.batch import BadBatch, Batch
+from ..hooks.batch import BadBatch, Batch, is_floating
+from .next_token import CLASSES_FIRST, IGNORED
+from .options import checked_keys, checked_type
 
-_NUMPY_FLOATS = (torch.float32, torch.float64)
+_PIECE = 2**18  # Scores, which then stay in a processor's cache.
+_PIECES_ON_A_DEVICE = 32  # There, each piece costs launches.
 
 
 class Misfit(BadBatch):
     """The predictions are not of the kind that the metric is for."""
 
 
-def as_tensor(array: Any) -> torch.Tensor:
-    return array if isinstance(array, torch.Tensor) else torch.from_numpy(array.copy())
+class Reading(NamedTuple):
+    """Which items of the context a metric compares, and how. Equal ones share their work."""
+
+    keys: tuple[str, ...]
+    class_dim: int = 1
+    ignore_index: int | None = None
+    threshold: float | None = None
+
+    def checked(self, metric: object) -> Reading:
+        owner = type(metric).__name__
+        return Reading(
+            checked_keys(owner, self.keys, 2),
+            checked_type(owner, "class_dim", self.class_dim, Integral),
+            checked_type(owner, "ignore_index", self.ignore_index, Integral, optional=True),
+            checked_type(owner, "threshold", self.threshold, Real, optional=True),
+        )
 
 
-def is_floating(array: Any) -> bool:
-    return array.is_floating_point() if isinstance(array, torch.Tensor) else array.dtype.kind == "f"
+class Pair(NamedTuple):
+    """Predictions and targets on one device. Tensors are still tensors."""
+
+    predictions: Any
+    targets: Any
+    class_dim: int
+
+    def is_elementwise(self) -> bool:
+        """Whether there is one prediction for each target."""
+        return _same_shape(self.predictions.shape, self.targets.shape)
+
+    def has_classes(self, dim: int) -> bool:
+        shape = list(self.predictions.shape)
+        if not is_floating(self.predictions) or not -len(shape) <= dim < len(shape):
+            return False
+        return shape.pop(dim) > 1 and _same_shape(shape, list(self.targets.shape))
+
+    def class_scores(self) -> Any:
+        """A view of the scores with the classes last."""
+        if self.has_classes(self.class_dim):
+            return moved_last(self.predictions, self.class_dim)
+        if self.has_classes(-1):
+            raise self.mismatch("If the classes are in the last dimension, pass class_dim=-1.")
+        if self.has_classes(1):
+            raise self.mismatch("If the classes are in the second dimension, pass class_dim=1.")
+        raise self.mismatch(
+            "Give floating scores (N, C, ...) or labels (N, ...), for targets (N, ...). To compare "
+            "other items of the context, pass keys=."
+        )
+
+    def label_columns(self, labels: int | None = None) -> tuple[Any, Any]:
+        """Predictions and targets `(M, labels)`, with a column for each label of a sample."""
+        shape, dim = self.predictions.shape, self.class_dim
+        has_labels = len(shape) > 1 and -len(shape) <= dim < len(shape)
+        if not (has_labels and self.is_elementwise() and labels in (None, shape[dim])):
+            raise self.mismatch(
+                f"With multilabel=True, give both as (N, {labels or 'C'}), or name the labels' "
+                "dimension with class_dim=."
+            )
+        pair = (moved_last(each.reshape(shape), dim).reshape(-1, shape[dim]) for each in self[:2])
+        return tuple(pair)  # type: ignore[return-value]
+
+    def mismatch(self, fix: str) -> Misfit:
+        return Misfit(f"got {self.shapes()}, which do not match. {fix}")
+
+    def shapes(self) -> str:
+        return (
+            f"predictions of shape {tuple(self.predictions.shape)} and targets of shape "
+            f"{tuple(self.targets.shape)}"
+        )
 
 
-def on_host(array: Any) -> Any:
-    """A NumPy array if it is on the CPU: a view, or for half precision a float32 copy."""
-    if not isinstance(array, torch.Tensor) or not array.is_cpu:
-        return array
-    narrow = array.is_floating_point() and array.dtype not in _NUMPY_FLOATS
-    return (array.float() if narrow else array).numpy()
+def pair_of(batch: Batch, reading: Reading) -> Pair:
+    predictions, targets = (numbers(batch[key], repr(key)) for key in reading.keys)
+    for array in (predictions, targets):
+        if isinstance(array, Tensor) and not array.is_cpu:
+            predictions, targets = _beside(array, predictions), _beside(array, targets)
+            break
+    if not hasattr(batch.context.get(reading.keys[0]), CLASSES_FIRST):
+        return Pair(predictions, targets, reading.class_dim)
+    if reading.ignore_index not in (IGNORED, None):
+        targets = where(targets == IGNORED, reading.ignore_index, targets)
+    return Pair(predictions, targets, 1)
 
 
-def _array(batch: Batch, key: str) -> Any:
-    value = batch.item(key)
-    if isinstance(value, torch.Tensor):
-        return value.detach()
+def _beside(other: Tensor, array: Any) -> Tensor:
+    # CUDA has read pageable memory by the time that the call returns. Pinned memory, or a copy to
+    # another kind of device, may be read after the loop has written the next batch there.
+    tensor = as_tensor(array)
+    return tensor.to(other.device, non_blocking=other.is_cuda and not tensor.is_pinned())
+
+
+def numbers(value: Any, what: str) -> Any:
+    """A detached tensor, or a NumPy array. `what` names the value in an error."""
+    if isinstance(value, Tensor):
+        return value.detach() if value.requires_grad else value
     try:
+        if isinstance(value, list | tuple) and value and all(isinstance(v, Tensor) for v in value):
+            return torch.stack(list(value)).detach()
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError):
         array = None
     if array is None or array.dtype.kind not in "biuf":
         raise Misfit(
-            f"needs {key!r} to be a tensor or an array of numbers, not a {type(value).__name__}.",
+            f"needs {what} to be a tensor or an array of numbers, not a {type(value).__name__}.",
             TypeError,
         )
     return array
 
 
-def pair_of(batch: Batch) -> tuple[Any, Any]:
-    """Predictions and targets on one device. Tensors are still tensors."""
-    predictions, targets = pair = _array(batch, "predictions"), _array(batch, "targets")
-    for array in pair:
-        if isinstance(array, torch.Tensor) and not array.is_cpu:
-            return (
-                as_tensor(predictions).to(array.device, non_blocking=True),
-                as_tensor(targets).to(array.device, non_blocking=True),
-            )
-    return pair
-
-
-def same_shape(first: Sequence[int], second: Sequence[int]) -> bool:
+def _same_shape(first: Sequence[int], second: Sequence[int]) -> bool:
     """Whether they differ only by dimensions of size 1, after the first."""
     return first == second or (
         [n for n in first if n != 1] == [n for n in second if n != 1]
@@ -73,33 +143,38 @@ def same_shape(first: Sequence[int], second: Sequence[int]) -> bool:
     )
 
 
-def _has_classes(predictions: Any, targets: Any, class_dim: int) -> bool:
-    shape = list(predictions.shape)
-    if not is_floating(predictions) or not -len(shape) <= class_dim < len(shape):
-        return False
-    return shape.pop(class_dim) > 1 and same_shape(shape, list(targets.shape))
+def pieces(scores: Any) -> Iterator[tuple[slice, Any]]:
+    """Scores `(..., C)` in pieces `(m, C)`, each with its place among all rows.
+
+    Whatever is worked out from one piece at a time takes a bounded amount of memory.
+    """
+    most, start = _PIECE, 0
+    if isinstance(scores, Tensor) and not scores.is_cpu:
+        most = max(16 * _PIECE, scores.numel() // _PIECES_ON_A_DEVICE)
+    for piece in _split(scores, most):
+        yield slice(start, start := start + len(piece)), piece
 
 
-def check_class_scores(predictions: Any, targets: Any, class_dim: int) -> None:
-    if _has_classes(predictions, targets, class_dim):
-        return
-    fix = "Give floating scores (N, C, ...) or labels (N, ...), for targets (N, ...)."
-    if _has_classes(predictions, targets, -1):
-        fix = "If the classes are in the last dimension, pass class_dim=-1."
-    raise mismatch(predictions, targets, fix)
+def _split(scores: Any, most: int) -> Iterator[Any]:
+    size = math.prod(scores.shape)
+    if size <= most or scores.ndim == 1:
+        yield scores.reshape(-1, scores.shape[-1])
+    elif count := most * len(scores) // size:
+        for start in range(0, len(scores), count):
+            yield scores[start : start + count].reshape(-1, scores.shape[-1])
+    else:
+        for row in scores:
+            yield from _split(row, most)
 
 
-def mismatch(predictions: Any, targets: Any, fix: str) -> Misfit:
-    return Misfit(
-        f"got predictions of shape {tuple(predictions.shape)} and targets of shape "
-        f"{tuple(targets.shape)}, which do not match. {fix}"
-    )
+def as_tensor(array: Any) -> Tensor:
+    return array if isinstance(array, Tensor) else torch.from_numpy(array.copy())
 
 
-def scores_by_row(batch: Batch, class_dim: int) -> tuple[Any, Any]:
-    """Scores `(M, C)` and targets `(M,)`."""
-    scores, targets = pair_of(batch)
-    check_class_scores(scores, targets, class_dim)
-    move: Any = torch.movedim if isinstance(scores, torch.Tensor) else np.moveaxis
-    rows = move(scores, class_dim, -1).reshape(-1, scores.shape[class_dim])
-    return on_host(rows), on_host(targets).reshape(-1)
+def moved_last(array: Any, dim: int) -> Any:
+    return array.movedim(dim, -1) if isinstance(array, Tensor) else np.moveaxis(array, dim, -1)
+
+
+def where(condition: Any, chosen: Any, others: Any) -> Any:
+    choose: Any = torch.where if isinstance(condition, Tensor) else np.where
+    return choose(condition, chosen, others)

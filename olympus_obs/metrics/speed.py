@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
-from ..hooks.batch import Leftover
+from ..hooks.batch import Batch, Leftover
 from ..hooks.observer import schedule_of
 from ..hooks.view import Measurement
 from ..stats.accumulator import Accumulator
 from ..stats.scalars import Total
 from ..stats.series import Window
-from .windowed import Windowed
+from .mergeable import MergeableMetric, series_of
+from .options import checked_type
 
 
 class Laps(Accumulator):
-    __slots__ = ("batches", "data", "samples", "seconds", "tokens")
-
     def __init__(self) -> None:
-        self.batches = self.samples = 0
-        self.seconds = self.data = 0.0
+        self.batches = self.samples = self.updates = 0
+        #: `updating` is the seconds of those updates, with their micro-batches in earlier laps.
+        self.seconds = self.data = self.updating = 0.0
         self.tokens = Total()
 
 
@@ -30,15 +31,29 @@ class _Mark:
     time: float = 0.0
     data: float = 0.0
     batches: int = 0
+    updates: int = 0
+    #: The seconds of the micro-batches since the last update; and whether there ever was one.
+    unfinished: float = 0.0
+    accumulates: bool = False
     first: bool = True
     #: Whether the laps so far are another process's.
     stale: bool = False
 
 
-class Speed(Windowed[Laps], every={"batch": 1, "epoch": 1}):
-    """Rates are for the whole job, and leave out the time in observers and between epochs.
+class Speed(MergeableMetric[Laps]):
+    """`step_time`, `update_time`, `data_time`, `epoch_time`, `eta`, and rates a second.
 
-    `mfu` needs `flops_per_sample`, and the `peak_flops` a second of one device.
+    Rates are for the whole job, and leave out the time in observers and between epochs.
+    `update_time` is given if an update takes several batches.
+
+    Args:
+        flops_per_sample: The floating-point operations of training on one sample, for `mfu`.
+        peak_flops: The operations a second of which one device is capable, for `mfu`.
+        name: A prefix for the names of the values.
+        window: "epoch", "global", or a number of the latest batches.
+
+    Example:
+        obs = oo.ObserverList(oo.Speed(flops_per_sample=6e9, peak_flops=312e12))
     """
 
     priority = 100
@@ -51,96 +66,115 @@ class Speed(Windowed[Laps], every={"batch": 1, "epoch": 1}):
         name: str = "",
         window: Window = "epoch",
     ) -> None:
-        if any(flops is not None and not flops > 0 for flops in (flops_per_sample, peak_flops)):
-            raise ValueError("Speed: flops_per_sample and peak_flops must be above 0.")
-        super().__init__(name, window)
+        for option, flops in (("flops_per_sample", flops_per_sample), ("peak_flops", peak_flops)):
+            if flops is not None and not checked_type("Speed", option, flops, Real) > 0:
+                raise ValueError(f"Speed: {option} must be above 0, not {flops}.")
+        super().__init__(name or "", window=window)
         self.flops_per_sample, self.peak_flops = flops_per_sample, peak_flops
         self.state.this_epoch, self.state.epoch_time = 0.0, None
+        self._epoch_time = f"{name}_epoch_time" if name else "epoch_time"
         self._mark = _Mark()
 
     def empty(self) -> Laps:
         return Laps()
 
     def on_join_list(self, task: Any) -> None:
-        observers = self.observers
         super().on_join_list(task)
-        self._watch = observers.run.timing
+        self._watch, self._clock = self.observers.run.timing, self.observers.clock
         self._start_lap()
 
     def _start_lap(self) -> None:
         watch, mark = self._watch, self._mark
         mark.time, mark.data = watch.began - watch.paused, watch.data
-        mark.batches, mark.first = self.batch.clock.batches, True
+        mark.batches, mark.updates, mark.first = self._clock.batches, self._clock.global_step, True
 
     def on_start_train(self, task: Any, step: int | None = None) -> None:
         self._start_lap()
+        self._mark.unfinished = 0.0
 
-    def on_loader_restored(self, task: Any, placed: list[Any]) -> None:
+    def on_loader_restored(self, task: Any, restored: list[Any]) -> None:
         self._start_lap()
 
     def on_resume_train(self, task: Any, start_epoch: int) -> None:
-        self._start_lap()
+        self.on_start_train(task)
         self._mark.stale = True
 
     def on_start_epoch(self, task: Any, epoch: int) -> None:
-        if self.batch.clock.epoch_open:  # Or else this comes with the epoch's end.
+        if self._clock.epoch_open:  # Or else this comes with the epoch's end.
             self._start_lap()
 
     def on_measurement(self, task: Any, measurement: Measurement) -> None:
-        if not self.batch.clock.batch:  # The loop's own validation, between epochs.
+        if not self._clock.batch:  # The loop's own validation, between epochs.
             self._start_lap()
 
-    def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
-        watch, batch, series, mark = self._watch, self.batch, self.series, self._mark
-        clock, batches = batch.clock, 1
+    def update(self, summary: Laps, batch: Batch) -> bool:
+        watch, mark, clock = self._watch, self._mark, self._clock
         if mark.first:
             if clock.batches <= watch.origin[1]:  # The run began only when this batch was over.
-                return self._start_lap()
-            if mark.stale:
-                series.clear()
-            mark.first = mark.stale = False
+                self._start_lap()
+                return False
+            mark.first = False
+            if mark.stale:  # This batch goes to a new summary, and the given one is dropped.
+                mark.stale = False
+                series_of(self).clear()
+                self.update(series_of(self).next(clock), batch)
+                return False
+        batches = 1
         if schedule_of(self).throttled:  # This batch stands for all since the last.
             batches, mark.batches = clock.batches - mark.batches, clock.batches
         now = watch.began - watch.paused
-        laps = series.open if series.ready_for == clock.epoch else series.next(clock)
-        laps.seconds += now - mark.time
-        self.state.this_epoch += now - mark.time
-        laps.data += watch.data - mark.data
-        mark.time, mark.data = now, watch.data
-        laps.batches += batches if batch.size or type(context) is not Leftover else 0
-        laps.samples += batch.size * batches
+        seconds, updates = now - mark.time, clock.global_step - mark.updates
+        summary.seconds += seconds
+        self.state.this_epoch += seconds
+        summary.data += watch.data - mark.data
+        mark.time, mark.data, mark.updates = now, watch.data, clock.global_step
+        if updates < batches:
+            mark.accumulates = True
+        if updates:
+            summary.updates += updates
+            summary.updating += mark.unfinished + seconds
+            mark.unfinished = 0.0
+        else:
+            mark.unfinished += seconds
+        summary.batches += batches if batch.size or type(batch.context) is not Leftover else 0
+        summary.samples += batch.size * batches
         if batch.tokens is not None:
-            laps.tokens.add(batch.tokens, batches)
+            summary.tokens.add(batch.number("tokens"), batches)
+        return True
 
     def on_device_wait(self, task: Any, seconds: float) -> None:
-        if (laps := self.series.latest()) is not None and not self._mark.first:
+        mark = self._mark
+        if (laps := series_of(self).open) is not None and not mark.first:
             laps.seconds += seconds
+            if self.observers.run.accumulating:
+                mark.unfinished += seconds
+            else:
+                laps.updating += seconds
             self.state.this_epoch += seconds
-            self._mark.time += seconds
+            mark.time += seconds
 
     def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
         now = self._watch.began - self._watch.paused
         self.state.epoch_time = self.state.this_epoch + max(0.0, now - self._mark.time)
         self.state.this_epoch, self._mark.time = 0.0, now
 
-    def values_of(self, summary: Laps) -> dict[str, Any]:
+    def compute(self, summary: Laps) -> dict[str, Any]:
         values: dict[str, Any] = {}
         if summary.batches:
-            watch, ranks = self.observers.run.timing, self.observers.ranks.size
             values["step_time"] = summary.seconds / summary.batches
-            if watch.shows_data:
+            if self._mark.accumulates and summary.updates:
+                values["update_time"] = summary.updating / summary.updates
+            if self._watch.shows_data:
                 values["data_time"] = summary.data / summary.batches
             if summary.seconds > 0:
-                values |= self._rates(summary, ranks)
+                values |= self._rates(summary, self.observers.ranks.size)
         if self.state.epoch_time is not None:
             values["epoch_time"] = self.state.epoch_time
-        if values and (eta := self.observers.run.timing.eta()) is not None:
-            values["eta"] = eta
-        return {f"{self.label}_{key}": v for key, v in values.items()} if self.label else values
+        return values and values | {"eta": self._watch.eta()}
 
     def on_read_interval(self, task: Any, reader: str) -> dict[str, Any]:
         values = super().on_read_interval(task, reader)
-        values.pop(f"{self.label}_epoch_time" if self.label else "epoch_time", None)
+        values.pop(self._epoch_time, None)
         return values
 
     def _rates(self, laps: Laps, ranks: int) -> dict[str, float]:

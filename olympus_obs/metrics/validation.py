@@ -11,12 +11,11 @@ from typing import Any
 import torch
 
 from ..data.loaders import generators_of, length_of
-from ..hooks.batch import Batch
+from ..hooks.batch import Batch, is_floating
 from ..hooks.observer import Context, Observer
 from ..hooks.schedule import checked_count
 from ..observers.observer_list import ObserverList
 from ..problems import warn
-from ..stats.series import Series
 from . import inference
 from .accuracy import Accuracy
 from .contexts import ModelContexts, StepContexts
@@ -24,33 +23,33 @@ from .criterion import Criterion, are_classes, ignored_by
 from .eval_mode import EvalMode
 from .evaluate import Evaluator, checked_type
 from .loss import Loss
-from .shapes import Misfit, is_floating
+from .mergeable import MergeableMetric, series_of, value_name
+from .shapes import Misfit
 from .sharding import Shard, in_step, merge_shards, without_padding
-from .windowed import Windowed
 
 
 class _LossIfAny(Loss):
-    def update(self, batch: Batch, series: Series[Any]) -> None:
-        if batch.context.get("loss") is not None:
-            super().update(batch, series)
+    def update(self, summary: Any, batch: Batch) -> bool | None:
+        return batch.context.get("loss") is not None and super().update(summary, batch)
 
 
 class _AccuracyIfAny(Accuracy):
     """Beside a loss, it bows out if the model turns out not to be a classifier."""
 
-    def update(self, batch: Batch, series: Series[Any]) -> None:
+    def update(self, summary: Any, batch: Batch) -> bool | None:
         has_loss = batch.context.get("loss") is not None
         if hasattr(self.state, "unfit") or (has_loss and "predictions" not in batch.context):
-            return
+            return False
         try:
             if has_loss and hasattr(batch.targets, "dtype") and is_floating(batch.targets):
                 raise Misfit("has no classes for targets.")
-            super().update(batch, series)
+            return super().update(summary, batch)
         except Misfit:
             if not has_loss:
                 raise
             self.state.unfit = True
-            series.clear()
+            series_of(self).clear()
+            return False
 
     @classmethod
     def name(cls) -> str:
@@ -60,12 +59,12 @@ class _AccuracyIfAny(Accuracy):
 def _with_loss(metrics: tuple[Observer, ...], loss_fn: Any, step: Any) -> tuple[Observer, ...]:
     if not metrics:
         return _LossIfAny(), _AccuracyIfAny(ignore_index=ignored_by(loss_fn))
-    if any(type(m) is Loss or getattr(m, "label", "") == "loss" for m in metrics):
+    if any(type(m) is Loss or value_name(m) == "loss" for m in metrics):
         return metrics
     if loss_fn is not None:
         return Loss(), *metrics
     # The model may have a loss of its own. Other kinds of observer may give that name themselves.
-    if step is None and all(isinstance(metric, Windowed) for metric in metrics):
+    if step is None and all(isinstance(metric, MergeableMetric) for metric in metrics):
         return *metrics, _LossIfAny()
     return metrics
 

@@ -7,7 +7,7 @@ or each batch of a moving window. So no `compute` of theirs ever starts a collec
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,16 +18,15 @@ from ..hooks.batch import Batch, accelerator_of
 from ..packing import pack, plain
 from ..problems import warn
 from ..stats.accumulator import Accumulator
-from ..stats.series import Series, Window
-from .windowed import Windowed
+from ..stats.series import Window
+from .mergeable import MergeableMetric
+from .options import KEYS, checked_keys
 
 # For each metric inside the wrapped one, its state by name.
 Part = list[dict[str, Any]]
 
 
 class Parts(Accumulator):
-    __slots__ = ("parts",)
-
     def __init__(self) -> None:
         self.parts: list[Part] = []
 
@@ -90,15 +89,25 @@ class _TorchEval(_Library):
         return (copies[0].merge_state(copies[1:]) if copies[1:] else copies[0]).compute()
 
 
-class Wrap(Windowed[Parts], slow=True):
-    """`keys` are the context's items that go to the metric's `update`, in order."""
+class Wrap(MergeableMetric[Parts], slow=True):
+    """Any metric of torchmetrics or torcheval, which then resumes and merges like a built-in.
+
+    Args:
+        metric: The metric, or a torchmetrics collection.
+        name: The name of the value; for a collection, the prefix of its names.
+        keys: The context's items that go to the metric's `update`, in order.
+        window: "epoch", "global", or a number of the latest batches.
+
+    Example:
+        oo.Wrap(torchmetrics.CohenKappa("multiclass", num_classes=3), "kappa")
+    """
 
     def __init__(
         self,
         metric: Any,
         name: str,
         *,
-        keys: Sequence[str] = ("predictions", "targets"),
+        keys: Sequence[str] = KEYS,
         window: Window = "epoch",
     ) -> None:
         self._library: _Library
@@ -108,12 +117,12 @@ class Wrap(Windowed[Parts], slow=True):
             self._library = _TorchMetrics(metric)
         else:
             raise TypeError(f"Wrap needs a torchmetrics or torcheval metric, not {metric!r}.")
-        self.metric, self.keys = metric, tuple(keys)
+        self.metric, self.keys = metric, checked_keys("Wrap", keys)
         higher_is_better = getattr(metric, "higher_is_better", None)
-        self.better = None if higher_is_better is None else "max" if higher_is_better else "min"
+        mode = None if higher_is_better is None else "max" if higher_is_better else "min"
         self._device = torch.device("cpu")
-        self._warned = False
-        super().__init__(name, window)
+        self._name, self._warned = name, False
+        super().__init__(name, window=window, mode=mode)
 
     def empty(self) -> Parts:
         return Parts()
@@ -125,13 +134,12 @@ class Wrap(Windowed[Parts], slow=True):
             value,
         )
 
-    def update(self, batch: Batch, series: Series[Parts]) -> None:
-        items = [batch.item(key) for key in self.keys]
+    def update(self, summary: Parts, batch: Batch) -> None:
+        items = [batch[key] for key in self.keys]
         if (device := accelerator_of(items) or torch.device("cpu")) != self._device:
             self._device = device
             self._library.put(self._copied(self._library.take()))
             self.metric.to(device)
-        summary = series.next(batch.clock)
         if not (summary.parts and self._library.holds(summary.parts[0])):
             self._library.put(self._copied(self._library.take()))  # reset() works in place.
             self.metric.reset()
@@ -140,19 +148,16 @@ class Wrap(Windowed[Parts], slow=True):
         self.metric.update(*self._copied(items))  # Many keep what they are given.
         summary.parts = [self._library.take()]
 
-    def values_of(self, summary: Parts) -> dict[str, Any]:
+    def compute(self, summary: Parts) -> Any:
         if not summary.parts:
-            return {}
+            return None
         try:
-            result = plain(self._library.compute(self._copied(summary.parts)))
+            return plain(self._library.compute(self._copied(summary.parts)))
         except ValueError as error:  # How both libraries say that there is too little data.
             if not self._warned:
                 self._warned = True
-                warn(f"{self.label} is left out while its metric cannot compute it: {error}")
-            return {}
-        if isinstance(result, Mapping):
-            return {f"{self.label}_{key}": value for key, value in result.items()}
-        return {self.label: result}
+                warn(f"{self._name} is left out while its metric cannot compute it: {error}")
+            return None
 
     def on_read_interval(self, task: Any, reader: str) -> dict[str, Any]:
         """Not every such metric can be cut into intervals, so step rows leave it out."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from ..stats.accumulator import Number
+from ..stats.stage import Number
 from .clock import Clock
 from .stop import Stop, stronger
 

@@ -2,47 +2,42 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any
 
-import torch
-
-from .accumulator import Array, Leaf
-
-
-def _combine(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Chan's rule, for NumPy arrays and tensors alike."""
-    if not first or not second:
-        return first or second
-    (count_a, mean_a, squares_a), (count_b, mean_b, squares_b) = first, second
-    count = count_a + count_b
-    gap, share = mean_b - mean_a, count_b / count
-    return count, mean_a + gap * share, squares_a + squares_b + gap * gap * (count_a * share)
+from .accumulator import Reduction
+from .scalars import widened
 
 
-class Moments(Leaf):
-    """For each column of the rows added: `(count, mean, sum of squared deviations)`."""
+class Moments(Reduction):
+    """For each column of the rows added, `read()` gives `(count, mean, squared deviations)`.
 
-    __slots__ = ()
+    Example:
+        moments = Moments()
+        moments.add(torch.tensor([1.0, 3.0]))
+        count, mean, squares = moments.read()  # The variance is squares / count.
+    """
 
     def __init__(self) -> None:
         self.host = ()
-        self.remote = ()
 
-    def add(self, rows: Array | torch.Tensor) -> None:
+    def add(self, rows: Any) -> None:
+        """`rows` is a tensor or an array with the samples in its first dimension."""
+        if not len(rows := widened(rows)):
+            return
         # Measured from the first row, a constant column has no deviation at all.
-        shifted: Any = rows - rows[0]
+        shifted = rows - rows[0]
         centre = shifted.mean(0)
-        mean, squares = rows[0] + centre, ((shifted - centre) ** 2).sum(0)
-        if isinstance(rows, torch.Tensor):
-            count = rows.new_full((), rows.shape[0])
-            self.remote = _combine(self.remote, (count, mean, squares))
-        else:
-            self.host = _combine(self.host, (len(rows), mean, squares))
+        self.fold(_with, len(rows), rows[0] + centre, ((shifted - centre) ** 2).sum(0))
 
-    def merge(self, other: Self) -> None:
-        self.host = _combine(self.host, other.host)
-        self.remote = _combine(self.remote, other.remote)
+    def combined(self, first: Any, second: Any) -> Any:
+        return _with(first, *second) if second else first
 
-    def land(self, arrays: list[Array]) -> None:
-        count, mean, squares = (array.astype("float64") for array in arrays)
-        self.host = _combine(self.host, (count.item(), mean, squares))
+
+def _with(moments: tuple[Any, ...], count: int, mean: Any, squares: Any) -> tuple[Any, ...]:
+    """Chan's rule."""
+    if not moments:
+        return count, mean, squares
+    before, old_mean, old_squares = moments
+    gap, share = mean - old_mean, count / (before + count)
+    squares = old_squares + squares + gap * gap * (before * share)
+    return before + count, old_mean + gap * share, squares

@@ -2,53 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
-import torch
+from torch import Tensor
 
-from .accumulator import Array, Leaf
-
-_RUN = 256
-
-
-def _extended(chunks: Any, new: Any, join: Callable[[Any], Any]) -> Any:
-    """`chunks` and `new`. Each full run of small chunks is joined, to spare their overhead."""
-    chunks += new
-    if len(chunks) >= _RUN and len(chunks[-_RUN]) < _RUN * len(chunks[-1]) // 2:
-        return chunks[:-_RUN] + type(chunks)([join(chunks[-_RUN:])])
-    return chunks
+from .accumulator import Accumulator
+from .stage import Array, Stage, on_host, owned
 
 
-class Samples(Leaf):
-    """Arrays to be joined along their first dimension. `add` takes them over without a copy."""
+class Samples(Accumulator):
+    """Keeps a copy of every row that it is given, for a value that needs them all at once.
 
-    __slots__ = ()
+    Example:
+        errors = Samples()
+        errors.add(torch.tensor([0.5, 2.0]))
+        numpy.quantile(errors.result(), 0.9)
+    """
 
     def __init__(self) -> None:
-        self.host = []
-        self.remote = ()
+        self._stage = Stage()
 
-    def add(self, chunk: Array | torch.Tensor) -> None:
-        if isinstance(chunk, torch.Tensor):
-            self.remote = _extended(self.remote, (chunk,), torch.cat)
-        else:
-            self.host = _extended(self.host, [chunk], np.concatenate)
+    def __len__(self) -> int:
+        return self._stage.rows
+
+    def add(self, rows: Any) -> None:
+        """`rows` is a tensor or an array with the samples in its first dimension, or a number."""
+        rows = on_host(rows)
+        rows = owned(rows) if isinstance(rows, Tensor) else np.array(rows)
+        self._stage.add(rows if rows.ndim else rows.reshape(1))
+
+    def result(self, start: int = 0) -> Array | None:
+        """The rows from `start` on, as one NumPy array of the caller's own; None if none."""
+        return np.array(self._stage.read(start)) if len(self) > start else None
 
     def merge(self, other: Self) -> None:
-        if other.host:
-            self.host = _extended(self.host, other.host, np.concatenate)
-        if other.remote:
-            self.remote = _extended(self.remote, other.remote, torch.cat)
+        self._stage.extend(other._stage)
 
-    def land(self, arrays: list[Array]) -> None:
-        self.add(np.concatenate(arrays))
-
-    def joined(self) -> Array | None:
-        chunks = self.read()
-        return np.concatenate(chunks) if chunks else None
+    def keeps_samples(self) -> bool:
+        return True
 
     def state_dict(self) -> dict[str, Any]:
-        joined = self.joined()
-        return {"host": [] if joined is None else [joined]}
+        return {"host": [self._stage.read()] if len(self) else []}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for chunk in state["host"]:
+            self._stage.add(chunk)

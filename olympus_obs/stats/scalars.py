@@ -1,66 +1,72 @@
-"""Accumulators of one number a batch."""
+"""Accumulators that reduce numbers to one."""
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Self
+import heapq
+import math
+from typing import Any, ClassVar
 
 import numpy as np
-import torch
+from torch import Tensor
 
-from .accumulator import Accumulator, Array, Leaf, Number, has_float64, widest_float
+from .accumulator import Accumulator, Reduction
 from .samples import Samples
+from .stage import on_host, widest_float
 
 
-class Total(Leaf):
-    """A sum of numbers, or of arrays of one shape, in 64 bits."""
+def widened(values: Any) -> Any:
+    """In 64 bits where the device has them: a tensor on an accelerator, or else a NumPy array."""
+    if isinstance(values := on_host(values), Tensor):
+        return values.detach().to(widest_float(values.device))
+    return np.array(values, np.float64)
 
-    __slots__ = ()
+
+def _ready(value: Any) -> Any:
+    """A Python number, a NumPy array of its own, or a tensor on an accelerator."""
+    if isinstance(value, int | float) or (isinstance(value, Tensor) and not value.is_cpu):
+        return value
+    return array if (array := widened(value)).ndim else array.item()
+
+
+def _items(values: Any) -> tuple[Any, int]:
+    """A single number as it is, or several as a vector; and how many they are."""
+    if not getattr(values := _ready(values), "ndim", 0):
+        return values, 1
+    return widened(values).reshape(-1), math.prod(values.shape)
+
+
+def _plus(total: Any, value: Any, scale: Any) -> Any:
+    return total + value * scale if scale else total
+
+
+class Total(Reduction):
+    """A sum in 64 bits of numbers, or of arrays of one shape, item by item. `read()` gives it.
+
+    Example:
+        by_class = Total()
+        by_class.add(probabilities.sum(0))
+        by_class.read()
+    """
 
     def __init__(self) -> None:
         self.host = 0
-        self.remote = ()
 
-    def add(self, value: Any, scale: float = 1) -> None:
-        if not isinstance(value, torch.Tensor):
+    def add(self, value: Any, scale: Any = 1) -> None:
+        """Adds `value` times the number `scale`. With scale 0 nothing is added, even a NaN."""
+        if type(value) is int and type(scale) is int and self._calls is None:
             self.host = self.host + value * scale
-        elif has_float64(value.device):
-            if self.remote:
-                self.remote = (torch.add(self.remote[0], value, alpha=scale),)
-            else:
-                self.remote = (value.to(torch.float64) * scale,)
         else:
-            self._add_compensated(value.to(torch.float32) * scale)
+            self.fold(_plus, _ready(value), _ready(scale))
 
-    def _add_compensated(self, value: torch.Tensor) -> None:
-        # Without float64, a second float32 collects what each addition rounds away (two-sum).
-        if not self.remote:
-            self.remote = (value, torch.zeros_like(value))
-            return
-        before, lost = self.remote
-        total = before + value
-        taken = total - before
-        error = (before - (total - taken)) + (value - taken)
-        self.remote = (total, lost + error.nan_to_num(0.0, 0.0, 0.0))
-
-    def merge(self, other: Self) -> None:
-        self.host = self.host + other.host
-        if not self.remote:
-            self.remote = other.remote
-        else:
-            for part in other.remote:
-                self.add(part)
-
-    def land(self, arrays: list[Array]) -> None:
-        for array in arrays:
-            self.host = self.host + (array.astype(np.float64) if array.ndim else array.item())
+    def combined(self, first: Any, second: Any) -> Any:
+        return first + second
 
 
 class Statistic(Accumulator):
     """Reduces numbers to one."""
 
-    __slots__ = ()
-
-    def add(self, value: Number, weight: Number) -> None:
+    def add(self, values: Any, weight: Any = 1) -> None:
+        """`values` is a number, or a list, array or tensor of them. Each weighs `weight`."""
         raise NotImplementedError
 
     def result(self) -> float | None:
@@ -69,92 +75,119 @@ class Statistic(Accumulator):
 
 
 class Mean(Statistic):
-    __slots__ = ("total", "weight")
+    """The weighted mean. A number of weight 0 adds nothing, even if it is NaN.
+
+    Example:
+        mean = Mean()
+        mean.add(torch.tensor([1.0, 3.0]))
+        mean.add(5.0, weight=2)
+        assert mean.result() == 3.5
+    """
 
     def __init__(self) -> None:
         self.total = Total()
         self.weight = Total()
 
-    def add(self, value: Number, weight: Number) -> None:
-        """With weight 0 nothing is added, even if `value` is NaN."""
-        if type(value) is float and type(weight) is int:
-            if weight:
-                self.total.host += value * weight
-                self.weight.host += weight
-        elif isinstance(weight, torch.Tensor):
-            weight = weight.to(widest_float(weight.device))
-            self.total.add(torch.where(weight != 0, weight * value, 0))
-            self.weight.add(weight)
-        elif weight:
-            self.total.add(value, weight)
-            self.weight.add(weight)
+    def add(self, values: Any, weight: Any = 1) -> None:
+        total = self.total
+        # A CPU loss comes this way every step, and the general calls cost ten times its sum.
+        if type(values) is float and type(weight) is int and weight and total._calls is None:
+            total.host += values * weight
+            self.weight.host += weight
+            return
+        if getattr(weight, "ndim", 0):
+            raise ValueError(
+                f"Mean takes one weight for all values, not weights of shape {tuple(weight.shape)}."
+                " Keep two Sums, of the weighted values and of the weights."
+            )
+        values, count = _items(values)
+        total.add(values.sum() if getattr(values, "ndim", 0) else values, weight)
+        self.weight.add(weight, count)
 
     def result(self) -> float | None:
-        weight = self.weight.read()
-        return self.total.read() / weight if weight else None
+        weight, total = self.weight.read(), self.total.read()
+        return total / weight if weight else None
 
 
 class Sum(Statistic):
-    __slots__ = ("count", "total")
+    """The sum, which takes no notice of weights.
+
+    Example:
+        hits = Sum()
+        hits.add(predicted == targets)
+    """
 
     def __init__(self) -> None:
         self.count = 0
         self.total = Total()
 
-    def add(self, value: Number, weight: Number) -> None:
-        self.count += 1
-        self.total.add(value)
+    def add(self, values: Any, weight: Any = 1) -> None:
+        values, count = _items(values)
+        self.count += count
+        self.total.add(values.sum() if getattr(values, "ndim", 0) else values)
 
     def result(self) -> float | None:
         return self.total.read() if self.count else None
 
 
 class Median(Statistic):
-    """Keeps every number: 8 bytes a batch."""
+    """The median, which takes no notice of weights. It keeps every number.
 
-    __slots__ = ("values",)
+    Example:
+        median = Median()
+        median.add([1, 9, 2])
+        assert median.result() == 2
+    """
 
     def __init__(self) -> None:
         self.values = Samples()
+        # Heaps of the numbers read so far, so that a read pays only for the new ones. The lower
+        # half is negated, and has the middle number of an odd count.
+        self._lower: list[float] = []
+        self._upper: list[float] = []
+        self._has_nan = False
 
-    def add(self, value: Number, weight: Number) -> None:
-        if isinstance(value, torch.Tensor):
-            self.values.add(value.to(widest_float(value.device), copy=True).reshape(1))
-        else:
-            self.values.add(np.array([value], np.float64))
+    def add(self, values: Any, weight: Any = 1) -> None:
+        self.values.add(widened(values).reshape(-1))
 
     def result(self) -> float | None:
-        values = self.values.joined()
-        return None if values is None else float(np.median(values))
+        lower, upper = self._lower, self._upper
+        if not self._has_nan and (new := self.values.result(len(lower) + len(upper))) is not None:
+            self._has_nan = bool(np.isnan(new).any())
+            if not lower:
+                new.sort()
+                half = (len(new) + 1) // 2
+                lower[:], upper[:], new = (-new[:half])[::-1].tolist(), new[half:].tolist(), new[:0]
+            for number in new.tolist():
+                if len(lower) == len(upper):
+                    heapq.heappush(lower, -heapq.heappushpop(upper, number))
+                else:
+                    heapq.heappush(upper, -heapq.heappushpop(lower, -number))
+        if self._has_nan or not lower:
+            return math.nan if lower else None
+        return -lower[0] if len(lower) > len(upper) else (upper[0] - lower[0]) / 2
 
 
-class _Choice(Leaf, Statistic):
+class _Choice(Reduction, Statistic):
     """Keeps one of the numbers."""
 
-    __slots__ = ()
-    #: Each chooses between the old and the new number.
-    on_host: ClassVar[Any]
-    on_device: ClassVar[Any]
+    #: The choice among a vector's numbers; and whether a new number displaces the old one.
+    among: ClassVar[Any]
+    displaces: ClassVar[Any]
 
     def __init__(self) -> None:
         self.host = None
-        self.remote = ()
 
-    def add(self, value: Number, weight: Number = 1) -> None:
-        if isinstance(value, torch.Tensor):
-            value = value.to(widest_float(value.device), copy=True)
-            self.remote = (self.on_device(self.remote[0], value) if self.remote else value,)
-        else:
-            self.host = value if self.host is None else self.on_host(self.host, value)
+    def add(self, values: Any, weight: Any = 1) -> None:
+        values, count = _items(values)
+        if count:
+            chosen = _ready(self.among(values)) if getattr(values, "ndim", 0) else values
+            self.fold(self.combined, chosen)
 
-    def merge(self, other: Self) -> None:
-        if other.host is not None:
-            self.add(other.host)
-        for value in other.remote:
-            self.add(value)
-
-    def land(self, arrays: list[Array]) -> None:
-        self.add(arrays[0].item())
+    @classmethod
+    def combined(cls, first: Any, second: Any) -> Any:
+        displaced = second is not None and (first is None or cls.displaces(first, second))
+        return second if displaced else first
 
     def result(self) -> float | None:
         result: float | None = self.read()
@@ -162,24 +195,39 @@ class _Choice(Leaf, Statistic):
 
 
 class Min(_Choice):
-    __slots__ = ()
-    on_host = staticmethod(lambda old, new: new if new < old or new != new else old)
-    on_device = staticmethod(torch.minimum)
+    """The least number, or NaN if there was one.
+
+    Example:
+        least = Min()
+        least.add(margins)
+    """
+
+    among = staticmethod(lambda values: values.min())
+    displaces = staticmethod(lambda old, new: new < old or new != new)
 
 
 class Max(_Choice):
-    __slots__ = ()
-    on_host = staticmethod(lambda old, new: new if new > old or new != new else old)
-    on_device = staticmethod(torch.maximum)
+    """The greatest number, or NaN if there was one.
+
+    Example:
+        worst = Max()
+        worst.add(errors.abs())
+    """
+
+    among = staticmethod(lambda values: values.max())
+    displaces = staticmethod(lambda old, new: new > old or new != new)
 
 
 class Last(_Choice):
-    __slots__ = ()
-    on_host = on_device = staticmethod(lambda old, new: new)
+    """The latest number.
 
-    def add(self, value: Number, weight: Number = 1) -> None:
-        self.remote = ()
-        super().add(value)
+    Example:
+        latest = Last()
+        latest.add(temperature)
+    """
+
+    among = staticmethod(lambda values: values[-1])
+    displaces = staticmethod(lambda old, new: True)
 
 
 _METHODS: dict[str, type[Statistic]] = {
@@ -193,6 +241,6 @@ _METHODS: dict[str, type[Statistic]] = {
 
 
 def statistic(method: str, owner: str) -> type[Statistic]:
-    if method not in _METHODS:
+    if not isinstance(method, str) or method not in _METHODS:
         raise ValueError(f"{owner} has no method {method!r}. Use one of: {', '.join(_METHODS)}.")
     return _METHODS[method]

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from functools import cached_property, partial
+from typing import Any, Generic, NamedTuple, Protocol
 
-from .accumulator import Accumulator, fetch
+from .accumulator import Accumulator
+from .moving import A, MovingWindow
+from .stage import Stage, fetch
 
-A = TypeVar("A", bound=Accumulator)
 Window = int | str
 
 #: What the window `"epoch"` covers in a run that has no epochs.
 RECENT_BATCHES = 100
 
 
-class Clock(Protocol):
-    """What a window needs to know of the run."""
+class Epochs(Protocol):
+    """What a series needs to know of the clock."""
 
     epoch: int
     has_epochs: bool
@@ -28,6 +29,16 @@ class Share(NamedTuple):
     epoch: int
     window: dict[str, Any]
     intervals: dict[str, dict[str, Any]]
+    #: Whether `window` has only the batches since the last merge.
+    is_news: bool
+
+
+def _merged(empty: Callable[[], A], parts: Iterable[A | None]) -> A:
+    total = empty()
+    for part in parts:
+        if part is not None:
+            total.merge(part)
+    return total
 
 
 class Series(Generic[A]):
@@ -39,129 +50,149 @@ class Series(Generic[A]):
     """
 
     def __init__(self, empty: Callable[[], A], window: Window) -> None:
-        self._empty = empty
+        self._empty, self._merged = empty, partial(_merged, empty)
         self.window = window
         self._intervals: dict[str, A] = {}
         self.clear()
 
     def clear(self) -> None:
         # The window is _closed, then _recent, then open.
-        self._closed = self._empty()
-        self._recent: deque[A] = deque()
-        self.open = self._empty()
-        self._filled = False
-        self._epoch = 0
-        self.span = 0  # The number of batches in a moving window.
+        self.open: A | None = None
+        self._begin(0, 0)
         self._intervals = {reader: self._empty() for reader in self._intervals}
         self._last_taker: str | None = None
-        self._peers: A | None = None
         self._peers_age = 0
         # All ranks' window and intervals, merged in one order so that ranks agree to the bit.
         self._agreed: tuple[A, dict[str, A]] | None = None
-        #: While `clock.epoch` is this, `next` would give `open` and do nothing else.
+        #: Whether it has had a batch since the last merge.
+        self.is_ahead_of_the_ranks = False
+        #: While `clock.epoch` is this, a batch goes to `open` and nothing else has to happen.
         self.ready_for: int | None = None
 
-    def next(self, clock: Clock) -> A:
-        """The accumulator to which the current batch is added."""
-        if clock.epoch != self.ready_for:
-            self._advance(clock)
-        return self.open
+    def _begin(self, epoch: int, span: int, first: int = 0) -> None:
+        self._epoch, self.span = epoch, span  # The span is the batches in a moving window.
+        self._closed: A | None = None
+        self._recent: MovingWindow[A] = MovingWindow(self._merged, first)
+        self._peers: A | None = None
+        # Where every sample is kept: all ranks' as of the last merge, and this one's since.
+        self._sent: tuple[A, A] | None = None
 
-    def latest(self) -> A | None:
-        """The accumulator of the last batch, unless a reader has taken that."""
-        return self.open if self._filled else None
+    @cached_property
+    def _keeps_samples(self) -> bool:
+        return self._empty().keeps_samples()
 
-    def _advance(self, clock: Clock) -> None:
-        self._agreed = None
-        span = self.window if isinstance(self.window, int) else 0
-        if self.window == "epoch" and not clock.has_epochs:
-            span = RECENT_BATCHES
-        self._enter(clock.epoch if self.window == "epoch" and not span else 0, span)
-        if span:
+    def _place(self, clock: Epochs) -> tuple[int, int]:
+        if self.window == "epoch":
+            return (clock.epoch, 0) if clock.has_epochs else (0, RECENT_BATCHES)
+        return 0, self.window if isinstance(self.window, int) else 0
+
+    def target(self, clock: Epochs) -> A:
+        """Where the current batch belongs. The window moves on only at `commit`."""
+        goes_on = not self.span and self._place(clock) == (self._epoch, 0)
+        return self.open if goes_on and self.open is not None else self._empty()
+
+    def commit(self, summary: A, clock: Epochs) -> None:
+        self._enter(*self._place(clock))
+        if self.span:
             self._cut()
-            if len(self._recent) == span:
-                self._recent.popleft()
+            while len(self._recent) >= self.span:
+                self._recent.drop_oldest()
             self._peers_age += 1
-            if self._peers_age >= span:
+            if self._peers_age >= self.span:
                 self._peers = None
         else:
             self.ready_for = clock.epoch
-        self._filled = True
+        self.open, self._agreed, self.is_ahead_of_the_ranks = summary, None, True
+
+    def next(self, clock: Epochs) -> A:
+        """`target` and `commit` in one, for a batch that is sure to be added."""
+        if clock.epoch == self.ready_for and self.open is not None:
+            return self.open
+        self.commit(summary := self.target(clock), clock)
+        return summary
 
     def _enter(self, epoch: int, span: int) -> None:
         if (epoch, span) != (self._epoch, self.span):
             self._cut()
-            self._closed, self._recent, self._peers = self._empty(), deque(), None
-            self._epoch, self.span = epoch, span
+            self._begin(epoch, span)
 
     def _cut(self) -> None:
-        if not self._filled:
+        if (piece := self.open) is None:
             return
-        self._last_taker = None
-        piece, self.open = self.open, self._empty()
-        self._filled, self.ready_for = False, None
+        self.open = self.ready_for = self._last_taker = None
         for interval in self._intervals.values():
             interval.merge(piece)
         if self.span:
-            self._recent.append(piece)
-        else:
-            self._closed.merge(piece)
+            return self._recent.append(piece)
+        if self._closed is None:
+            self._closed = self._empty()
+        self._closed.merge(piece)
+        if self._sent is not None:
+            self._sent[1].merge(piece)
 
-    def _merged(self, parts: Iterable[A | None]) -> A:
-        total = self._empty()
-        for part in parts:
-            if part is not None:
-                total.merge(part)
-        return total
-
-    def _own(self) -> A:
-        return self._merged((self._closed, *self._recent, self.open))
+    def _own(self, peers: A | None = None) -> A:
+        fetch(self.stages())
+        return self._merged((peers, self._closed, *self._recent.blocks(), self.open))
 
     def current(self) -> A:
         """The window, with other ranks' batches as of the last merge."""
         if self._agreed is not None:
             return self._agreed[0]
-        total = self._merged((self._peers, self._closed, *self._recent, self.open))
-        fetch([total])
-        return total
+        if self._keeps_samples and not self.span and self._peers is None:
+            # The same object each time, so that what it has sorted serves the next read too.
+            fetch(self.stages())
+            self._cut()
+            return self._empty() if self._closed is None else self._closed
+        return self._own(self._peers)
 
     def take(self, reader: str) -> A:
         """The batches since `reader` last asked; at its first call, none."""
-        if reader == self._last_taker and self._filled:  # Its interval is the open piece alone.
+        if reader == self._last_taker and self.open is not None:  # That piece is all of them.
             own, unused = self.open, self._intervals.pop(reader)
             self._cut()
         else:
             self._cut()
-            own, unused = self._intervals.get(reader) or self._empty(), self._empty()
+            own = self._intervals[reader] if reader in self._intervals else self._empty()
+            unused = self._empty()
         self._intervals[reader], self._last_taker = unused, reader
         return own if self._agreed is None else self._agreed[1].pop(reader, own)
 
-    def accumulators(self) -> Iterator[A]:
-        yield from (self._closed, *self._recent, self.open, *self._intervals.values())
+    def stages(self) -> Iterator[Stage]:
+        """All that may hold tensors on a device."""
+        unsent = self._sent[1:] if self._sent else ()
+        parts = self._closed, *self._recent.unread(), self.open, *self._intervals.values(), *unsent
+        return (stage for part in parts if part is not None for stage in part.stages())
 
     def share(self) -> Share:
+        window = self._own() if self._sent is None else self._merged((self._sent[1], self.open))
         intervals = {r: self._merged((i, self.open)) for r, i in self._intervals.items()}
         states = {reader: interval.state_dict() for reader, interval in intervals.items()}
-        return Share(self._epoch, self._own().state_dict(), states)
+        return Share(self._epoch, window.state_dict(), states, self._sent is not None)
 
     def receive(self, shares: Sequence[Share], rank: int) -> None:
         """Takes every rank's `share()`, this one's among them."""
         # A rank that had no batch in this epoch still holds an earlier one.
         epoch = max(share.epoch for share in shares)
         self._enter(epoch, self.span)
+        is_news = {share.is_news for share in shares if share.epoch == epoch}
+        if len(is_news) > 1:  # One rank alone has loaded a state. The next merge is whole.
+            self._sent = None
+            return
         windows = [self._loaded(s.window) if s.epoch == epoch else None for s in shares]
-        self._peers = self._merged(windows[:rank] + windows[rank + 1 :])
-        self._peers_age = 0
+        peers, whole = self._merged(windows[:rank] + windows[rank + 1 :]), self._merged(windows)
+        if self._sent is not None and self._peers is not None:
+            self._peers.merge(peers)
+            self._sent[0].merge(whole)
+            peers, whole = self._peers, self._sent[0]
+        if self._keeps_samples and not self.span:
+            self._cut()
+            self._sent = whole, self._empty()
         intervals = {
             reader: self._merged(self._loaded(s.intervals.get(reader)) for s in shares)
             for reader in self._intervals
         }
-        self._agreed, self.ready_for = (self._merged(windows), intervals), None
-
-    @property
-    def is_ahead_of_the_ranks(self) -> bool:
-        """Whether it has had a batch since the last merge."""
-        return self._agreed is None and self._filled
+        self._peers, self._peers_age, self._agreed = peers, 0, (whole, intervals)
+        self.ready_for, self.is_ahead_of_the_ranks = None, False
 
     def redistribute(self, keeps_own: bool, takes_peers: bool) -> None:
         """After all ranks loaded one rank's state: each of its two parts goes to a single rank."""
@@ -170,7 +201,7 @@ class Series(Generic[A]):
         intervals = self._intervals | (self._agreed[1] if self._agreed else {})
         epoch, span = self._epoch, self.span
         self.clear()
-        self._epoch, self.span = epoch, span
+        self._begin(epoch, span)
         self._peers = self._merged(part for part, mine in parts if not mine)
         own = self._merged(part for part, mine in parts if mine)
         if span:
@@ -188,15 +219,16 @@ class Series(Generic[A]):
 
     def state_dict(self) -> tuple[dict[str, Any]]:
         """In a tuple, which torch.distributed.checkpoint stores whole, whatever its shape."""
-        fetch(self.accumulators())
+        fetch(self.stages())
         agreed = None
         if self._agreed is not None:
             window, intervals = self._agreed
             agreed = window.state_dict(), {r: i.state_dict() for r, i in intervals.items()}
         state = {
-            "closed": self._closed.state_dict(),
+            "closed": (self._empty() if self._closed is None else self._closed).state_dict(),
             "recent": [piece.state_dict() for piece in self._recent],
-            "open": self.open.state_dict() if self._filled else None,
+            "first": self._recent.first,
+            "open": None if self.open is None else self.open.state_dict(),
             "intervals": {r: interval.state_dict() for r, interval in self._intervals.items()},
             "peers": None if self._peers is None else self._peers.state_dict(),
             "peers_age": self._peers_age,
@@ -208,24 +240,26 @@ class Series(Generic[A]):
 
     def load_state_dict(self, saved: tuple[dict[str, Any]]) -> None:
         (state,) = saved
+        self._begin(state["epoch"], state["span"], state.get("first", 0))
         self._closed = self._loaded(state["closed"])
-        self._recent = deque(map(self._loaded, state["recent"]))
-        self.open, self._filled = self._loaded(state["open"]), state["open"] is not None
+        for piece in state["recent"]:
+            self._recent.append(self._loaded(piece))
+        self.open = None if state["open"] is None else self._loaded(state["open"])
         self._intervals = {r: self._loaded(saved) for r, saved in state["intervals"].items()}
-        self._peers = state["peers"] and self._loaded(state["peers"])
-        self._peers_age, self._epoch, self.span = state["peers_age"], state["epoch"], state["span"]
+        self._peers = None if state["peers"] is None else self._loaded(state["peers"])
+        self._peers_age = state["peers_age"]
         self._agreed = self.ready_for = self._last_taker = None
         if state["agreed"] is not None:
             window, intervals = state["agreed"]
             self._agreed = self._loaded(window), {r: self._loaded(i) for r, i in intervals.items()}
-
-
-def fetch_states(states: Iterable[object]) -> None:
-    """Brings all that these observers' states have on a device to the host, in one transfer."""
-    fields = [field for state in states for field in vars(state).values()]
-    inner = [each for field in fields if isinstance(field, Series) for each in field.accumulators()]
-    fetch(inner + [field for field in fields if isinstance(field, Accumulator)])
+        self.is_ahead_of_the_ranks = self._agreed is None and self.open is not None
 
 
 def series_in(state: object) -> dict[str, Series[Any]]:
     return {name: field for name, field in vars(state).items() if isinstance(field, Series)}
+
+
+def fetch_states(states: Iterable[object]) -> None:
+    """Brings the series and accumulators in observers' states to the host, in one transfer."""
+    fields = (field for state in states for field in vars(state).values())
+    fetch(s for field in fields if isinstance(field, Series | Accumulator) for s in field.stages())

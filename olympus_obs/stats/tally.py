@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from .accumulator import Accumulator, Array, Leaf
-from .samples import Samples
-from .scalars import Total
+from .accumulator import Accumulator
+from .stage import Array, Stage
 
 _WORTH_COUNTING = 4096
 
@@ -18,62 +17,64 @@ _WORTH_COUNTING = 4096
 class Tally(Accumulator):
     """Counts of the codes 0 to `size` - 1. The code `size` is accepted, and not counted.
 
-    Codes wait in a list until they would outweigh the table. A batch then costs the same for
-    50,000 classes as for ten, and a window of single batches holds no table for each.
+    Codes wait until they would outweigh the table. A batch then costs the same for 50,000 classes
+    as for ten, and a window of single batches holds no table for each.
     """
 
-    __slots__ = ("codes", "size", "table", "waiting")
-
     def __init__(self, size: int) -> None:
-        self.size = size
-        self.table = Total()
-        self.codes = Samples()
-        self.waiting = 0
+        self._size = size
+        self._codes = Stage()
+        self._tables = Stage()  # Rows whose sum is the table: one for the host, one for a device.
 
-    def add(self, codes: Array | torch.Tensor) -> None:
-        """Takes over `codes`, a vector of int64."""
-        self.codes.add(codes)
-        self._added(codes.shape[0])
-
-    def only(self, codes: Any, counted: Any) -> Any:
-        """`codes` with those not `counted` voided. Picking them out would wait for a device."""
-        where: Any = torch.where if isinstance(codes, torch.Tensor) else np.where
-        return where(counted, codes, self.size)
+    def add(self, codes: Any, counted: Any = None) -> None:
+        """Takes over int64 `codes`, of which only the `counted` ones count."""
+        if counted is not None:  # Picking them out would wait for a device.
+            where: Any = torch.where if isinstance(codes, torch.Tensor) else np.where
+            codes = where(counted, codes, self._size)
+        self._codes.add(codes.reshape(-1))
+        self._count_if_full()
 
     def merge(self, other: Self) -> None:
-        if other.waiting:
-            self.codes.merge(other.codes)
-            self._added(other.waiting)
-        if other.table.remote or isinstance(other.table.host, np.ndarray):
-            self.table.merge(other.table)
+        self._codes.extend(other._codes)
+        self._tables.extend(other._tables)
+        self._count_if_full()
 
-    def _added(self, count: int) -> None:
-        self.waiting += count
-        if self.waiting > self.size and self.waiting > _WORTH_COUNTING:
+    def _count_if_full(self) -> None:
+        if self._codes.rows > max(self._size, _WORTH_COUNTING) or self._tables.rows > 2:
             self._count()
 
     def _count(self) -> None:
-        if self.codes.host:
-            self.table.add(np.bincount(np.concatenate(self.codes.host), minlength=self.size + 1))
-        if self.codes.remote:
-            # torch.bincount reads the largest code back; scatter_add does not.
-            codes = torch.cat(self.codes.remote)
-            table = codes.new_zeros(self.size + 1)
-            self.table.add(table.scatter_add(0, codes, torch.ones_like(codes)))
-        self.codes = Samples()
-        self.waiting = 0
+        tables = self._tables.chunks
+        for codes in self._codes.runs():
+            if isinstance(codes, torch.Tensor):  # torch.bincount reads the largest code back.
+                table = codes.new_zeros(self._size + 1).scatter_add(
+                    0, codes, torch.ones_like(codes)
+                )
+                tables.append(table[None])
+            else:
+                tables.append(np.bincount(codes, minlength=self._size + 1)[None])
+        self._codes, self._tables = Stage(), Stage()
+        for kind in (np.ndarray, torch.Tensor):
+            if alike := [table for table in tables if isinstance(table, kind)]:
+                self._tables.add(sum(alike[1:], alike[0]))
 
     def counts(self) -> Array:
-        self.codes.read()
         self._count()
-        table: Array = np.zeros(self.size + 1, np.int64) + self.table.read()
-        return table[:-1].astype(np.int64, copy=False)
+        counts: Array = self._table() + np.zeros(self._size + 1, np.int64)
+        return counts[:-1]
 
-    def leaves(self) -> Iterator[Leaf]:
-        yield self.table
-        yield self.codes
+    def _table(self) -> Any:
+        return self._tables.read().sum(0) if self._tables.rows else 0
+
+    def state_dict(self) -> dict[str, Any]:
+        waiting = self._codes.rows
+        codes, table = {"host": [self._codes.read()] if waiting else []}, {"host": self._table()}
+        return {"codes": codes, "size": self._size, "table": table, "waiting": waiting}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["size"] != self.size:
+        if state["size"] != self._size:
             raise ValueError("the saved counts are for another number of classes")
-        super().load_state_dict(state)
+        for codes in state["codes"]["host"]:
+            self._codes.add(codes)
+        if isinstance(table := state["table"]["host"], np.ndarray):
+            self._tables.add(table.astype(np.int64)[None])

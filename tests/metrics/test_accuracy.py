@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import olympus_obs as oo
-from olympus_obs.hooks.batch import Batch
+from olympus_obs.hooks.batch import Batch, describe
 from olympus_obs.metrics import labels
+from olympus_obs.metrics.shapes import Reading
 from tests.support import feed, pair, value_of
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -56,12 +57,17 @@ def test_top_k_is_what_repeated_argmax_gives(rows, target, k):
     assert value == {f"top{k}_accuracy": np.mean([within(row) for row in rows])}
 
 
-@given(tables)
-def test_the_tuned_path_agrees_with_the_plain_one(rows):
-    batch = Batch(oo.ObserverList().clock)
-    batch.fill(None, pair(rows, [1] * len(rows)))
-    tuned, plain = labels.usual_labels(batch), labels._labels(batch, 1, None)
-    assert all(np.array_equal(a, b) for a, b in zip(tuned, plain, strict=True))
+@given(st.lists(st.tuples(tables, st.sampled_from([1, 100])), min_size=1, max_size=4))
+def test_the_tuned_path_agrees_with_the_plain_one(batches):
+    batch, reading = Batch(oo.ObserverList().clock), Reading(("predictions", "targets"))
+    metric = oo.ConfusionMatrix(400)
+    tuned, plain = metric.empty(), metric.empty()
+    for rows, wider in batches:
+        context = pair(torch.tensor(rows).repeat(1, wider), torch.arange(len(rows)) % 4)
+        batch.open(None, context, *describe(None, context)[:3])
+        tuned.add(*labels.packed_labels(batch, reading))
+        plain.add(*labels.any_labels(batch, reading))
+    assert np.array_equal(metric.counts(tuned), metric.counts(plain))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -116,11 +122,11 @@ def test_bad_input_is_named_and_adds_nothing(context, error, message):
 
 
 @given(st.lists(st.tuples(tables, st.sampled_from([0, 1, 3, -100]), st.booleans()), max_size=6))
-def test_queued_batches_come_to_what_the_plain_path_gives(batches):
-    queued, plain = (oo.ObserverList(oo.Accuracy()) for _ in range(2))
+def test_staged_batches_come_to_what_counting_each_gives(batches):
+    obs, right = oo.ObserverList(oo.Accuracy()), []
     for rows, target, wider in batches:
         scores, targets = torch.tensor(rows).repeat(1, 1 + wider), torch.full([len(rows)], target)
-        feed(plain, pair(scores.double(), targets))
-        feed(queued, pair(scores, targets))
+        right += (scores.argmax(1) == targets)[targets != -100].tolist()
+        feed(obs, pair(scores, targets))
         scores.zero_(), targets.zero_()
-    assert queued.value() == plain.value()
+    assert obs.value() == ({"accuracy": np.mean(right)} if right else {})

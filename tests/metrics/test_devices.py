@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import olympus_obs as oo
-from olympus_obs.stats import accumulator, scalars
-from tests.devices import Remote, remote
+from olympus_obs.stats import accumulator, stage
+from tests.devices import Remote, queued_a_step, remote
 from tests.metrics import built_ins
 from tests.support import feed
 
@@ -65,8 +65,7 @@ def test_a_device_without_float64(kind, monkeypatch, device_waits):
             assert not isinstance(result, Remote) or result.dtype != torch.float64
             return result
 
-    for module in (accumulator, scalars):
-        monkeypatch.setattr(module, "has_float64", lambda device: False)
+    monkeypatch.setattr(stage, "has_float64", lambda device: False)
     batches = batches_for(kind, 20)
     with NoFloat64():
         values = feed(stack(kind), *map(remote, batches)).value()
@@ -107,3 +106,92 @@ def test_nan_guard_raises_before_a_checkpoint(tmp_path, device_waits):
         for step in obs.steps(20):
             obs.record(**remote({"loss": torch.tensor(1.0) / (step != 7)}))
     assert checkpointer.latest_path.name.endswith("step5.pt")
+
+
+@pytest.mark.parametrize("loop", ["batches", "steps", "end_batch"])
+@pytest.mark.parametrize(
+    ("make", "most"),
+    [
+        (lambda: [oo.Scalar(key) for key in "abcde"], 2),
+        (lambda: [oo.Accuracy()], 4),
+        (lambda: [oo.Accuracy(), oo.Precision(10), oo.Recall(10), oo.F1(10)], 5),
+    ],
+)
+def test_operations_queued_a_step(make, most, loop):
+    assert 1 <= queued_a_step(oo.ObserverList(oo.Loss(), *make()), 140, 1024, loop) <= most
+
+
+@pytest.mark.parametrize("window", ["epoch", "global", 70])
+def test_sums_have_the_hosts_bits_whenever_they_are_read_or_saved(window, device_waits):
+    def fresh():
+        scalars = (oo.Scalar("loss", m, window, name=m) for m in ("sum", "median", "last"))
+        return oo.ObserverList(oo.Loss(window=window), *scalars)
+
+    random = np.random.default_rng(0)
+    losses = torch.tensor(random.lognormal(0, 8, 150))
+    batches = [{"loss": x, "tokens": torch.tensor(n % 7)} for n, x in enumerate(losses)]
+    read = fresh()
+    for index, batch in enumerate(batches):
+        feed(read, batch if index % 50 == 9 else remote(batch))
+        if random.random() < 0.1:
+            read.value()
+        if index == 90:
+            state, read = read.state_dict(), fresh()
+            read.load_state_dict(state)
+    unread = feed(fresh(), *map(remote, batches))
+    assert read.value() == unread.value() == feed(fresh(), *batches).value()
+
+
+def test_what_waits_on_a_device_is_bounded(monkeypatch, device_waits):
+    monkeypatch.setattr(accumulator, "_MOST_WAITING", 64 * 100)
+    obs, before = oo.ObserverList(oo.Loss()), Remote.reads
+    feed(obs, *(remote({"loss": torch.tensor(float(n))}) for n in range(250)))
+    assert (Remote.reads - before, obs.value()) == (2, {"loss": 124.5})
+
+
+def test_labels_that_fill_the_stage_are_counted_on_the_device(device_waits):
+    scores, targets = torch.randn(40_000, 3), torch.randint(3, (40_000,))
+    targets[::7] = -100
+    tags = {"tags": (torch.rand(40_000, 3) > 0.5).long()}
+    batches = [{"predictions": scores.roll(n, 0), "targets": targets} | tags for n in range(3)]
+
+    def fresh():
+        tagging = oo.Recall(3, threshold=0, keys=("predictions", "tags"))
+        return oo.ObserverList(oo.Accuracy(), oo.Accuracy(2, average="macro"), oo.F1(3), tagging)
+
+    before = Remote.reads
+    obs = feed(fresh(), *map(remote, batches))
+    assert (Remote.reads, obs.value()) == (before, feed(fresh(), *batches).value())
+
+
+@KINDS
+def test_batches_in_and_out_of_inference_mode(kind, device_waits):
+    obs, batches = stack(kind), batches_for(kind, 4)
+    for index, batch in enumerate(batches):
+        with torch.inference_mode(index % 2 == 0):
+            feed(obs, remote(batch))
+    assert_close(obs.value(), feed(stack(kind), *batches).value())
+
+
+def test_a_recorded_scalar_counts_as_it_was_and_keeps_its_type(device_waits):
+    seen = []
+    watcher = oo.Callback(on_end_batch=lambda task, step, input, context: seen.append(context))
+    obs = oo.ObserverList(oo.Loss(), oo.Scalar("count"), watcher)
+    for _ in obs.steps(1):
+        context = remote({"loss": torch.tensor(8.0).bfloat16(), "count": torch.tensor(1001)})
+        obs.record(**context)
+        context["loss"] /= 4
+    assert (obs.value(), seen[0]["loss"].dtype) == ({"loss": 8, "count": 1001}, torch.bfloat16)
+
+
+def test_host_targets_are_not_copied_behind_the_loops_back(monkeypatch):
+    asked, to = [], torch.Tensor.to
+
+    def noting(self, *args, **options):
+        asked.append(options.get("non_blocking", False))
+        return to(self, *args, **options)
+
+    monkeypatch.setattr(torch.Tensor, "to", noting)
+    context = {"predictions": torch.zeros(4, 3, device="meta"), "targets": torch.zeros(4).long()}
+    feed(oo.ObserverList(oo.Accuracy()), context)
+    assert set(asked) == {False}

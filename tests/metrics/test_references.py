@@ -108,7 +108,7 @@ def test_rankings_with_ties(place, offset, metric, reference, drawn, average):
     targets = np.append(random.choice([0, 1, 2, -100], count), [0, 1, 2])
     kept = targets != -100
     expected = reference(np.eye(3)[targets[kept]], scores[kept], average=average)
-    value = in_batches(metric(average=average), scores, targets, cuts, place)
+    value = in_batches(metric(average=average, softmax=False), scores, targets, cuts, place)
     assert value == pytest.approx(expected, rel=1e-12)
     value = in_batches(metric(), scores[:, 0], targets == 1, cuts, place)
     assert value == pytest.approx(reference(targets == 1, scores[:, 0]), rel=1e-12)
@@ -185,10 +185,10 @@ def test_macro_f1_over_50000_classes_builds_no_square_table():
 
 
 def test_metrics_on_one_table_share_the_work(monkeypatch):
-    from olympus_obs.metrics import confusion
+    from olympus_obs.metrics import labels
 
-    calls, labels_of = [], confusion.labels_of
-    monkeypatch.setattr(confusion, "labels_of", lambda *args: calls.append(1) or labels_of(*args))
+    calls, usual = [], labels.packed_labels
+    monkeypatch.setattr(labels, "packed_labels", lambda *args: calls.append(1) or usual(*args))
     obs = oo.ObserverList(oo.Precision(3), oo.Recall(3), oo.F1(3), oo.MeanIoU(3))
     obs.end_batch(1, None, pair(torch.eye(3), [0, 1, 2]))
     assert (len(calls), set(obs.value().values())) == (1, {1.0})

@@ -99,3 +99,29 @@ def test_memory_is_the_peak_in_bytes():
     obs.end_batch(1)
     torch.ones(2**25).sum()
     assert 2**27 < obs.value()["peak_memory_bytes"] < 2**36
+
+
+def test_memory_is_given_for_each_device_that_is_used(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device=0: [5, 0, 9][device])
+    obs = oo.ObserverList(oo.Memory())
+    obs.end_batch(1)
+    peaks = {k.removeprefix("peak_device_"): v for k, v in obs.value().items() if "device" in k}
+    assert peaks == {"memory_bytes": 9, "0_memory_bytes": 5, "2_memory_bytes": 9}
+
+
+def test_an_update_of_several_batches_has_its_own_time(timer):
+    obs = oo.ObserverList(oo.Speed(), timer=timer)
+    for _ in obs.epochs(2):
+        for _ in obs.batches(range(10)):  # An update spans the epochs' border.
+            timer.advance(2)
+            obs.record(batch_size=1, update=(obs.clock.batches + 1) % 4 == 0)
+        assert (obs.value()["step_time"], obs.value()["update_time"]) == (2, 8)
+    stepping = oo.ObserverList(oo.Speed(), timer=timer)
+    for _ in stepping.steps(3):
+        for _ in range(4):
+            timer.advance(2)
+            stepping.record(loss=1, batch_size=1, update=False)
+        timer.advance(1)
+    assert stepping.value()["update_time"] == 9

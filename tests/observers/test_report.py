@@ -93,6 +93,7 @@ def test_the_list_the_notebook_and_show_agree_after_a_resume(tmp_path, capsys):
 def test_it_says_why_the_run_stopped_and_fits_a_terminal(monkeypatch):
     obs = oo.ObserverList(oo.Loss())
     for _ in obs.steps(5):
+        obs.record(loss=1.0)
         obs.request_stop("enough " * 20)
     assert ["reason", ("enough " * 20).strip()] in cells(report_of(obs))
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)

@@ -151,6 +151,7 @@ def test_a_step_of_micro_batches_alone_may_record_more_after_them(timer):
             obs.record(loss=step, batch_size=step, update=False)
         obs.record(norm=3 * step)
     expected = {"loss": 10 / 6, "norm": 5, "step_time": 1, "samples_per_second": 1.5, "eta": 0}
+    expected["update_time"] = 2
     assert (obs.value(), obs.clock.global_step, obs.clock.samples) == (expected, 2, 6)
 
 

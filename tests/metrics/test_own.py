@@ -1,0 +1,187 @@
+"""A user's own metric is as good as a built-in."""
+
+import copy
+import gc
+import warnings
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+import olympus_obs as oo
+from olympus_obs import extend
+from tests.ranks import on_ranks
+from tests.support import feed, pair, through_a_file, value_of
+
+
+class Own(extend.MergeableMetric):
+    def empty(self):
+        return extend.Mean()
+
+    def update(self, summary, batch):
+        summary.add(batch["x"])
+
+    def compute(self, summary):
+        return summary.result()
+
+
+def both():
+    return Own("own"), oo.Average("average", lambda x: x, keys=["x"])
+
+
+def _validated(rank):
+    step = lambda x: {"x": x}  # noqa: E731
+    obs = oo.ObserverList(
+        oo.Validation([torch.full([4], 10.0 * rank)], *both(), step=step), distributed=True
+    )
+    obs.end_epoch(1)
+    return obs.value()
+
+
+def test_in_validation_on_two_ranks():
+    assert on_ranks(2, _validated) == [{"validation_own": 5.0, "validation_average": 5.0}] * 2
+
+
+def test_step_rows_have_the_mean_of_their_interval(tmp_path):
+    obs = oo.ObserverList(*both(), oo.Logger(tmp_path, 10))
+    for step in obs.steps(30):
+        obs.record(x=step)
+    rows = [(r["own"], r["average"]) for r in oo.read_log(tmp_path) if r["kind"] == "step"]
+    assert rows == [(5.5, 5.5), (15.5, 15.5), (25.5, 25.5)]
+
+
+def test_average_weighs_each_value_alike_and_sees_no_graph():
+    def error(predictions, targets):
+        assert not predictions.requires_grad
+        return (predictions - targets).abs()
+
+    x, y = torch.randn(9, 2, requires_grad=True), torch.randn(9, 2)
+    average = oo.Average("error", error, mode="min")
+    value = value_of(average, pair(x[:1], y[:1]), pair(x[1:], y[1:]))
+    assert value == {"error": pytest.approx((x - y).abs().mean().item())}
+    assert average.modes() == {"error": "min"}
+
+
+def test_a_subclasss_names_are_its_own():
+    names = ["label", "window", "series", "batch", "better", "mode", "optional", "_series", "_name"]
+
+    class Crowded(Own):
+        def __init__(self):
+            super().__init__("own")
+            for name in names:
+                setattr(self, name, "mine")
+            self.name = self.state.name = self.state.series = "mine"
+
+    first, second = feed(oo.ObserverList(Crowded()), {"x": 1}), oo.ObserverList(Crowded())
+    first[0].state.series = "changed"
+    second.load_state_dict(through_a_file(first.state_dict()))
+    assert (feed(second, {"x": 3}).value(), second[0].state.series) == ({"own": 2}, "changed")
+    assert {getattr(second[0], name) for name in names} == {"mine"}
+
+
+def test_a_refused_batch_neither_moves_the_window_nor_ends_the_epochs_value():
+    class Choosy(Own):
+        def update(self, summary, batch):
+            if batch["x"] < 0:
+                raise extend.BadBatch("needs x to be 0 or more.")
+            return batch["x"] > 0 and super().update(summary, batch)
+
+    obs = oo.ObserverList(Choosy("recent", window=2), Choosy("epoch"))
+    feed(obs, {"x": 1}, {"x": 3}).end_epoch(1)
+    with pytest.raises(ValueError, match="Choosy needs x"):
+        feed(obs, {"x": 0}, {"x": -1})
+    assert obs.value() == {"recent": 2, "epoch": 2}
+
+
+def test_a_copy_goes_its_own_way_and_a_dropped_list_frees_its_model():
+    obs = feed(oo.ObserverList(Own("own"), oo.F1(2), task=torch.nn.Linear(1, 1)))
+    twin = copy.deepcopy(obs)
+    feed(obs, {"x": 1} | pair([1], [1]))
+    model = weakref.ref(obs.task)
+    gc.disable()
+    try:
+        del obs
+        assert model() is None
+    finally:
+        gc.enable()
+    assert feed(twin, {"x": 5} | pair([0], [1])).value() == {"own": 5, "f1": 0}
+
+
+def test_mistakes_in_a_subclass_are_named():
+    class Forgetful(Own):
+        def __init__(self):
+            pass
+
+    class Plain(Own):
+        def empty(self):
+            return []
+
+    with pytest.raises(TypeError, match=r"Forgetful.*super\(\).__init__"):
+        oo.ObserverList(Forgetful())
+    with pytest.raises(TypeError, match=r"Plain.empty\(\) gave a list"):
+        oo.ObserverList(Plain("plain"))
+    with pytest.raises(TypeError, match=r"function for 'a'.*not a NoneType"):
+        value_of(oo.Average("a", lambda x: None, keys=["x"]), {"x": 1})
+    with pytest.raises(ValueError, match="one weight for all values"):
+        extend.Mean().add(np.ones(3), np.ones(3))
+
+
+@pytest.mark.parametrize("epochs", [0, 3])
+@pytest.mark.parametrize(
+    ("make", "key"),
+    [
+        (oo.Loss, "'loss'"),
+        (oo.NaNGuard, "'loss'"),
+        (lambda: oo.F1(3, keys=("head", "tags")), "'head'"),
+        (lambda: Own("own"), "'x'"),
+        (oo.Scalars, "scalars"),
+    ],
+)
+def test_a_metric_with_no_input_warns_once(make, key, epochs):
+    obs = oo.ObserverList(make(), oo.Speed())
+    with pytest.warns(oo.ObserverWarning, match=f"got no input.*needs {key}") as caught:
+        for _ in obs.epochs(epochs) if epochs else obs.steps(3):
+            for _ in obs.batches(range(2)) if epochs else ():
+                pass
+    assert len(caught) == 1
+
+
+def test_input_now_and_then_or_before_a_resume_is_no_silence():
+    first, second = (oo.ObserverList(oo.Loss(), oo.Scalar("x")) for _ in range(2))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for step in first.steps(4):
+            if step == 2:
+                first.record(loss=1, x=2)
+        second.load_state_dict(first.state_dict())
+        assert list(second.steps(6)) == [5, 6]
+    assert second.value() == {"loss": 1, "x": 2}
+
+
+@pytest.mark.parametrize(
+    ("make", "option"),
+    [
+        (lambda: oo.Loss(name=3), "Loss: name"),
+        (lambda: oo.Accuracy(keys="logits"), "Accuracy: keys"),
+        (lambda: oo.Accuracy(ignore_index="pad"), "Accuracy: ignore_index"),
+        (lambda: oo.Accuracy(soft_targets="yes"), "Accuracy: soft_targets"),
+        (lambda: oo.Accuracy(soft_targets=True, average="macro"), "Accuracy: soft_targets"),
+        (lambda: oo.F1(3, threshold="0.5"), "F1: threshold"),
+        (lambda: oo.F1(average="binary", multilabel=True), "F1: multilabel"),
+        (lambda: oo.ConfusionMatrix(3, multilabel=True), "ConfusionMatrix: multilabel"),
+        (lambda: oo.AUROC(class_dim=None), "AUROC: class_dim"),
+        (lambda: oo.AUROC(softmax=True, multilabel=True), "AUROC: softmax"),
+        (lambda: oo.MSE(keys=("a", "b", "c")), "MSE: keys"),
+        (lambda: oo.Scalar(["a", "b"]), "Scalar: key"),
+        (lambda: oo.Scalars(["mean"]), "Scalars has no method"),
+        (lambda: oo.Speed("1e9"), "Speed: flops_per_sample"),
+        (lambda: oo.Memory(name=1), "Memory: name"),
+        (lambda: oo.Average("a", "mean"), "Average: fn"),
+        (lambda: oo.Average("a", abs, keys="x"), r"Average: keys.*\('x',\)"),
+        (lambda: oo.Average("a", abs, mode="up"), "Average: mode"),
+    ],
+)
+def test_wrong_options_are_named(make, option):
+    with pytest.raises((TypeError, ValueError), match=option):
+        make()
