@@ -143,7 +143,19 @@ class MergeableMetric(
         self.__warn_if_unfed("a whole epoch")
 
     def on_end_train(self, task: Any, step: int | None = None) -> None:
+        clock = self.__batch.clock
+        if clock.epoch and not (clock.batches or clock.behind) and self.frequency_batch:
+            self.__try_an_empty_batch()
         self.__warn_if_unfed("the whole run")
+
+    def __try_an_empty_batch(self) -> None:
+        """The loop has told of no batch, so only this shows what the metric waits for."""
+        batch = Batch(self.__batch.clock)
+        batch.open(None, None, None, 0, None)
+        try:
+            self.update(self.empty(), batch)
+        except Exception as error:  # Whatever else a user's `update` makes of it is no fault.
+            self.__lacking = str(error) if isinstance(error, BadBatch) else None
 
     def __warn_if_unfed(self, when: str) -> None:
         if self.__lacking and not self.__settled:

@@ -158,6 +158,9 @@ class Speed(MergeableMetric[Laps]):
         self.state.epoch_time = self.state.this_epoch + max(0.0, now - self._mark.time)
         self.state.this_epoch, self._mark.time = 0.0, now
 
+    def on_end_train(self, task: Any, step: int | None = None) -> None:
+        """It times epochs too, so a run with no batches is no reason to warn."""
+
     def compute(self, summary: Laps) -> dict[str, Any]:
         values: dict[str, Any] = {}
         if summary.batches:

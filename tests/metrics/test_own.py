@@ -127,7 +127,7 @@ def test_mistakes_in_a_subclass_are_named():
         extend.Mean().add(np.ones(3), np.ones(3))
 
 
-@pytest.mark.parametrize("epochs", [0, 3])
+@pytest.mark.parametrize(("epochs", "batches"), [(0, 0), (3, 2), (3, 0)])
 @pytest.mark.parametrize(
     ("make", "key"),
     [
@@ -138,11 +138,11 @@ def test_mistakes_in_a_subclass_are_named():
         (oo.Scalars, "scalars"),
     ],
 )
-def test_a_metric_with_no_input_warns_once(make, key, epochs):
+def test_a_metric_with_no_input_warns_once(make, key, epochs, batches):
     obs = oo.ObserverList(make(), oo.Speed())
     with pytest.warns(oo.ObserverWarning, match=f"got no input.*needs {key}") as caught:
         for _ in obs.epochs(epochs) if epochs else obs.steps(3):
-            for _ in obs.batches(range(2)) if epochs else ():
+            for _ in obs.batches(range(batches)) if batches else ():
                 pass
     assert len(caught) == 1
 
