@@ -84,6 +84,8 @@ class ObserverCallback(TrainerCallback):
 
     def _pass_on_stop(self, control: TrainerControl) -> None:
         control.should_training_stop = control.should_training_stop or self._obs.should_stop
+        if control.should_evaluate or control.should_save:
+            self._obs.wait_for_device()
         self._idle_since = self._obs.clock.timer()
 
     def on_epoch_begin(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:

@@ -237,7 +237,7 @@ def _alignments(
 
 
 class StepContexts:
-    """Calls the user's `step` on the batches of one pass, with what it runs in eval mode."""
+    """Calls the user's `step`, which `modules` is watching, on the batches of one pass."""
 
     def __init__(
         self, step: Callable[[Any], Any], loss_fn: Any, modules: EvalMode, warn: Warn
@@ -277,12 +277,12 @@ class StepContexts:
         first, self._first = self._first, False
         again = spare_of(batch) if first else None
         try:
-            return self._modules.call(self._step, batch)
+            return self._step(batch)
         except Exception as error:
             if not first or not self._modules.switched:
                 raise
             self._modules.stop_switching()
-            given = self._modules.call(self._step, again)
+            given = self._step(again)
             self._warn(
                 "mode",
                 f"Validation's step raised {error!r} with "

@@ -47,6 +47,7 @@ class Criterion:
                     errors += [] if widen else [error]
                 else:
                     self._form = index, widen
+                    errors.clear()  # They and this frame would keep each other alive.
                     return mean
         raise errors[0]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -27,7 +28,6 @@ class EvalMode:
         self._modes: dict[nn.Module, bool] = {}
         self._buffers: dict[nn.Module, list[tuple[str, torch.Tensor, torch.Tensor]]] = {}
         self._syncs: dict[DistributedDataParallel, bool] = {}
-        self._watch = ModuleWatch(self._before_run, self._before_train)
         self._switching = True
         #: The modules that nobody named, and that were found in train mode.
         self.switched: list[nn.Module] = []
@@ -52,13 +52,11 @@ class EvalMode:
                 self._put_back()
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """The block in which `call` may be used."""
-        with self._watch.installed():
-            yield
-
-    def call(self, function: Callable[..., T], *args: Any) -> T:
-        return self._watch.call(function, *args)
+    def watching(self, function: Callable[..., T]) -> Iterator[Callable[..., T]]:
+        """Gives the function in a form whose modules are in eval mode when they run."""
+        watch = ModuleWatch(self._before_run, self._before_train)
+        with watch.installed():
+            yield partial(watch.call, function)
 
     def stop_switching(self) -> None:
         """Modules that nobody named run in their own mode from here on."""
@@ -67,11 +65,15 @@ class EvalMode:
             module.training = True
             self._keep_buffers([module])
 
-    def reshard(self) -> None:
+    @contextmanager
+    def resharding(self) -> Iterator[None]:
         """With no backward pass to come, FSDP2 would leave the root's parameters gathered."""
-        for module in self.sharded:
-            if hasattr(type(module), "reshard"):
-                module.reshard()  # type: ignore[operator]
+        try:
+            yield
+        finally:
+            for module in self.sharded:
+                if hasattr(type(module), "reshard"):
+                    module.reshard()  # type: ignore[operator]
 
     def _remember(self, root: nn.Module) -> list[nn.Module]:
         new = [module for module in root.modules() if module not in self._modes]

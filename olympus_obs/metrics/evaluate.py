@@ -29,9 +29,12 @@ class Evaluator(Observer, every={"epoch": 1}):
     def _measure(self) -> None:
         raise NotImplementedError
 
-    def _tell(self) -> dict[str, Any]:
-        """Hands the list what was measured, and returns it."""
+    def _tell(self) -> None:
+        """Hands the list what was measured."""
         raise NotImplementedError
+
+    def _latest(self) -> dict[str, Any]:
+        return self.value()
 
     @contextmanager
     def _harmless(
@@ -87,11 +90,11 @@ class Evaluator(Observer, every={"epoch": 1}):
         """Measures at once, and returns the values. On several ranks, all must call it."""
         if not hasattr(self, "observers"):
             raise RuntimeError(f"{type(self).__name__}.run() needs it to be in an ObserverList.")
-        if self.observers.run.replaying:
-            return self.value()
-        # As a hook, so that the time is this observer's even when the loop asks for it.
-        self.observers.call_as_hook(self, self.__take_turn)
-        return self._tell()
+        if not self.observers.run.replaying:
+            # As a hook, so that the time is this observer's even when the loop asks for it.
+            self.observers.call_as_hook(self, self.__take_turn)
+            self._tell()
+        return self._latest()
 
     def __take_turn(self) -> None:
         self.observers.wait_for_device()
@@ -122,13 +125,15 @@ class Evaluate(Evaluator):
         checked_type("Evaluate", "name", name, isinstance(name, str | None), "text or None")
         self.fn, self.label = fn, name
         self.__values: dict[str, Any] = {}
+        self.state.names = ()
 
     def _measure(self) -> None:
-        with self._harmless([model_of(self.observers.task)]) as modules, modules.watching():
-            try:
-                values = modules.call(self.fn)
-            finally:
-                modules.reshard()
+        with (
+            self._harmless([model_of(self.observers.task)]) as modules,
+            modules.watching(self.fn) as fn,
+            modules.resharding(),
+        ):
+            values = fn()
         if not isinstance(values, Mapping):
             raise TypeError(
                 f"Evaluate's function returned a {type(values).__name__}. Return values by name, "
@@ -137,10 +142,14 @@ class Evaluate(Evaluator):
         prefix = f"{self.label}_" if self.label else ""
         self.__values = {f"{prefix}{name}": value for name, value in values.items()}
 
-    def _tell(self) -> dict[str, Any]:
+    def _tell(self) -> None:
         values, self.__values = self.__values, {}
+        self.state.names = tuple(values)
         if values:
             self.observers.publish(**values)
         if self.observers.run.shared:  # Or the values would wait for the ranks' next exchange.
             self.observers.sync(f"the end of Evaluate({self.label or ''})")
-        return values
+
+    def _latest(self) -> dict[str, Any]:
+        values, prefix = self.observers.value(), self.observers.run.prefix
+        return {name: values[prefix + name] for name in self.state.names}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -26,6 +26,8 @@ from .loss import Loss
 from .mergeable import MergeableMetric, series_of, value_name
 from .shapes import Misfit
 from .sharding import Shard, in_step, merge_shards, without_padding
+
+Contexts = ModelContexts | StepContexts
 
 
 class _LossIfAny(Loss):
@@ -178,16 +180,15 @@ class Validation(Evaluator):
             self.__iterator.lent_to(self.loader),
             self.metrics,
             nullcontext() if self.within is None else self.within(),
-            nullcontext() if self.step is None else modules.watching(),
-            ExitStack() as at_end,
+            nullcontext() if self.step is None else modules.watching(self.step) as step,
+            modules.resharding(),
         ):
-            at_end.callback(modules.reshard)
-            self.__pass(models[0], modules, shared)
+            self.__pass(models[0], self.__contexts(models[0], step, modules), modules)
         self.state.values = tuple(self.metrics.value().items())
 
-    def __pass(self, model: Any, modules: EvalMode, shared: bool) -> None:
+    def __pass(self, model: Any, context_of: Contexts, modules: EvalMode) -> None:
         observers, metrics, loader = self.observers, self.metrics, self.loader
-        device, context_of = inference.device_of(model), self.__contexts(model, modules)
+        device, shared = inference.device_of(model), observers.ranks.size > 1
         limits = [n for n in (length_of(loader), self.max_batches) if n is not None]
         epoch, shard, done = max(1, observers.clock.current_epoch), Shard(loader), 0
         metrics.start_train()
@@ -219,17 +220,16 @@ class Validation(Evaluator):
             )
         metrics.end_epoch(epoch)
 
-    def __contexts(self, model: Any, modules: EvalMode) -> ModelContexts | StepContexts:
-        if self.step is not None:
-            return StepContexts(self.step, self.loss_fn, modules, self.__warn_once)
+    def __contexts(self, model: Any, step: Any, modules: EvalMode) -> Contexts:
+        if step is not None:
+            return StepContexts(step, self.loss_fn, modules, self.__warn_once)
         scoring = [metric for metric in self.metrics if not isinstance(metric, Loss)]
         class_dims = {metric.class_dim for metric in scoring if hasattr(metric, "class_dim")}
         criterion = None if self.loss_fn is None else Criterion(self.loss_fn)
         return ModelContexts(model, criterion, class_dims, self.__warn_once)
 
-    def _tell(self) -> dict[str, Any]:
+    def _tell(self) -> None:
         self.observers.announce(dict(self.state.values))
-        return self.value()
 
     def value(self) -> dict[str, Any]:
         return dict(self.state.values)

@@ -262,7 +262,8 @@ def test_the_lora_example_checks_itself_on_a_local_model(tmp_path, monkeypatch, 
     options = ["--model", tmp_path / "model", "--run", tmp_path / "run", "--paragraphs", 8]
     monkeypatch.setattr(sys, "argv", ["lora.py", *map(str, options)])
     runpy.run_path(str(ROOT / "docs/examples/lora.py"), run_name="__main__")
-    printed, last = capsys.readouterr().out, oo.read_log(tmp_path / "run")[-1]
+    printed = capsys.readouterr().out
+    last = [row for row in oo.read_log(tmp_path / "run") if "validation_perplexity" in row][-1]
     directly = float(re.search(r"Computed directly: perplexity ([\d.]+)", printed)[1])
     assert last["validation_perplexity"] == pytest.approx(directly, rel=1e-4)
     assert len(list(tmp_path.glob("run/media/sample*"))) == 2

@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import gc
 import itertools
 import random
 import threading
+import weakref
 from functools import partial
 
 import pytest
@@ -118,6 +120,23 @@ def test_a_step_that_fails_in_either_mode_raises_and_leaves_nothing_behind():
     with pytest.raises(ZeroDivisionError):
         validated([{"labels": Y[None]}], step=lambda batch: [model(X), 1 / 0])
     assert (state_of(model), installed()) == before
+
+
+def test_nothing_keeps_the_model_once_the_list_is_dropped():
+    def run():
+        model = Net()
+        step = oo.Validation(LOADER, step=lambda b: {"predictions": model(b[0])}, name="step")
+        evaluate = oo.Evaluate(lambda: {"sum": model(X).sum()})
+        plain = oo.Validation(LOADER, loss_fn=SUM, model=model)
+        oo.ObserverList(step, evaluate, plain).end_epoch(1)
+        return weakref.ref(model)
+
+    run()  # The first call imports parts of torch, which leaves frames in cycles.
+    gc.disable()
+    try:
+        assert run()() is None
+    finally:
+        gc.enable()
 
 
 def test_another_threads_modules_are_left_alone():
@@ -354,6 +373,23 @@ def test_evaluate_drives_a_decision_that_waits_for_it():
     evaluate = oo.Evaluate(lambda: {"reward": next(scores)}).every(epoch=2)
     obs = oo.ObserverList(evaluate, oo.EarlyStopping("reward", mode="max", patience=1))
     assert list(obs.epochs(10))[-1] == 6
+
+
+def test_an_epochs_body_gets_the_same_result_when_it_is_resumed(tmp_path):
+    def run(kill_at):
+        evaluate = oo.Evaluate(lambda: {"at": obs.clock.global_step}).every(epoch=0)
+        obs = oo.ObserverList(evaluate, oo.Checkpointer(tmp_path, {}).every(batch=1), name="run")
+        with contextlib.suppress(jobs.Killed), obs:
+            for _ in obs.epochs(1):
+                seen.append(evaluate.run())
+                for batch in obs.batches(range(3)):
+                    if batch == kill_at:
+                        raise jobs.Killed
+
+    seen = []
+    run(2)
+    run(None)
+    assert seen == [{"at": 0}] * 2
 
 
 def test_evaluate_never_changes_the_weights():
