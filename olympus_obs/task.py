@@ -18,9 +18,9 @@ from .control.checkpointer import Checkpointer
 from .hooks.observer import Observer
 from .hooks.schedule import checked_count
 from .metrics.criterion import loss_weight
-from .metrics.evaluate import checked_type
 from .metrics.inference import device_of, moved
 from .metrics.loss import Loss
+from .metrics.options import check_fits
 from .observers.observer_list import ObserverList
 from .reporting.logger import Logger
 from .reporting.progress import Progress
@@ -49,9 +49,9 @@ class Task:
         task_id: str | None = None,
         log_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        checked_type("Task", "model", model, callable(model), "a torch.nn.Module")
+        check_fits("Task", "model", model, callable(model), "a torch.nn.Module")
         fits = isinstance(log_dir, str | os.PathLike | None)
-        checked_type("Task", "log_dir", log_dir, fits, "a path or None")
+        check_fits("Task", "log_dir", log_dir, fits, "a path or None")
         self.model = model
         self.task_id = type(self).__name__ if task_id is None else task_id
         self.log_dir = None if log_dir is None else Path(log_dir)

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import torch
 
-from ..metrics.evaluate import checked_type
 from ..metrics.learning_rate import checked_optimizer
+from ..metrics.options import check_fits
 from ..observers.observer_list import ObserverList
 from .driver import checked_list, context_of
 
@@ -78,7 +78,7 @@ def attach_optimizer(
             micro-batches since the last step.
     """
     fits = context is None or callable(context)
-    checked_type("attach_optimizer", "context", context, fits, "a function that returns a context")
+    check_fits("attach_optimizer", "context", context, fits, "a function that returns a context")
     optimizer = checked_optimizer("attach_optimizer", optimizer)
     if not checked_list("attach_optimizer", obs).run.running:
         obs.set_totals(has_epochs=False)  # Until epochs() says otherwise.

@@ -90,7 +90,7 @@ class ModuleWatch:
     def _callers(self) -> list[nn.Module]:
         """The modules with a method under way, innermost first. No hook sees `model.generate()`."""
         found = []
-        frame: FrameType | None = sys._getframe()
+        frame: FrameType | None = sys._getframe(1)  # This one's locals would hold itself.
         while frame is not None and frame.f_code is not ModuleWatch.call.__code__:
             self._compiled |= frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
             is_method = frame.f_code.co_varnames[:1] == ("self",)

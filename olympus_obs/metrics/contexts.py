@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..hooks.batch import default_targets
+from ..hooks.batch import TARGET_NAMES, default_targets
 from ..looking.alignment import Alignment, alignments_by_value, alignments_seen
 from ..looking.losses import LossCall, is_scalar, source_of, watching_losses
 from ..looking.models import accepts, signature_of
@@ -17,7 +17,6 @@ from .criterion import Criterion, are_classes, loss_weight
 from .eval_mode import EvalMode
 from .inference import spare_of
 
-_TARGET_KEYS = ("targets", "target", "labels", "label", "y")
 _USE_NEXT_TOKEN = "{'loss': out.loss, **oo.next_token(out.logits, labels)}"
 
 #: Gives a warning, unless one on that topic was given before.
@@ -25,7 +24,7 @@ Warn = Callable[[str, str], None]
 
 
 def _target_key(batch: Any) -> str | None:
-    keys = _TARGET_KEYS if isinstance(batch, Mapping) else ()
+    keys = TARGET_NAMES if isinstance(batch, Mapping) else ()
     return next((key for key in keys if key in batch), None)
 
 
@@ -60,14 +59,15 @@ def _read(output: Any) -> _Output:
 class ModelContexts:
     """Calls the model on the batches of one pass. The first shows whether it takes the labels.
 
-    `class_dims` are those of the metrics that compare scores with targets.
+    `scored` says whether a metric compares class scores with targets, and `as_rows` whether the
+    metrics get a sequence's scores as rows `(N * T, V)`.
     """
 
     def __init__(
-        self, model: Any, criterion: Criterion | None, class_dims: set[int], warn: Warn
+        self, model: Any, criterion: Criterion | None, scored: bool, as_rows: bool, warn: Warn
     ) -> None:
         self._model, self._criterion = model, criterion
-        self._class_dims, self._warn = class_dims, warn
+        self._scored, self._as_rows, self._warn = scored, as_rows, warn
         self._takes_labels: bool | None = None
         self._predicts_apart: bool | None = None
         self._watching = True
@@ -131,7 +131,7 @@ class ModelContexts:
         else:
             raise TypeError(
                 f"Validation cannot find the targets in a {type(batch).__name__}. It takes "
-                f"(x, targets), or a dict with one of {', '.join(_TARGET_KEYS)}. For any other "
+                f"(x, targets), or a dict with one of {', '.join(TARGET_NAMES)}. For any other "
                 "kind, pass step=, a function from a batch to its context."
             )
         return getattr(output, "logits", output), targets
@@ -202,7 +202,7 @@ class ModelContexts:
     def _for_metrics(self, context: dict[str, Any], logits: Any, size: int) -> dict[str, Any]:
         """Scores as rows suit both `class_dim=1` and `class_dim=-1`, and are no copy."""
         if self._alignment is None:
-            if self._class_dims or self._criterion is None:
+            if self._scored or self._criterion is None:
                 self._warn(
                     "alignment",
                     f"Validation cannot see which labels the loss of {type(self._model).__name__} "
@@ -210,11 +210,11 @@ class ModelContexts:
                     "labels that are not -100. Pass step=; for a causal language model, one that "
                     f"returns {_USE_NEXT_TOKEN}.",
                 )
-            if self._class_dims:
+            if self._scored:
                 classes = 2 if logits is None else logits.shape[-1]
                 nothing = torch.empty(0, classes), torch.empty(0, dtype=torch.long)
                 context["predictions"], context["targets"] = nothing
-        elif self._alignment.class_dim == -1 and 1 in self._class_dims:
+        elif self._alignment.class_dim == -1 and self._as_rows:
             context["predictions"] = logits.flatten(0, 1)
             context["targets"] = context["targets"].flatten()
         return context | {"batch_size": size}
@@ -264,6 +264,8 @@ class StepContexts:
         context = dict(given)
         targets = context.get("targets", default_targets(batch))
         if self._criterion is not None and "loss" not in context and "predictions" in context:
+            if targets is None and not _are_sequences(labels):
+                targets = labels
             _add_loss(context, self._criterion, (context["predictions"], targets))
         elif "loss" in context and "tokens" not in context and "batch_size" not in context:
             context["tokens"] = loss_weight(targets, self._loss_fn)

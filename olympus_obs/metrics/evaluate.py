@@ -11,11 +11,7 @@ from ..hooks.observer import Observer, schedule_of
 from ..problems import warn
 from .eval_mode import EvalMode
 from .inference import model_of
-
-
-def checked_type(owner: str, name: str, value: Any, fits: bool, wanted: str) -> None:
-    if not fits:
-        raise TypeError(f"{owner}: {name} must be {wanted}, not a {type(value).__name__}.")
+from .options import check_fits, checked_type
 
 
 class Evaluator(Observer, every={"epoch": 1}):
@@ -121,9 +117,8 @@ class Evaluate(Evaluator):
 
     def __init__(self, fn: Callable[[], Mapping[str, Any]], name: str | None = None) -> None:
         super().__init__()
-        checked_type("Evaluate", "fn", fn, callable(fn), "a function")
-        checked_type("Evaluate", "name", name, isinstance(name, str | None), "text or None")
-        self.fn, self.label = fn, name
+        check_fits("Evaluate", "fn", fn, callable(fn), "a function")
+        self.fn, self.label = fn, checked_type("Evaluate", "name", name, str, optional=True)
         self.__values: dict[str, Any] = {}
         self.state.names = ()
 

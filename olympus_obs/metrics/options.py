@@ -27,6 +27,12 @@ def checked_type(owner: str, name: str, value: Any, kind: type, optional: bool =
     return item
 
 
+def check_fits(owner: str, name: str, value: Any, fits: bool, wanted: str) -> None:
+    """For an option that no single type describes."""
+    if not fits:
+        raise TypeError(f"{owner}: {name} must be {wanted}, not a {type(value).__name__}.")
+
+
 def checked_window(owner: str, window: Any) -> Window:
     if window in ("epoch", "global"):
         return str(window)

@@ -21,11 +21,13 @@ from .accuracy import Accuracy
 from .contexts import ModelContexts, StepContexts
 from .criterion import Criterion, are_classes, ignored_by
 from .eval_mode import EvalMode
-from .evaluate import Evaluator, checked_type
+from .evaluate import Evaluator
 from .loss import Loss
 from .mergeable import MergeableMetric, series_of, value_name
+from .options import check_fits, checked_type
 from .shapes import Misfit
 from .sharding import Shard, in_step, merge_shards, without_padding
+from .wrap import Wrap
 
 Contexts = ModelContexts | StepContexts
 
@@ -58,17 +60,20 @@ class _AccuracyIfAny(Accuracy):
         return "Accuracy"
 
 
-def _with_loss(metrics: tuple[Observer, ...], loss_fn: Any, step: Any) -> tuple[Observer, ...]:
+def _gives_loss(metrics: Iterable[Observer]) -> bool:
+    return any(type(metric) is Loss or value_name(metric) == "loss" for metric in metrics)
+
+
+def _with_loss(metrics: tuple[Observer, ...], loss_fn: Any) -> tuple[Observer, ...]:
     if not metrics:
         return _LossIfAny(), _AccuracyIfAny(ignore_index=ignored_by(loss_fn))
-    if any(type(m) is Loss or value_name(m) == "loss" for m in metrics):
-        return metrics
-    if loss_fn is not None:
-        return Loss(), *metrics
-    # The model may have a loss of its own. Other kinds of observer may give that name themselves.
-    if step is None and all(isinstance(metric, MergeableMetric) for metric in metrics):
-        return *metrics, _LossIfAny()
-    return metrics
+    return metrics if loss_fn is None or _gives_loss(metrics) else (Loss(), *metrics)
+
+
+def _is_opaque(observer: Observer) -> bool:
+    """Whether it runs the user's code on the whole context, and names its values itself."""
+    built_in = type(observer).__module__.startswith(f"{__package__}.")
+    return not built_in and not isinstance(observer, MergeableMetric)
 
 
 class _Timer:
@@ -118,8 +123,8 @@ class Validation(Evaluator):
         if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
             raise TypeError(f"Validation needs a loader first, not a {type(loader).__name__}.")
         _check_options(loss_fn, model, step, within)
-        checked_type("Validation", "name", name, isinstance(name, str | None), "text")
-        checked_type("Validation", "at_start", at_start, at_start in (True, False), "a bool")
+        checked_type("Validation", "name", name, str, optional=True)
+        checked_type("Validation", "at_start", at_start, bool)
         if max_batches is not None:
             max_batches = checked_count("Validation", "max_batches", max_batches)
         self.loader, self.loss_fn, self.model, self.step = loader, loss_fn, model, step
@@ -127,7 +132,7 @@ class Validation(Evaluator):
         self.at_start, self.within = at_start, within
         self.__timer = _Timer()
         self.metrics = ObserverList(
-            *_with_loss(metrics, loss_fn, step), name=name, distributed=False, timer=self.__timer
+            *_with_loss(metrics, loss_fn), name=name, distributed=False, timer=self.__timer
         )
         self.__has_defaults = not metrics
         self.__iterator = inference.OwnIterator()
@@ -144,6 +149,11 @@ class Validation(Evaluator):
 
     def on_join_list(self, task: Any) -> None:
         self.__timer.read = self.observers.clock.timer
+        # The model may turn out to have a loss of its own.
+        if self.step is None and not (
+            _gives_loss(self.metrics) or any(map(_is_opaque, self.metrics))
+        ):
+            self.metrics.append(_LossIfAny())
 
     def __warn_once(self, topic: str, message: str) -> None:
         if topic not in self.__warned:
@@ -225,8 +235,12 @@ class Validation(Evaluator):
             return StepContexts(step, self.loss_fn, modules, self.__warn_once)
         scoring = [metric for metric in self.metrics if not isinstance(metric, Loss)]
         class_dims = {metric.class_dim for metric in scoring if hasattr(metric, "class_dim")}
+        expect_models_shape = 2 in class_dims or any(
+            _is_opaque(metric) or isinstance(metric, Wrap) for metric in scoring
+        )
+        as_rows = 1 in class_dims or not expect_models_shape
         criterion = None if self.loss_fn is None else Criterion(self.loss_fn)
-        return ModelContexts(model, criterion, class_dims, self.__warn_once)
+        return ModelContexts(model, criterion, bool(class_dims), as_rows, self.__warn_once)
 
     def _tell(self) -> None:
         self.observers.announce(dict(self.state.values))
@@ -247,13 +261,13 @@ def _ignore_as(context: dict[str, Any], seen: int, expected: int) -> None:
 
 def _check_options(loss_fn: Any, model: Any, step: Any, within: Any) -> None:
     for name, given in {"loss_fn": loss_fn, "step": step}.items():
-        checked_type("Validation", name, given, given is None or callable(given), "a function")
+        check_fits("Validation", name, given, given is None or callable(given), "a function")
     if getattr(loss_fn, "reduction", None) == "none":
         raise ValueError("Validation needs one loss for a batch. Use reduction='mean'.")
     if step is None:
         fits = model is None or callable(model)
-        checked_type("Validation", "model", model, fits, "callable, unless there is a step=")
+        check_fits("Validation", "model", model, fits, "callable, unless there is a step=")
     # An instance such as torch.autocast("cpu") is callable too, but as a decorator.
     fits = within is None or (callable(within) and not hasattr(type(within), "__enter__"))
     wanted = "a function that returns a context manager, as in lambda: torch.autocast('cuda')"
-    checked_type("Validation", "within", within, fits, wanted)
+    check_fits("Validation", "within", within, fits, wanted)

@@ -95,6 +95,15 @@ def test_the_values_are_the_models_own_over_all_rows(kind):
     assert chosen == pytest.approx(expected | more, rel=1e-4)
 
 
+def test_a_function_of_the_users_gets_rows_that_are_lined_up():
+    def right(predictions, targets):
+        return (predictions.argmax(1) == targets)[targets != -100]
+
+    model = tiny.causal()
+    values = validated(model, uneven(rows()), oo.Average("accuracy", right))
+    assert values == pytest.approx(direct(model, rows())) and values["accuracy"] > 0
+
+
 class Targets(oo.Observer):
     frequency_new_batch = 1
 

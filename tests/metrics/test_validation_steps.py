@@ -230,6 +230,12 @@ def test_half_precision_reaches_the_loss_as_float32_unless_it_refuses():
     assert values["loss"] == F.cross_entropy(head(logits), targets).item()
 
 
+def test_a_loss_fn_after_a_step_gets_the_targets_of_a_dict():
+    loader = [{"x": x, "label": y} for x, y in LOADER]
+    values = validated(loader, loss_fn=F.cross_entropy, step=lambda b: {"predictions": b["x"]})
+    assert values["loss"] == eval_loss(nn.Identity())
+
+
 class Leaky(nn.Module):
     def forward(self, x, labels=None):
         return x if labels is None else F.one_hot(labels, 4).float()

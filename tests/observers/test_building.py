@@ -59,7 +59,7 @@ def test_a_file_trains_and_is_saved_with_the_run(tmp_path):
 @pytest.mark.parametrize("name", sorted(TYPES))
 def test_every_built_in_can_be_named(name, tmp_path):
     needs = {"Scalar": {"key": "x"}, "Wrap": {"name": "x"}, "TimeLimit": {"seconds": 1}}
-    needs["Average"] = {"name": "x", "fn": abs}
+    needs |= {"Average": {"name": "x", "fn": abs}, "Evaluate": {"fn": dict}}
     entry = {"type": name, **needs.get(name, {})}
     objects = {"directory": tmp_path, "objects": {}, "loader": LOADER, "monitor": "loss"}
     objects |= {"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters()), "report": print}
