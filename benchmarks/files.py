@@ -1,29 +1,40 @@
 """The cost of checkpoints, log rows and trials."""
 
+import argparse
 import itertools
 import json
 import os
 import shutil
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from timing import prepare, race, show
+from torch.distributed.fsdp import fully_shard
 
 import olympus_obs as oo
 
 
-def checkpoints(root):
+def saving(root, rounds, ranks=1):
+    """The seconds that a checkpoint of 200 MB holds the loop up, beside a bare save."""
     model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(50)))
-    running = []
+    running, together = [], dist.barrier if ranks > 1 else lambda: None
+    if ranks > 1:
+        fully_shard(model)
 
     def clean():
         while running:
             running.pop().end_train()
-        shutil.rmtree(root, ignore_errors=True)
-        root.mkdir()
-        os.sync()
+        together()
+        if ranks == 1 or dist.get_rank() == 0:
+            shutil.rmtree(root, ignore_errors=True)
+            root.mkdir()
+            os.sync()
+        together()
 
     def plain():
         with open(root / "plain.pt", "wb") as file:
@@ -31,21 +42,56 @@ def checkpoints(root):
             file.flush()
             os.fsync(file.fileno())
 
-    def ours(background):
+    def sharded():
+        dcp.save(model.state_dict(), storage_writer=dcp.FileSystemWriter(root, sync_files=True))
+
+    def ours(**options):
         clean()
-        checkpointer = oo.Checkpointer(root, {"model": model}, background=background)
-        obs = oo.ObserverList(oo.Loss(), checkpointer)
+        checkpointer = oo.Checkpointer(root, {"model": model}, **options)
+        obs = oo.ObserverList(oo.Loss(), checkpointer, distributed=ranks > 1)
         obs.end_batch(1, None, {"loss": 1})
         running.append(obs)
+        together()
         return lambda: obs.end_epoch(1)
 
+    name, bare = ("dcp.save and fsync", sharded) if ranks > 1 else ("torch.save and fsync", plain)
     entrants = {
-        "torch.save and fsync": lambda: clean() or plain,
-        "Checkpointer": lambda: ours(False),
-        "Checkpointer, background": lambda: ours(True),
+        name: lambda: clean() or bare,
+        "Checkpointer": ours,
+        "Checkpointer, background": lambda: ours(background=True),
     }
-    show("A checkpoint of 200 MB holds the loop up", race(entrants, 25)[0], unit=("ms", 1e3))
+    if ranks == 1:
+        model[1:].requires_grad_(False)
+        entrants["Checkpointer, trainable_only, 2% trained"] = lambda: ours(trainable_only=True)
+    seconds = race(entrants, rounds)[0]
     clean()
+    return seconds
+
+
+def checkpoints(root, rounds=25):
+    show("A checkpoint of 200 MB holds the loop up", saving(root, rounds), unit=("ms", 1e3))
+
+
+def _saving_rank(rank, root, rounds):
+    prepare()
+    dist.init_process_group("gloo", f"file://{root}/store", rank=rank, world_size=2)
+    seconds = saving(root / "run", rounds, ranks=2)
+    if rank == 0:
+        show("The same with FSDP2 on 2 ranks", seconds, unit=("ms", 1e3))
+    dist.destroy_process_group()
+
+
+def sharded_checkpoints(root, rounds=25):
+    torch.multiprocessing.spawn(_saving_rank, (root, rounds), nprocs=2)
+
+
+def kept_checkpoints(root, rounds=3):
+    def keeping(steps):
+        obs = oo.ObserverList(oo.Checkpointer(tempfile.mkdtemp(dir=root), {}, 10**6).every(batch=1))
+        return lambda: list(obs.steps(steps))
+
+    entrants = {f"{steps:,} saves": partial(keeping, steps) for steps in (200, 2000)}
+    show("Keeping every checkpoint", race(entrants, rounds)[0], unit=("ms", 1e3))
 
 
 def log_rows(root, steps=2000):
@@ -121,7 +167,14 @@ def trials(root, count=10_000):
 
 
 if __name__ == "__main__":
+    saves = checkpoints, sharded_checkpoints, kept_checkpoints
+    benchmarks = {each.__name__: each for each in (*saves, log_rows, trials)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=benchmarks, default=list(benchmarks))
+    parser.add_argument("--rounds", type=int, help="for the benchmarks of checkpoints")
+    args = parser.parse_args()
     prepare()
-    for benchmark in (checkpoints, log_rows, trials):
+    for benchmark in map(benchmarks.get, args.only):
+        options = {"rounds": args.rounds} if args.rounds and benchmark in saves else {}
         with tempfile.TemporaryDirectory() as directory:
-            benchmark(Path(directory))
+            benchmark(Path(directory), **options)
