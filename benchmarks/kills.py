@@ -77,15 +77,15 @@ def job(directory, background, validating):
     )
     obs = oo.ObserverList(
         *(oo.Loss(), oo.Accuracy(), oo.F1(4), oo.Speed(), oo.LearningRate(optimizer)),
-        oo.Validation(loader_of(33, 16, False), step=validate).every(global_step=8, epoch=1),
+        oo.Validation(loader_of(33, 16, False), step=validate).every(global_step=6, epoch=1),
         oo.Callback(on_measurement=lambda *_: setattr(validating, "value", False)),
-        oo.Logger(directory, interval=3, writers=[oo.CSVWriter()]),
-        checkpointer.every(global_step=5, epoch=1),
+        oo.Logger(directory, interval=1, writers=[oo.CSVWriter()]),
+        checkpointer.every(global_step=4, epoch=1),
         task=model,
         distributed=sharded,
     )
-    loader = loader_of(200, 8, True)
-    for _ in obs.epochs(3):
+    loader = loader_of(104 * (1 + sharded), 8, True)
+    for _ in obs.epochs(2):
         for x, y in obs.batches(loader):
             logits = model(x)
             loss = F.cross_entropy(logits, y)

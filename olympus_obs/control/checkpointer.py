@@ -30,8 +30,9 @@ from ..runs.checkpoints import (
 )
 from ..runs.formatting import printable
 from ..runs.info import jsonable
-from ..runs.trials import same_parameters
 from .export import export
+from .finite import FiniteWeights
+from .frozen import FrozenWeights
 from .loading import Loading
 from .loop_changes import LoopChanges
 from .monitor import Monitor
@@ -42,7 +43,6 @@ from .start import Start, checked_path, checked_resume, find_start, is_foreign, 
 from .store import CheckpointStore, Payload, copied, holds_already, kept_for_good
 from .tensors import split_sharded
 from .together import gathered_by_first, together, unlike_first_rank
-from .weights import StartingWeights
 
 
 class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "trial": 1}):
@@ -96,8 +96,6 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         trainable_only: bool = False,
     ) -> None:
         super().__init__(directory)
-        if not isinstance(monitor, str | None):
-            raise TypeError(f"Checkpointer: monitor must be a value's name, not {monitor!r}.")
         self.watch(monitor, mode, strict)
         for option, given in (("strict", strict), ("background", background)):
             if isinstance(given, str):
@@ -112,7 +110,8 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         self.resume, self.background = checked_resume(resume), background
         self.keep_every, self.trainable_only = keep_every, trainable_only
         self._objects, self._given = Objects(objects), list(objects.values())
-        self._weights = StartingWeights(self._objects.modules)
+        self._frozen = FrozenWeights(self._objects.modules)
+        self._finite = FiniteWeights(self._objects.modules)
         self._changes = LoopChanges(self._objects)
         self._loading = Loading(self._objects, self._changes)
         self._store = CheckpointStore(self.directory, keep_last, keep_every)
@@ -124,7 +123,7 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         self._reset()
 
     def _reset(self) -> None:
-        self._due = self._ending = self._trained = self._diverged = self._asked = False
+        self._due = self._ending = self._trained = self._asked = False
         self._score: float | None = None
         self._measured_at: int | None = None
         self._serial = 0
@@ -133,9 +132,8 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         self._restored: Path | None = None
 
     def on_join_list(self, task: Any) -> None:
-        observers = self.observers
         super().on_join_list(task)
-        observers.watch_objects(self._given)
+        self.observers.watch_objects(self._given)
 
     @property
     def _files(self) -> Path:
@@ -184,13 +182,15 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         raise FileNotFoundError(f"{self._files} has no checkpoint yet.")
 
     def load_best(self) -> Path:
-        """Loads rank 0's best checkpoint into `objects`, and leaves the list as it is."""
+        """Loads rank 0's best checkpoint into `objects`, and leaves the list as it is.
+
+        If a model is sharded, all ranks must call it, and each gets its own part.
+        """
         path = self._existing(best=True)
-        contents = read_whole(path, Ranks(False))
-        rank = self._ranks.rank if contents.get("shards") else 0
-        self._loading.check_fit(path, contents, rank)
-        self._loading.check_left_out(path, contents)
-        self._loading.load_weights(path, contents, rank)
+        ranks = self._ranks if self._objects.sharded_parameters() else Ranks(False)
+        contents = read_whole(path, ranks)
+        self._loading.check(path, contents, ranks)
+        self._loading.load_weights(path, contents, ranks.rank)
         return path
 
     def export(self, path: str | os.PathLike[str], name: str = "model", best: bool = False) -> Path:
@@ -204,16 +204,20 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
             best: Whether to take it from the best checkpoint and not from the newest.
         """
         target = checked_path("export()'s path", path)
-        export(self._existing(best), name, self._objects, target, writes=self._ranks.rank == 0)
+        if (writes := self._ranks.rank == 0) or self._objects.sharded_parameters():
+            export(self._existing(best), name, self._objects, target, writes)
         return target
 
     def _forget_best(self) -> None:
         """The best score starts anew. The files of the old one stay for good."""
         self._kept += [name for _, name in self.state.best]
         self.state.best, self._score = [], None
+        self._announce_best()
 
     def _announce_best(self) -> None:
-        pass
+        path = self._files / self.state.best[0][1] if self.state.best else None
+        if path is not None or self.observers.run.annotations.get("best_checkpoint"):
+            self.observers.annotate(best_checkpoint=path and str(path))
 
     # Restoring
 
@@ -226,35 +230,17 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
             self._objects.check_ranks(ranks)
             self._changes.note_start()
             if self.trainable_only:
-                self._weights.note_checksums()
+                self._frozen.note_start()
         if fresh:
             self._kept, self._origin = [], None
-            self._go_on_from(self._find_start(may_restore))
+            self._go_on_from(
+                find_start(self._files, self.resume, self._trial(), may_restore, ranks)
+            )
         if fresh or not self._knows_start:
-            self._weights.note_finite()
+            self._finite.note_start()
         self._knows_start = True
         entries = ranks.on_first("numbering the checkpoints", lambda: entries_in(self._files)[-1:])
         self._serial = entries[0].serial if entries else 0
-
-    def _find_start(self, may_restore: bool) -> Start:
-        start = find_start(self._files, self.resume, self._ranks)
-        if start.path is None:
-            return start
-        if not may_restore:
-            raise RuntimeError(
-                f"{start.path.parent} holds another run's checkpoints. To go on from them, use "
-                "epochs(), steps() or start_or_resume() in place of start_train(). To start "
-                "afresh, use another folder, or resume=False, which keeps them in previous/."
-            )
-        if start.chosen or same_parameters(start.contents["trial"], self._trial()):
-            return start
-        if self._ranks.rank == 0:
-            warn(
-                f"{self.run_directory} holds a trial with other parameters: "
-                f"{start.contents['trial']}. This one starts afresh, and the old files go to "
-                "previous/."
-            )
-        return Start(damaged=start.damaged)
 
     def _trial(self) -> str | None:
         """The trial's parameters, without the addresses that differ in each process."""
@@ -274,10 +260,7 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
 
     def _check(self, path: Path, contents: Mapping[str, Any]) -> None:
         """All that may refuse a checkpoint. No object, observer or file has been touched yet."""
-        with together(self._ranks, "checking a checkpoint"):
-            self._loading.check_fit(path, contents, self._ranks.rank)
-        with together(self._ranks, "checking the frozen parameters"):
-            self._loading.check_left_out(path, contents)
+        self._loading.check(path, contents, self._ranks)
 
     def _restore(self, path: Path, contents: dict[str, Any]) -> None:
         observers, clock, rank = self.observers, self.observers.clock, self._ranks.rank
@@ -306,6 +289,7 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         self._origin = start.origin
         entries = self._ranks.on_first("listing the checkpoints", lambda: entries_in(self._files))
         if is_foreign(start, self._files):
+            self.observers.annotate(branched_from=str(start.path))
             self._trained = True  # Even if nothing is left to train, this folder gets a file.
         else:
             self._kept += start.contents.get("kept", [])
@@ -387,8 +371,7 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
             if self.folder is not None:
                 self.folder.check_claim()
             states = self._objects.states()
-            faults = self._weights.no_longer_finite(states)
-        finite = self._agree_on_finite(faults)
+        finite = self._finite.check(states, self.observers)
         mark = NOT_FINITE if not finite else "" if resumable else UNRESUMABLE
         self._serial += 1
         path = self._files / file_name(
@@ -416,26 +399,10 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
             self._due, self._trained = False, not self._ending
             self._saved_at, self._written = (clock.epoch, clock.batch), path
 
-    def _agree_on_finite(self, faults: list[str]) -> bool:
-        """Whether all ranks' weights are finite. If not, it says so once, or a NaNGuard raises."""
-        everyone = self._ranks.gather("looking for weights that are not finite", faults[:1])
-        found = [fault for faults in everyone for fault in faults]
-        if found:
-            problem = f"{found[0]} is not finite at step {self.observers.clock.global_step}"
-            if any(isinstance(observer, NaNGuard) for observer in self.observers):
-                raise FloatingPointError(f"NaNGuard: {problem}, so no checkpoint is saved.")
-            if not self._diverged and self._ranks.rank == 0:
-                warn(
-                    f"{problem}. Such weights are saved as *{NOT_FINITE}.pt, and the last finite "
-                    "checkpoint stays for a resume. Add NaNGuard() to stop such a run."
-                )
-        self._diverged = bool(found)
-        return not found
-
     def _payload(self, states: dict[str, Any]) -> Payload:
         """Everything that a checkpoint holds. docs/checkpoints.md describes each key."""
         ranks, clock = self._ranks, self.observers.clock
-        left_out = self._weights.leave_out_frozen(states)
+        left_out = self._frozen.leave_out(states)
         states, sharded = split_sharded(states, self._objects.tied())
         with together(ranks, "taking the list's state"):
             observers = pack(self.observers.state_dict(), "The list", copy=False, host=True)

@@ -6,9 +6,11 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..ranks import Ranks
 from ..runs.checkpoints import read_checkpoint
 from .loop_changes import LoopChanges
 from .objects import Objects
+from .together import together
 
 
 class Loading:
@@ -17,7 +19,16 @@ class Loading:
         self._unfinished: tuple[Path, int] | None = None
         self._hooks: list[Any] = []
 
-    def check_fit(self, path: Path, contents: Mapping[str, Any], rank: int) -> None:
+    def check(self, path: Path, contents: Mapping[str, Any], ranks: Ranks) -> None:
+        """Raises on all ranks if the checkpoint does not fit the objects of one."""
+        with together(ranks, "checking a checkpoint"):
+            self._check_fit(path, contents, ranks.rank)
+        with together(ranks, "checking the frozen parameters"):
+            for name, checksums in contents.get("left_out", {}).items():
+                if name in self._objects.modules:
+                    self._objects.left_out_values(name, checksums, path)
+
+    def _check_fit(self, path: Path, contents: Mapping[str, Any], rank: int) -> None:
         objects, states = self._objects, self._objects.saved_states(contents, rank)
         left_out = contents.get("left_out", {})
         for name in objects.by_name:
@@ -29,10 +40,6 @@ class Loading:
                     f"{path} does not fit {name!r}: {problem}. Nothing was changed. Build what "
                     "was saved, use another folder, or pass resume=False."
                 )
-
-    def check_left_out(self, path: Path, contents: Mapping[str, Any]) -> None:
-        for name in self._objects.modules:
-            self._objects.left_out_values(name, contents.get("left_out", {}).get(name, {}), path)
 
     def load(
         self, path: Path, contents: Mapping[str, Any], rank: int, but: Collection[Any] = ()

@@ -17,8 +17,9 @@ from ..data.randomness import Generator, set_state, state_of, untouched_random
 from ..packing import pack, unpack
 from ..ranks import Ranks
 from .containers import refill
+from .frozen import checksum_of
 from .tensors import is_placeholder, is_sharded, map_tensors, shape_of
-from .weights import checksum_of, parameters_of, plain_name, with_names_of, with_plain_names
+from .weights import parameters_of, plain_name, with_names_of, with_plain_names
 
 _UNSUPPORTED = {"ShardedTensor", "FullyShardedDataParallel", "ZeroRedundancyOptimizer"}
 
@@ -72,13 +73,13 @@ class Objects:
     def _of_type(self, kind: Any) -> dict[str, Any]:
         return {name: thing for name, thing in self.by_name.items() if isinstance(thing, kind)}
 
-    def _sharded_parameters(self) -> list[tuple[str, Any]]:
+    def sharded_parameters(self) -> list[tuple[str, Any]]:
         modules = self.modules.items()
         return [(n, p) for n, module in modules for p in module.parameters() if is_sharded(p)]
 
     def check_ranks(self, ranks: Ranks) -> None:
         for name, parameter in {
-            p.device_mesh: (n, p) for n, p in self._sharded_parameters()
+            p.device_mesh: (n, p) for n, p in self.sharded_parameters()
         }.values():
             from .shards import check_ranks
 
@@ -214,7 +215,7 @@ class Objects:
 
     def _laid_out_for(self, thing: Any, state: Any, source: Path) -> Any:
         """`state` with its tensors sharded, or not, as those of `thing` are."""
-        sharded_here = [parameter for _, parameter in self._sharded_parameters()]
+        sharded_here = [parameter for _, parameter in self.sharded_parameters()]
         sharded_there = _has_placeholders(state)
         if not sharded_there and not (sharded_here and tensors_in(state)):
             return state

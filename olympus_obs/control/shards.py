@@ -12,9 +12,9 @@ import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -23,7 +23,7 @@ import torch.distributed.tensor as dtensor
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from ..ranks import Ranks
+from ..ranks import Ranks, store_of
 from ..runs.checkpoints import Damaged, shards_of, torch_saving
 from ..runs.durable import naming, sync_descriptor, sync_directory
 from .tensors import is_placeholder, map_tensors, same_state
@@ -67,12 +67,23 @@ def _members(group: Any) -> list[int]:
     return [dist.get_rank()] if group is None else dist.get_process_group_ranks(group)
 
 
-@cache
-def writing_ranks(group: Any, directory: Path) -> Ranks:
-    """A group for each Checkpointer, so that a save in the background crosses no other message."""
-    members = _members(group)
-    some = len(members) < dist.get_world_size()
-    return Ranks(dist.new_group(members, backend="gloo", use_local_synchronization=some))
+# They go with the user's group, and hold none.
+_OWN_GROUPS: WeakKeyDictionary[Any, dict[Path, Ranks]] = WeakKeyDictionary()
+
+
+def writing_ranks(ranks: Ranks, directory: Path, background: bool) -> Ranks:
+    """In the background each Checkpointer has a group of its own, so that no messages cross."""
+    if ranks.group is not None and not background:
+        return ranks
+    parent, members = ranks.group or dist.group.WORLD, _members(ranks.group)
+    groups = _OWN_GROUPS.setdefault(parent, {})
+    if directory not in groups:
+        some = len(members) < dist.get_world_size()
+        timeout = store_of(parent).timeout
+        groups[directory] = Ranks(
+            dist.new_group(members, timeout, "gloo", use_local_synchronization=some)
+        )
+    return groups[directory]
 
 
 # Writing

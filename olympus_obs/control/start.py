@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ from ..runs.checkpoints import (
     read_checkpoint,
 )
 from ..runs.folder import RunFolder
+from ..runs.trials import same_parameters
 from .together import together
 
 
@@ -90,8 +92,30 @@ def _newest_whole(folder: Path, ranks: Ranks) -> Start:
     return start
 
 
-def find_start(folder: Path, resume: bool | Path, ranks: Ranks) -> Start:
-    """`folder` holds the run's own checkpoints."""
+def find_start(
+    folder: Path, resume: bool | Path, trial: str | None, may_restore: bool, ranks: Ranks
+) -> Start:
+    """`folder` holds the run's own checkpoints, and `trial` is its parameters as text."""
+    start = _candidate(folder, resume, ranks)
+    if start.path is None:
+        return start
+    if not may_restore:
+        raise RuntimeError(
+            f"{start.path.parent} holds another run's checkpoints. To go on from them, use "
+            "epochs(), steps() or start_or_resume() in place of start_train(). To start "
+            "afresh, use another folder, or resume=False, which keeps them in previous/."
+        )
+    if start.chosen or same_parameters(start.contents["trial"], trial):
+        return start
+    if ranks.rank == 0:
+        warn(
+            f"{folder.parent} holds a trial with other parameters: {start.contents['trial']}. "
+            "This one starts afresh, and the old files go to previous/."
+        )
+    return Start(damaged=start.damaged)
+
+
+def _candidate(folder: Path, resume: bool | Path, ranks: Ranks) -> Start:
     if not resume:
         return Start()
     own = _newest_whole(folder, ranks)
@@ -157,7 +181,8 @@ def make_way(start: Start, run: RunFolder, resume: bool) -> None:
     for path, problem in start.damaged.items():
         warn(f"{problem}. Going on from {start.path.name if start.path else 'the start'}.")
         for part in parts_of(path):
-            part.rename(part.with_name(part.name + ".damaged"))
+            names = (part.name + f".{n}" * (n > 1) + ".damaged" for n in itertools.count(1))
+            part.rename(next(folder / name for name in names if not (folder / name).exists()))
     delete_unfinished(folder)
     foreign = is_foreign(start, folder)
     own = entry_of(start.path) if start.path and not foreign else None

@@ -91,7 +91,7 @@ class CheckpointStore:
             commit = partial(self._commit, path, payload.contents, spared)
             ranks.on_first("writing a checkpoint", commit)
         else:
-            self._write_sharded(path, payload, spared, self._writers(ranks))
+            self._write_sharded(path, payload, spared, self._writers(ranks, False))
 
     def write_in_background(
         self,
@@ -103,7 +103,7 @@ class CheckpointStore:
     ) -> None:
         """`copy` comes from `copied`."""
         if copy.sharded is not None:
-            job = partial(self._write_sharded, path, copy, spared, self._writers(ranks))
+            job = partial(self._write_sharded, path, copy, spared, self._writers(ranks, True))
         elif ranks.rank == 0:
             job = partial(self._commit, path, copy.contents, spared)
         else:
@@ -113,10 +113,10 @@ class CheckpointStore:
         self._pending.add_done_callback(lambda future: failed() if future.exception() else None)
         pool.shutdown(wait=False)
 
-    def _writers(self, ranks: Ranks) -> Ranks:
+    def _writers(self, ranks: Ranks, background: bool) -> Ranks:
         from .shards import writing_ranks
 
-        return writing_ranks(ranks.group, self._directory)
+        return writing_ranks(ranks, self._directory, background)
 
     def _write_sharded(
         self, path: Path, payload: Payload, spared: Collection[str], writers: Ranks

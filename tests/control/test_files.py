@@ -294,6 +294,22 @@ def test_a_branch_leaves_the_other_run_alone_and_survives_a_kill(tmp_path):
     assert saved_steps(own / "previous/1") == [15, 20]
 
 
+def test_a_branch_has_a_log_of_its_own_and_the_best_is_announced(tmp_path):
+    def logged(name, steps, **options):
+        more, options = [oo.Loss(), oo.Logger(tmp_path / name, 1)], options | {"monitor": "loss"}
+        return tune(tmp_path / name, steps, Adapted(), more=more, **options)
+
+    logged("other", 4)
+    logged("own", 2)
+    before = files(tmp_path / "other")
+    for steps in (5, 6):
+        checkpointer = logged("own", steps, resume=file_of(tmp_path / "other", 4))
+    assert [row["global_step"] for row in oo.read_log(tmp_path / "own")] == [5, 6]
+    assert files(tmp_path / "other") == before
+    announced = checkpointer.observers.run.annotations["best_checkpoint"]
+    assert Path(announced) == checkpointer.best_path
+
+
 def test_going_back_to_an_own_file(tmp_path):
     run(tmp_path, 15, keep_last=3)
     source = file_of(tmp_path, 5)
