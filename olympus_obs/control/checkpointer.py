@@ -41,7 +41,6 @@ from .objects import Objects, why_unsavable
 from .signals import Signals
 from .start import Start, checked_path, checked_resume, find_start, is_foreign, make_way, read_whole
 from .store import CheckpointStore, Payload, copied, holds_already, kept_for_good
-from .tensors import split_sharded
 from .together import gathered_by_first, together, unlike_first_rank
 
 
@@ -403,13 +402,15 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         """Everything that a checkpoint holds. docs/checkpoints.md describes each key."""
         ranks, clock = self._ranks, self.observers.clock
         left_out = self._frozen.leave_out(states)
-        states, sharded = split_sharded(states, self._objects.tied())
+        states, sharded = self._objects.without_sharded(states)
         with together(ranks, "taking the list's state"):
             observers = pack(self.observers.state_dict(), "The list", copy=False, host=True)
         own = {
             "random": pack(capture_random(), "The random generators"),
-            "objects": unlike_first_rank(self._objects.own_parts(states), ranks),
+            "objects": {},
         }
+        if ranks.size > 1:
+            own["objects"] = unlike_first_rank(self._objects.own_parts(states), ranks)
         everyone = gathered_by_first((own, observers), ranks)
         # A loop that sends only batches has no epochs, although the clock cannot tell.
         in_epoch = clock.has_epochs and (clock.epoch_open or clock.epoch or clock.epoch_length)

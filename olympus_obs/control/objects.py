@@ -112,14 +112,19 @@ class Objects:
                 continue
             yield from why_unsavable(self.state, name)
 
-    def tied(self) -> dict[tuple[str, str], tuple[str, str]]:
-        """For each parameter's object and key, the first under which that parameter comes."""
+    def without_sharded(self, states: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """`states` with placeholders, and the sharded tensors by the keys that those name."""
+        if not any(map(is_sharded, tensors_in(states).values())):
+            return states, {}
+        from .shards import split_sharded
+
         first: dict[int, tuple[str, str]] = {}
-        return {
+        ties = {
             (name, key): first.setdefault(id(parameter), (name, key))
             for name, module in self.modules.items()
             for key, parameter in parameters_of(module).items()
         }
+        return split_sharded(states, ties)
 
     def own_parts(self, states: Mapping[str, Any]) -> dict[str, Any]:
         """What may differ by rank. Replicated parameters and their optimizers do not."""

@@ -41,7 +41,21 @@ _METADATA_CLASSES = {
 }
 
 
-def placeholder_for(tensor: DTensor, at: tuple[Any, ...]) -> tuple[dict[str, Any], DTensor]:
+def split_sharded(states: dict[str, Any], ties: Mapping[Any, Any]) -> tuple[Any, dict[str, Any]]:
+    """`ties` leads from the keys of a tied weight to the keys that it is stored under."""
+    sharded: dict[str, Any] = {}
+
+    def split(tensor: Any, at: tuple[Any, ...]) -> Any:
+        if not isinstance(tensor, DTensor):
+            return tensor
+        placeholder, tensor = _placeholder_for(tensor, ties.get(at, at))
+        sharded.setdefault(placeholder["key"], tensor)
+        return placeholder
+
+    return map_tensors(states, split), sharded
+
+
+def _placeholder_for(tensor: DTensor, at: tuple[Any, ...]) -> tuple[dict[str, Any], DTensor]:
     """What stands for `tensor` in the checkpoint's file, and what to store among the shards."""
     if any(placement.is_partial() for placement in tensor.placements):
         whole = [Replicate() if p.is_partial() else p for p in tensor.placements]

@@ -73,25 +73,6 @@ def host_copy(state: Any) -> Any:
     return map_tensors(state, copied)
 
 
-def split_sharded(states: Mapping[str, Any], aliases: Mapping[Any, Any]) -> tuple[Any, Any]:
-    """`states` with placeholders, and the sharded tensors by the keys that those name.
-
-    `aliases` leads from the keys of a tied weight to the keys that it is stored under.
-    """
-    sharded: dict[str, Any] = {}
-
-    def split(tensor: Any, at: tuple[Any, ...]) -> Any:
-        if not is_sharded(tensor):
-            return tensor
-        from .shards import placeholder_for
-
-        placeholder, tensor = placeholder_for(tensor, aliases.get(at, at))
-        sharded.setdefault(placeholder["key"], tensor)
-        return placeholder
-
-    return map_tensors(dict(states), split), sharded
-
-
 def bytes_of(tensor: Tensor) -> Tensor:
     dense = tensor.detach().cpu().resolve_conj().contiguous()
     # A tensor of one item counts as contiguous with any stride, which `view` would refuse.

@@ -60,8 +60,6 @@ def gathered_by_first(state: Any, ranks: Ranks) -> list[Any]:
 
 def unlike_first_rank(parts: Mapping[str, Any], ranks: Ranks) -> dict[str, Any]:
     """Those of this rank's `parts` that differ from rank 0's."""
-    if ranks.size == 1:
-        return {}
     parts = pack(parts, "The objects", copy=False, host=True)
     own = {name: zlib.crc32(_as_bytes(part)) for name, part in parts.items()}
     first = ranks.gather("comparing objects", own)[0]
