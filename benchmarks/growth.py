@@ -80,6 +80,8 @@ def metric_cases():
         **{name: getattr(oo, name) for name in ("AUROC", "AveragePrecision")},
         **{n: partial(getattr(oo, n), CLASSES) for n in ("Precision", "Recall", "F1", "MeanIoU")},
         "ConfusionMatrix": partial(oo.ConfusionMatrix, CLASSES),
+        "Average": partial(oo.Average, "confidence", lambda scores, targets: scores.amax(1)),
+        "Scalars": oo.Scalars,
         **{f"Scalar {m}": partial(oo.Scalar, "x", m) for m in ("mean", "max", "median")},
     }
     for window in WINDOWS:
@@ -108,6 +110,7 @@ def other_cases():
         "NaNGuard": case(plain(oo.NaNGuard)),
         "TimeLimit": case(plain(oo.TimeLimit, 1e6)),
         "Validation": case(validation),
+        "Evaluate": case(often(plain(oo.Evaluate, lambda: {"score": 1.0}))),
         "EarlyStopping": case(validation, plain(oo.EarlyStopping, "validation_loss", patience=1e6)),
         "Checkpointer": case(loss, often(saver)),
         "Checkpointer keep_last=10**6": case(loss, often(partial(saver, keep_last=10**6))),

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..hooks.batch import BadBatch
+from ..hooks.host import Host
 from ..metrics.options import checked_window
-from ..observers.observer_list import ObserverList
 from ..stats.scalars import Statistic, statistic
 from ..stats.series import Series
 from .lines import is_timing

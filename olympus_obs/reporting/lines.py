@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 from ..hooks.view import Clock
-from ..runs.formatting import format_value, printable
+from ..runs.formatting import format_value, formatter_of, printable
+
+_label = functools.lru_cache(4096)(printable)  # The same names come in every row.
 
 
 def is_timing(name: str) -> bool:
@@ -32,7 +35,7 @@ def position_of(clock: Clock) -> str:
 def value_texts(values: Mapping[str, Any]) -> list[str]:
     """Lists, such as a confusion matrix, do not fit a line."""
     return [
-        f"{printable(name)} {format_value(name, value)}"
-        for name, value in values.items()
-        if not isinstance(value, (list, dict))
+        f"{_label(name)} {formatter_of(name)(v) if type(v) is float else format_value(name, v)}"
+        for name, v in values.items()
+        if not isinstance(v, (list, dict))
     ]

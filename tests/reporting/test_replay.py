@@ -1,5 +1,6 @@
 """Runs are saved at step 16 and interrupted in step 22, so steps 17 to 21 run twice."""
 
+import io
 import json
 import math
 import random
@@ -8,9 +9,12 @@ from contextlib import suppress
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader, TensorDataset
 
 import olympus_obs as oo
 from olympus_obs.reporting.replay import is_repeatable
+from tests.metrics import built_ins
 
 
 def run(folder, values=lambda step: {"loss": step}, *observers, until=24, logger=None, **options):
@@ -183,3 +187,43 @@ def test_a_newer_folder_is_refused_and_left_as_it_is(tmp_path):
         run(tmp_path)
     assert (tmp_path / "run.json").read_text() == newer
     assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 21
+
+
+@pytest.mark.parametrize("regressing", [False, True])
+def test_an_unchanged_script_with_every_built_in_replays_equal(tmp_path, regressing):
+    contexts = list(built_ins.batches(16, regressing))
+
+    def script(until):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Dropout(0.2), torch.nn.Linear(4, 3))
+        optimizer = torch.optim.Adam(model.parameters())
+        objects = {"model": model, "optimizer": optimizer}
+        objects["scheduler"] = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        data = TensorDataset(torch.randn(24, 4), torch.arange(24) % 3)
+        loader = DataLoader(data, 6, shuffle=True)
+        metrics = built_ins.REGRESSING if regressing else built_ins.CLASSIFYING | built_ins.WRAPPED
+        obs = oo.ObserverList(
+            *(make() for make in metrics.values()),
+            *(oo.Speed(1, 1), oo.Memory(), oo.LearningRate(optimizer), oo.NaNGuard()),
+            *(oo.Progress(file=io.StringIO()), oo.TimeLimit(1e6)),
+            oo.Validation(loader, loss_fn=F.cross_entropy),
+            oo.Evaluate(lambda: {"noise": torch.rand(()), "note": oo.Text("a")}),
+            oo.EarlyStopping("validation_loss", patience=9),
+            oo.Logger(tmp_path, 2),
+            oo.Checkpointer(tmp_path, objects).every(global_step=7),
+            task=model,
+        )
+        with suppress(InterruptedError), obs:
+            for _ in obs.epochs(4):
+                for x, y in obs.batches(loader):
+                    if obs.clock.global_step == until:
+                        raise InterruptedError
+                    optimizer.zero_grad()
+                    (loss := F.cross_entropy(model(x), y)).backward()
+                    optimizer.step()
+                    objects["scheduler"].step()
+                    obs.record(**contexts[obs.clock.global_step] | {"loss": loss})
+        return obs.run.annotations["resumes"]
+
+    script(until=13)
+    assert script(until=None) == [{"global_step": 7, "changed": {}, "replay": "equal"}]
