@@ -3,6 +3,7 @@ PYTHON ?= python3
 .PHONY: demo test lint
 
 demo: .venv-demo/installed
+	.venv-demo/bin/olympus-obs run --dir runs/plain docs/examples/plain.py
 	.venv-demo/bin/python docs/examples/digits.py --fresh
 
 test: .venv-dev/installed

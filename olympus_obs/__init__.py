@@ -19,11 +19,13 @@ if _TYPE_CHECKING:
     from .control.stopping import EarlyStopping, TimeLimit
     from .control.trial_table import TrialTable
     from .control.tuners import OptunaPruning, TrialReporter
+    from .health.observer import Health
     from .hooks.observer import Metric, Observer
     from .metrics.accuracy import Accuracy
     from .metrics.average import Average
     from .metrics.confusion import F1, ConfusionMatrix, MeanIoU, Precision, Recall
     from .metrics.evaluate import Evaluate
+    from .metrics.gradients import Gradients
     from .metrics.learning_rate import LearningRate
     from .metrics.loss import Loss, Perplexity
     from .metrics.memory import Memory
@@ -49,6 +51,7 @@ if _TYPE_CHECKING:
     from .reporting.writers import Writer
     from .runs.reading import read_runs
     from .runs.rows import read_log
+    from .taps.observe import observe
     from .task import Task
 
 __version__ = "0.1.0"
@@ -67,6 +70,8 @@ __all__ = [
     "ConfusionMatrix",
     "EarlyStopping",
     "Evaluate",
+    "Gradients",
+    "Health",
     "Histogram",
     "Image",
     "LearningRate",
@@ -102,6 +107,7 @@ __all__ = [
     "integrations",
     "load_config",
     "next_token",
+    "observe",
     "plot_runs",
     "read_log",
     "read_runs",
@@ -119,6 +125,8 @@ _BUILT_INS = {
     "metrics.average": ("Average",),
     "metrics.confusion": ("F1", "ConfusionMatrix", "MeanIoU", "Precision", "Recall"),
     "metrics.evaluate": ("Evaluate",),
+    "metrics.gradients": ("Gradients",),
+    "health.observer": ("Health",),
     "metrics.learning_rate": ("LearningRate",),
     "metrics.loss": ("Loss", "Perplexity"),
     "metrics.memory": ("Memory",),
@@ -147,8 +155,6 @@ _OTHERS = {
     "reporting.writers": ("Writer",),
     "runs.rows": ("read_log",),
     "task": ("Task",),
-    "health.observer": ("Health",),
-    "metrics.gradients": ("Gradients",),
     "metrics.next_token": ("next_token",),
     "reporting.media": ("Histogram", "Image", "Text"),
     "runs.reading": ("read_runs",),

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -27,3 +29,12 @@ def device_waits(monkeypatch):
     waits = []
     monkeypatch.setattr(torch.accelerator, "synchronize", waits.append)
     return waits
+
+
+@pytest.fixture(scope="module")
+def small_heap():
+    """The taps look through the heap once a run, and that of a test session is large."""
+    torch.optim.SGD([torch.zeros(1)])  # The first optimizer imports much of torch.
+    gc.freeze()
+    yield
+    gc.unfreeze()

@@ -4,7 +4,13 @@ from __future__ import annotations
 
 import math
 import textwrap
-from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
+from argparse import (
+    REMAINDER,
+    ArgumentParser,
+    ArgumentTypeError,
+    Namespace,
+    RawDescriptionHelpFormatter,
+)
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
@@ -18,6 +24,7 @@ from .tables import FORMATS
 BAD_INPUT = 2
 
 EXAMPLES = {
+    "run": ["train.py --lr 0.1", "--dir runs/a --no-health train.py"],
     "show": ["runs/a", "runs/a --table epochs --format markdown", "runs/a --format json"],
     "compare": [
         "runs --sort validation_loss",
@@ -58,7 +65,7 @@ def _output(text: str) -> Path:
 def build_parser() -> ArgumentParser:
     parser = _Parser(
         prog=PROGRAM,
-        description="Look at the runs that a Logger wrote.",
+        description="Observe a training script, and look at runs.",
         epilog=_epilog([f"{name} {lines[0]}" for name, lines in EXAMPLES.items()]),
         formatter_class=RawDescriptionHelpFormatter,
     )
@@ -85,6 +92,7 @@ def build_parser() -> ArgumentParser:
         )
         return command
 
+    _add_run(subparsers.add_parser)
     _show_options(add(commands.show, "how a run went, with its parameters and epochs", False))
     _compare_options(
         add(commands.compare, "runs side by side, with the parameters that differ", True)
@@ -93,6 +101,31 @@ def build_parser() -> ArgumentParser:
     _watch_options(add(commands.watch, "follow a live job, through a resume too", False))
     _report_options(add(commands.report, "one HTML page that opens offline", True))
     return parser
+
+
+def _add_run(add_parser: Callable[..., ArgumentParser]) -> None:
+    command = add_parser(
+        "run",
+        help="run a training script unedited, log it, and find mistakes in its loop",
+        usage="%(prog)s [--dir FOLDER] [--config FILE] [--no-health] SCRIPT [ITS ARGUMENTS]",
+        description="Run a training script unedited, log it, and find mistakes in its loop.",
+        epilog=_epilog([f"run {line}" for line in EXAMPLES["run"]]),
+        formatter_class=RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    command.add_argument(
+        "--dir",
+        type=_output,
+        metavar="FOLDER",
+        help="the run's folder (default: runs/<script>-<date>-<time>)",
+    )
+    command.add_argument(
+        "--config", type=_output, metavar="FILE", help="a YAML or JSON file with more observers"
+    )
+    command.add_argument("--no-health", action="store_true", help="do not look for mistakes")
+    command.add_argument(
+        "script", nargs=REMAINDER, metavar="SCRIPT", help="all that follows it is its own"
+    )
 
 
 def _format_option(command: ArgumentParser) -> None:

@@ -9,20 +9,20 @@ from collections.abc import Sequence
 
 from .arguments import BAD_INPUT, build_parser
 from .console import tell
+from .script import Script
 
 _INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # Curves and names need more than a code page.
     try:
         try:
-            _run(arguments)
+            script = _run(arguments)
         finally:
             sys.stdout.flush()
     except BrokenPipeError:
         _drop_output()
+        return 0
     except KeyboardInterrupt:
         return _INTERRUPTED
     except OSError as error:
@@ -33,16 +33,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ValueError, OverflowError, ImportError) as error:
         tell(str(error))
         return BAD_INPUT
+    if script is not None:  # Out here, since its errors and its exit status are its own.
+        script.run()
     return 0
 
 
-def _run(arguments: Sequence[str] | None) -> None:
+def _run(arguments: Sequence[str] | None) -> Script | None:
     parser = build_parser()
     options = parser.parse_args(arguments)
+    if "script" in options:
+        return Script(options)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # Curves and names need more than a code page.
     if "action" in options:
         options.action(options)
     else:
         parser.print_help()
+    return None
 
 
 def _drop_output() -> None:

@@ -450,6 +450,10 @@ class ObserverList:
         """Says that nothing was trained from the timer's reading `since` until now."""
         self._watch.pause_since(since)
 
+    def note_data_wait(self, seconds: float) -> None:
+        """Says that the loop has waited so many `seconds` for data, unseen by the list."""
+        self._watch.add_data(seconds)
+
     def set_totals(self, **totals: Any) -> None:
         """Sets the clock's `totals`: `max_epochs`, `max_steps`, `epoch_length` or `has_epochs`."""
         for name in totals:

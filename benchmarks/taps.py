@@ -1,0 +1,148 @@
+"""What `Health` and `olympus-obs run` add to a script, as ratios to the bare script.
+
+python benchmarks/taps.py [step] [start] [flat] [parameters] [--quick]
+"""
+
+import argparse
+import contextlib
+import io
+import itertools
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from tabulate import tabulate
+from timing import prepare
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import olympus_obs as oo
+from olympus_obs.cli.script_arguments import ScriptArguments
+from olympus_obs.cli.session import Session
+
+SCRIPT = """
+import torch
+model = torch.nn.Linear(4, 3)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+torch.nn.functional.cross_entropy(model(torch.ones(2, 4)), torch.tensor([0, 1])).backward()
+optimizer.step()
+"""
+
+
+def training(width, depth=2, batch=64, batches=160):
+    """An endless loop, which yields after each step."""
+    torch.manual_seed(0)
+    hidden = [m for _ in range(depth - 1) for m in (nn.Linear(width, width), nn.ReLU())]
+    model = nn.Sequential(nn.Linear(64, width), nn.ReLU(), *hidden, nn.Linear(width, 10))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    data = TensorDataset(torch.randn(batch * batches, 64), torch.randint(10, (batch * batches,)))
+    while True:
+        for x, y in DataLoader(data, batch, shuffle=True):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            yield
+
+
+def seconds_a_step(loop, steps):
+    began = time.process_time()
+    for _ in itertools.islice(loop, steps):
+        pass
+    return (time.process_time() - began) / steps
+
+
+@contextlib.contextmanager
+def under_run():
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+        session = Session(Path(folder), ScriptArguments(["train.py"]), None, True)
+        yield
+        assert session in session.loop.listeners, "The observing stopped."
+        session.close(None)
+
+
+@contextlib.contextmanager
+def under_health():
+    with oo.ObserverList(oo.Health()) as obs:
+        obs.start_train()
+        yield
+
+
+CONTENDERS = {"bare": contextlib.nullcontext, "Health": under_health, "run": under_run}
+
+
+def compare(steps, rounds, **shape):
+    """Each contender's seconds a step: the median of rounds in turns, after the first steps."""
+    seconds = {name: [] for name in CONTENDERS}
+    for _ in range(rounds):
+        for name, context in CONTENDERS.items():
+            with context():
+                seconds_a_step(loop := training(**shape), 48)
+                seconds[name].append(seconds_a_step(loop, steps))
+    return {name: statistics.median(each) for name, each in seconds.items()}
+
+
+def step(quick):
+    width = 64
+    while seconds_a_step(training(width), 20) < 0.005 or seconds_a_step(training(width), 20) < 0.005:
+        width = width * 9 // 8 // 16 * 16 + 16
+    seconds = compare(160, 1 if quick else 9, width=width)
+    targets = {"Health": "1.02", "run": "1.05"}
+    rows = [(n, s * 1e3, s / seconds["bare"], targets.get(n)) for n, s in seconds.items()]
+    return rows, (f"a step, width {width}", "ms", "ratio", "target")
+
+
+def start(quick):
+    commands = {"python": [], "run": ["-m", "olympus_obs", "run"]}
+    seconds = {name: [] for name in commands}
+    with tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "train.py")).write_text(SCRIPT)
+        for number, name in itertools.product(range(1 if quick else 5), commands):
+            options = ["--dir", f"{folder}/{number}"] * (name == "run")
+            began = time.perf_counter()
+            command = [sys.executable, *commands[name], *options, script]
+            subprocess.run(command, check=True, capture_output=True)
+            seconds[name].append(time.perf_counter() - began)
+    bare, ours = min(seconds["python"]), min(seconds["run"])
+    rows = [("python", bare), ("run", ours, ours - bare, "0.5")]
+    return rows, ("a script of one step", "s", "added", "target")
+
+
+def flat(quick):
+    steps, rows = 500 if quick else 20_000, []
+    with under_run():
+        loop = training(8, batch=4)
+        for part in range(1, 6):
+            seconds = seconds_a_step(loop, steps)
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            rows.append((part * steps, seconds * 1e6, peak, sys.getallocatedblocks()))
+    return rows, ("run, up to step", "us a step", "peak MiB", "objects")
+
+
+def parameters(quick):
+    rows = []
+    for depth in (2, 20) if quick else (2, 20, 200):
+        seconds = compare(64 if quick else 160, 1 if quick else 3, width=16, depth=depth)
+        added = [(seconds[name] - seconds["bare"]) * 1e6 for name in ("Health", "run")]
+        rows.append((2 * depth + 2, seconds["bare"] * 1e6, *added))
+    return rows, ("parameter tensors", "bare us", "Health adds", "run adds")
+
+
+def main():
+    parts = {each.__name__: each for each in (step, start, flat, parameters)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=", ".join(parts))
+    parser.add_argument("--quick", action="store_true", help="only check that it runs")
+    options = parser.parse_args()
+    prepare()
+    for name in options.parts or parts:
+        print(tabulate(*parts[name](options.quick), floatfmt=".3f"), end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

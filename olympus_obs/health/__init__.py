@@ -1,0 +1,1 @@
+"""Finding the mistakes that let a loop run and learn the wrong thing."""

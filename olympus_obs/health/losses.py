@@ -1,0 +1,143 @@
+"""A loss that gets the wrong kind of input, and one that has run away."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from ..stats.stage import Number
+from ..taps.backward import Backward
+from ..taps.evaluation import Evaluation
+from ..taps.losses import PASSING, LossCall, kind_of
+from ..taps.updates import Update
+from .check import Check, Examination
+from .findings import user_line
+
+_PERIOD, _LOOKED_AT = 32, 4
+_REARRANGING = (*PASSING, "Transpose", "Permute", "T", "Slice", "Select", "Index", "Alias")
+_LINEAR = ("Addmm", "Mm", "Bmm", "Convolution", "Relu")
+
+
+class _Suspicion(NamedTuple):
+    message: str
+    #: Where the graph cannot tell: a number that is above 0 if the message is true.
+    evidence: Number = 1.0
+
+
+class WrongLossInput(Check):
+    codes = ("wrong-loss-input",)
+
+    def __init__(self, examination: Examination) -> None:
+        super().__init__(examination)
+        self._passes = 0
+
+    def loss_called(self, call: LossCall, scores: Tensor, evaluation: Evaluation | None) -> None:
+        if self._passes % _PERIOD < _LOOKED_AT and scores.requires_grad and not self.is_done:
+            call.remark = _suspicion(call, scores)
+
+    def backward_begins(self, backward: Backward) -> None:
+        self._passes += 1
+        for call in backward.terms:  # Only what is trained on counts.
+            if call.remark is not None:
+                judge = partial(self._judge, call.remark.message, self.examination.step)
+                self.examination.ask([call.remark.evidence], judge)
+
+    def _judge(self, message: str, step: int, evidence: list[float]) -> None:
+        if evidence[0] > 0:
+            self.report(f"At step {step}, {message}", step)
+
+
+def _suspicion(call: LossCall, scores: Tensor) -> _Suspicion | None:
+    node = scores.grad_fn
+    while node is not None and kind_of(node) in _REARRANGING:
+        node = node.next_functions[0][0]
+    kind, is_compiled = kind_of(node), isinstance(node, BackwardCFunction)
+    squashed = kind.lower() if kind in ("Softmax", "Sigmoid") else None
+    if call.name in ("cross_entropy", "binary_cross_entropy_with_logits"):
+        what, evidence = squashed, 1.0
+        if is_compiled and call.classifies and scores.shape[1] > 1:
+            plain = scores.detach()
+            what, evidence = "softmax", ((plain.sum(1) - 1).abs().max() < 1e-3) & (plain.min() >= 0)
+        if what is None:
+            return None
+        message = (
+            f"{call.name} takes logits, and gets the output of a {what}{user_line()}. It squashes "
+            f"them once more, so the model learns slowly. Remove the {what} before the loss."
+        )
+        return _Suspicion(message, evidence)
+    # With no reduction, nll_loss is also a way to pick one item of each row.
+    if call.name == "nll_loss" and call.reduction != "none":
+        if not (squashed or is_compiled or kind in _LINEAR):
+            return None
+        message = (
+            f"nll_loss takes log-probabilities, and gets "
+            f"{f'the output of a {squashed}' if squashed else 'raw scores'}{user_line()}. Give it "
+            "the log_softmax of the logits, or give the logits to cross_entropy."
+        )
+        return _Suspicion(message, scores.detach().max() > 0.01 if is_compiled else 1.0)
+    return None
+
+
+_STARTING, _ABOVE = 3, 20
+# How many times its start the loss must be. A loss whose targets move, as in reinforcement
+# learning, grows a lot in a sound run.
+_FOR_CLASSES, _FOR_DATA, _FOR_MOVING_TARGETS = 3, 20, 100_000
+
+
+@dataclass
+class _Course:
+    #: The highest of the first few losses, or None if the loss can be below 0.
+    start: float | None = 0.0
+    count: int = 0
+    above: list[float] = field(default_factory=list)
+    left_at: int = 0
+
+
+class Diverging(Check):
+    """The mark is where the loss began. Long after, it may swing by any factor and do no harm."""
+
+    codes = ("diverging",)
+
+    def __init__(self, examination: Examination) -> None:
+        super().__init__(examination)
+        self._course, self._optimizer = _Course(), 0
+
+    def updated(self, update: Update) -> None:
+        if (loss := update.losses.get("loss")) is None or self.is_done:
+            return
+        if (optimizer := sum(map(id, update.optimizers))) != self._optimizer:
+            self._course, self._optimizer = _Course(), optimizer
+        call = update.turns[0].parts[0].call
+        factor = _FOR_DATA if self.examination.has_epochs else _FOR_MOVING_TARGETS
+        if call is not None and call.classifies:
+            factor = _FOR_CLASSES
+        self.examination.ask(
+            [loss], partial(self._judge, self._course, factor, self.examination.step)
+        )
+
+    def _judge(self, course: _Course, factor: int, step: int, losses: list[float]) -> None:
+        (loss,) = losses
+        if course.start is None or not math.isfinite(loss):
+            return
+        course.count += 1
+        if loss < 0:
+            course.start = None
+        elif course.count == 1 or (course.count <= _STARTING and loss < course.start * factor):
+            course.start = max(course.start, loss)
+        elif loss <= course.start * factor or not course.start:
+            del course.above[-2:]  # One batch that goes well does not end a divergence.
+        else:
+            course.left_at = course.left_at if course.above else step
+            course.above.append(loss)
+            if len(course.above) == _ABOVE:
+                self.report(
+                    f"The loss began at {course.start:.3g}, and has been far above that since step "
+                    f"{course.left_at}, around {sorted(course.above)[_ABOVE // 2]:.3g}. Lower the "
+                    "learning rate, warm it up, or clip the gradients.",
+                    step,
+                )

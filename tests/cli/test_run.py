@@ -1,0 +1,195 @@
+"""`olympus-obs run`, against `python` on the same script."""
+
+import json
+import re
+import signal
+
+import pytest
+
+import olympus_obs as oo
+from olympus_obs.cli.main import main
+from olympus_obs.cli.script_arguments import ScriptArguments, is_secret
+from tests.support import ROOT, python
+
+TRAINING = """
+import argparse, os, random, signal, sys
+assert "torch" not in sys.modules
+parser = argparse.ArgumentParser()
+for name in ("--end", "--dir", "--hf-token", "--tokenizer"):
+    parser.add_argument(name)
+args = parser.parse_args()
+if args.end == "own list":
+    from olympus_obs import ObserverList, Loss, Validation
+import torch
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
+
+torch.manual_seed(0)
+random.seed(0)
+data = [(torch.randn(4), index % 3) for index in range(50)]
+model = torch.nn.Sequential(torch.nn.Dropout(0.1), torch.nn.Linear(4, 3))
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+loader = DataLoader(data, 4, shuffle=True, num_workers=1)
+os.chdir("/")
+if args.end == "own list":
+    obs = ObserverList(Loss(), Validation(DataLoader(data[:9]), loss_fn=cross_entropy), task=model)
+    for _ in obs.epochs(2):
+        for x, y in obs.batches(loader):
+            optimizer.zero_grad()
+            (loss := cross_entropy(model(x), y)).backward()
+            optimizer.step()
+            obs.record(loss=loss)
+    print(obs.value()["loss"])
+    sys.exit()
+for epoch in range(2):
+    for step, (x, y) in enumerate(loader):
+        cross_entropy(model(x), y).backward()
+        if (epoch, step) == (1, 6):
+            print(torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]).item())
+        optimizer.step()
+print(model[1].weight.tolist(), torch.rand(1), random.random(), flush=True)
+if args.end == "error":
+    cross_entropy(model(x), y + 5)
+os.kill(os.getpid(), getattr(signal, args.end))
+"""
+
+PLAIN = """
+import atexit, sys
+atexit.register(lambda: print(sys.modules["__main__"].__file__))
+print(sys.argv, sys.path[0], __name__, __spec__, sorted(globals()), "torch" in sys.modules)
+print(sys.stdout.encoding)
+"""
+
+
+def run(folder, text, *args, ours=("--dir", "run")):
+    (folder / "code").mkdir(exist_ok=True)
+    (folder / "code/train.py").write_bytes(text.encode())
+    command = ("-m", "olympus_obs", "run", *ours) if ours is not None else ()
+    return python(*command, "code/train.py", *args, cwd=folder, check=False)
+
+
+def info_of(folder):
+    return json.loads((folder / "run.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "ending", ["", "sys.exit(3)", "sys.exit('why')", "raise OSError(2, 'gone', 'file')", "x = ("]
+)
+def test_a_script_that_never_trains_runs_as_under_python(tmp_path, ending):
+    text = "\ufeff" + (PLAIN + ending).replace("\n", "\r\n")
+    args = ("-h", "--no-health", "--", "--dir", "x")
+    bare, ours = run(tmp_path, text, *args, ours=None), run(tmp_path, text, *args)
+    assert (ours.stdout, ours.returncode) == (bare.stdout, bare.returncode)
+    assert ours.stderr == bare.stderr if ending else "saw no training" in ours.stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_script_is_logged_and_judged_and_fails_as_under_python(tmp_path):
+    args = ("--end", "error", "--dir", "its", "--hf-token", "s3cret", "--tokenizer", "bpe")
+    bare, ours = run(tmp_path, TRAINING, *args, ours=None), run(tmp_path, TRAINING, *args, ours=())
+    assert (ours.stdout, ours.returncode) == (bare.stdout, 1)
+    assert ours.stderr.endswith(bare.stderr) and "IndexError" in bare.stderr
+    assert "olympus-obs: gradients-not-cleared: Step 3 (train.py, line" in ours.stderr
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert re.fullmatch(r"train-\d{8}-\d{6}", folder.name)
+    info, rows = info_of(folder), oo.read_log(folder)
+    assert info["parameters"] == {"end": "error", "dir": "its", "tokenizer": "bpe"}
+    assert (info["status"], info["findings"][0]["code"]) == ("failed", "gradients-not-cleared")
+    kinds = [("step", 10), ("epoch", 13), ("step", 20), ("epoch", 26)]
+    assert [(row["kind"], row["global_step"]) for row in rows] == kinds
+    assert {"loss", "accuracy", "lr", "step_time", "data_time", "peak_memory_bytes"} <= set(rows[0])
+    assert rows[2]["gradient_norm"] == pytest.approx(float(bare.stdout.split()[0]))
+
+
+@pytest.mark.parametrize(("name", "status"), [("SIGINT", "stopped"), ("SIGTERM", "running")])
+def test_a_signal_ends_it_and_leaves_a_readable_folder(tmp_path, name, status):
+    done = run(tmp_path, TRAINING, "--end", name, ours=("--no-health", "--dir", "run"))
+    assert done.returncode == -getattr(signal, name)
+    assert "gradients-not-cleared" not in done.stderr
+    assert (info_of(tmp_path / "run")["status"], len(oo.read_log(tmp_path / "run"))) == (status, 4)
+    assert main(["show", str(tmp_path / "run")]) == 0
+
+
+def test_a_script_with_its_own_list_and_a_configuration(tmp_path):
+    (tmp_path / "more.yaml").write_text("observers: [{type: Accuracy, top_k: 3}]")
+    ours = ("--config", "more.yaml", "--dir", "run")
+    done = run(tmp_path, TRAINING.replace("assert", "#"), "--end", "own list", ours=ours)
+    assert (done.returncode, info_of(tmp_path / "run")["status"]) == (0, "complete")
+    last = oo.read_log(tmp_path / "run")[-1]
+    assert (last["loss"], last["top3_accuracy"]) == (pytest.approx(float(done.stdout)), 1)
+    assert "validation" not in done.stderr
+
+
+def test_under_torchrun(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import torch, torch.distributed as dist, torch.nn.functional as F
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+optimizer, total = torch.optim.SGD(model.parameters(), 0.01), torch.zeros(())
+for step in range(10):
+    optimizer.zero_grad()
+    (loss := F.mse_loss(model(torch.ones(2, 1)), torch.full((2, 1), 5.0 * rank))).backward()
+    optimizer.step()
+    total += loss.detach() / 20
+dist.all_reduce(total)
+dist.destroy_process_group()
+if rank == 0:
+    print(total.item(), F.mse_loss(torch.ones(1), torch.zeros(1)).item())
+""")
+    launch = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+    ours = ("--nproc-per-node=2", "-m", "olympus_obs", "run", "train.py")
+    done = python(*launch, *ours, cwd=tmp_path)
+    (folder,) = (tmp_path / "runs").iterdir()
+    step, result = oo.read_log(folder)
+    assert [step["loss"], result["evaluation_loss"]] == pytest.approx(
+        list(map(float, done.stdout.split()))
+    )
+    assert (info_of(folder)["status"], done.stderr.count("olympus-obs: saw no")) == ("complete", 1)
+
+
+def test_the_readme_shows_what_the_example_prints(tmp_path):
+    done = python("-m", "olympus_obs", "run", ROOT / "docs/examples/plain.py", cwd=tmp_path)
+    finding = re.search(r"training-in-eval-mode: .*", done.stderr)[0]
+    assert finding in " ".join((ROOT / "README.md").read_text().split())
+    (folder,) = (tmp_path / "runs").iterdir()
+    ours = [f"{row['validation_loss']:.4f}" for row in oo.read_log(folder, "result")]
+    assert ours == re.findall(r"loss (\S+)", done.stdout)
+
+
+@pytest.mark.parametrize(
+    ("args", "says"),
+    [
+        ([], "needs a script"),
+        (["missing.py"], "missing.py: No such file"),
+        (["."], "directory"),
+        (["--bad", "train.py"], "--bad"),
+        (["--dir", "train.py/run", "train.py"], "Cannot write"),
+        (["--dir", "s3://bucket/run", "train.py"], "local folder"),
+        (["--config", "missing.yaml", "train.py"], "missing.yaml"),
+        (["--config", "wrong.json", "train.py"], "no type 'Los'"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(tmp_path, monkeypatch, capsys, args, says):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "train.py").write_text("print('ran')")
+    (tmp_path / "wrong.json").write_text('{"observers": [{"type": "Los"}]}')
+    try:
+        status = main(["run", *args])
+    except SystemExit as error:
+        status = error.code
+    out, err = capsys.readouterr()
+    assert (status, out, err.count("\n")) == (2, "", 1) and says in err
+
+
+def test_secrets_are_told_by_their_names():
+    secrets = "hf-token password api_key apiKey token wandb-key client_secret HF_TOKEN db.passwd"
+    others = "tokenizer max-tokens pad_token sort_key keys max_token tokens_per_step author"
+    assert [name for name in f"{secrets} {others}".split() if is_secret(name)] == secrets.split()
+
+
+def test_a_command_line_keeps_no_secret():
+    given = "t.py --api-key abc --password=abc db.password=abc https://me:abc@host/x?token=abc -n 3"
+    kept = ScriptArguments(given.split()).parameters()["command"]
+    assert "abc" not in kept and kept.endswith("-n 3") and "host/x" in kept
