@@ -93,7 +93,8 @@ def metric_cases():
         for method in ("mean", "median"):
             keys = {"loss": {"method_name": method, "window_size": window}}
             yield f"custom_keys {method} window={window}", case(custom_keys=keys)
-    yield "Wrap", case(lambda _: oo.Wrap(torchmetrics.Accuracy("multiclass", num_classes=CLASSES)))
+    kappa = partial(torchmetrics.CohenKappa, "multiclass", num_classes=CLASSES)
+    yield "Wrap", case(lambda _: oo.Wrap(kappa(), "kappa"))
 
 
 def other_cases():

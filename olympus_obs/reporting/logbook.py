@@ -68,7 +68,10 @@ class Logbook:
             self.info = read_info(path)
         except DamagedInfo as error:
             self._set_aside(path / INFO_FILE)
-            warn(f"{error} It is written anew, without the start time and the earlier resumes.")
+            warn(
+                f"{error} It is written anew, with the checkpoint's parameters and without the "
+                f"start time and the earlier resumes. The old file is in {self._aside()}."
+            )
         if self.info.get("id", mark.id) != mark.id:
             warn(
                 f"Another run has logged to {path} since the checkpoint. The log starts "

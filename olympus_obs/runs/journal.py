@@ -126,10 +126,12 @@ class Journal:
     # Winding back
 
     def recode(self) -> None:
-        """Turns a file that PowerShell or Notepad saved as UTF-16 back into UTF-8."""
-        if next(self.lines(), b"").startswith(UTF16_MARKS):
+        """Mends a file that an editor saved as UTF-16, or with carriage returns alone."""
+        first = next(self.lines(), b"")
+        if (wide := first.startswith(UTF16_MARKS)) or b"\r" in first:
+            text = self.path.read_text("utf-16" if wide else "utf-8", errors="replace")
             with replacing(self.path) as file:
-                file.write(self.path.read_bytes().decode("utf-16", errors="replace").encode())
+                file.write(text.encode())
 
     def lines(self) -> Iterator[bytes]:
         if self.path.exists():

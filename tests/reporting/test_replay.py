@@ -124,6 +124,18 @@ def test_parameters_stay_and_each_resume_says_what_changed(tmp_path, recwarn):
     ]
 
 
+def test_a_branch_from_another_run_has_a_log_of_its_own(tmp_path):
+    source = run(tmp_path / "source", until=21)
+    (checkpoint,) = (tmp_path / "source/checkpoints").glob("*.pt")
+    saver = oo.Checkpointer(tmp_path / "branch", {}, resume=checkpoint)
+    obs = oo.ObserverList(oo.Loss(), oo.Logger(tmp_path / "branch", 1), saver)
+    for step in obs.steps(18):
+        obs.record(loss=step)
+    assert json.loads((tmp_path / "branch/run.json").read_text())["id"] != source["id"]
+    assert logged_steps(tmp_path / "branch") == [17, 18]
+    assert logged_steps(tmp_path / "source") == list(range(1, 22))
+
+
 def test_a_list_that_trains_on_has_not_resumed(tmp_path):
     obs = oo.ObserverList(oo.Logger(tmp_path))
     for steps in (2, 4):
@@ -154,9 +166,10 @@ def test_after_a_line_was_deleted_each_step_comes_at_most_once(tmp_path, recwarn
     [
         lambda text: text.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: text.replace("\n", "\r").encode(),
         lambda text: text.replace('":', '": ').rstrip().encode(),
     ],
-    ids=["Notepad", "PowerShell", "a formatter"],
+    ids=["Notepad", "PowerShell", "an old Mac", "a formatter"],
 )
 def test_files_that_an_editor_saved_resume_as_clean_ones(tmp_path, save):
     before = run(tmp_path, until=21)
