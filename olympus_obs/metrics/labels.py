@@ -74,7 +74,9 @@ def argmax(scores: Any) -> Any:
     # NumPy would copy all scores that are not contiguous, and half precision has to be widened.
     if scores.itemsize >= 4 and (whole := on_host(scores)).flags.c_contiguous:
         return whole.argmax(-1)
-    return joined([on_host(piece).argmax(1) for _, piece in pieces(scores)])
+    if scores.itemsize < 4 and isinstance(scores, Tensor):
+        return joined([piece.float().numpy().argmax(1) for _, piece in pieces(scores)])
+    return joined([piece.argmax(1) for _, piece in pieces(on_host(scores))])
 
 
 def within_top(scores: Tensor, targets: Tensor, k: int) -> Tensor:

@@ -19,7 +19,7 @@ from ..hooks.batch import BadBatch, Batch, is_floating
 from .next_token import CLASSES_FIRST, IGNORED
 from .options import checked_keys, checked_type
 
-_PIECE = 2**18  # Scores, which then stay in a processor's cache.
+_PIECE = 2**17  # Scores, which then stay in a processor's cache.
 _PIECES_ON_A_DEVICE = 32  # There, each piece costs launches.
 
 
@@ -150,9 +150,9 @@ def pieces(scores: Any) -> Iterator[tuple[slice, Any]]:
     """
     most, start = _PIECE, 0
     if isinstance(scores, Tensor) and not scores.is_cpu:
-        most = max(16 * _PIECE, scores.numel() // _PIECES_ON_A_DEVICE)
+        most = max(32 * _PIECE, scores.numel() // _PIECES_ON_A_DEVICE)
     for piece in _split(scores, most):
-        yield slice(start, start := start + len(piece)), piece
+        yield slice(start, start := start + piece.shape[0]), piece
 
 
 def _split(scores: Any, most: int) -> Iterator[Any]:
@@ -160,8 +160,11 @@ def _split(scores: Any, most: int) -> Iterator[Any]:
     if size <= most or scores.ndim == 1:
         yield scores.reshape(-1, scores.shape[-1])
     elif count := most * len(scores) // size:
-        for start in range(0, len(scores), count):
-            yield scores[start : start + count].reshape(-1, scores.shape[-1])
+        tensor = isinstance(scores, Tensor)
+        parts = (
+            scores.split(count) if tensor else np.split(scores, range(count, len(scores), count))
+        )
+        yield from parts if scores.ndim == 2 else (p.reshape(-1, scores.shape[-1]) for p in parts)
     else:
         for row in scores:
             yield from _split(row, most)

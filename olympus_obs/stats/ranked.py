@@ -8,7 +8,7 @@ import numpy as np
 
 from .stage import Array
 
-_GROWTH = 16
+_GROWTH, _SHORT = 4, 4096
 
 
 class Ranked:
@@ -46,13 +46,18 @@ class Ranked:
 
 
 def _wins(scores: Array, runs: list[Array]) -> int:
-    sides = (run.searchsorted(scores, "left") + run.searchsorted(scores, "right") for run in runs)
-    return sum(int(places.sum()) for places in sides)
+    wins = 0
+    for run in filter(len, runs):
+        below = run.searchsorted(scores)
+        tied = run.take(below, mode="clip") == scores  # Only these need a second search.
+        wins += 2 * int(below.sum())
+        wins += int((run.searchsorted(scores[tied], "right") - below[tied]).sum())
+    return wins
 
 
 def _insert(run: Array, runs: list[Array]) -> None:
     runs.append(run)
-    while len(runs) > 1 and len(runs[-2]) <= max(_GROWTH * len(runs[-1]), _GROWTH**3):
+    while len(runs) > 1 and len(runs[-2]) <= max(_GROWTH * len(runs[-1]), _SHORT):
         runs[-2:] = [_merged(runs[-2:])]
 
 
