@@ -137,7 +137,7 @@ class Batch:
                 return value.item()
             if (copies := self.shared.get(snapshot)) is None:
                 copies = self.shared[snapshot] = snapshot(self.context)
-            return copies[key]  # type: ignore[no-any-return]
+            return copies[key]
         return as_number(key, self._item(key))
 
     def weight_of(self, key: str) -> Number:

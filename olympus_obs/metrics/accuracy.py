@@ -12,13 +12,13 @@ from ..hooks.batch import BadBatch, Batch, is_floating
 from ..hooks.schedule import checked_choice, checked_count
 from ..stats.scalars import Mean, Total
 from ..stats.series import Window
-from ..stats.stage import joined, on_host
+from ..stats.stage import on_host
 from ..stats.tally import Tally
 from . import labels
 from .mergeable import IDENTITY, MergeableMetric
 from .options import KEYS, checked_type
 from .packed import LabelCounter
-from .shapes import Pair, Reading, as_tensor, moved_last, pair_of, pieces
+from .shapes import Pair, Reading, as_tensor, by_piece, moved_last, pair_of
 
 _MACRO_CLASSES = 2**16
 
@@ -140,8 +140,8 @@ class Accuracy(
         """The predicted label is the target where that is within the top, and else -1."""
         scores, targets = pair.class_scores(), as_tensor(pair.targets).reshape(-1)
         classes, k = self._classes_of(scores), self.top_k
-        right = [labels.within_top(as_tensor(s), targets[rows], k) for rows, s in pieces(scores)]
-        predicted = on_host(torch.where(joined(right), targets.long(), -1))
+        right = by_piece(lambda s, rows: labels.within_top(as_tensor(s), targets[rows], k), scores)
+        predicted = on_host(torch.where(right, targets.long(), -1))
         return labels.staged(predicted, targets, classes, self.ignore_index)
 
     def _shares(self, pair: Pair) -> Any:
@@ -157,8 +157,8 @@ class Accuracy(
         if self.top_k == 1:
             chosen = as_tensor(labels.argmax(scores))
         else:
-            ranked = (s.argsort(dim=1, descending=True, stable=True) for _, s in pieces(scores))
-            chosen = joined([order[:, : self.top_k].clone() for order in ranked])
+            order = {"dim": 1, "descending": True, "stable": True}
+            chosen = by_piece(lambda piece, _: piece.argsort(**order)[:, : self.top_k], scores)
         chosen = chosen.reshape(*scores.shape[:-1], self.top_k)
         return (
             shares.gather(-1, chosen).to(torch.promote_types(shares.dtype, torch.float32)).sum(-1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -198,7 +198,7 @@ class _Ratio(_FromLabels):
 
     is_ratio = True
     #: From the hits, targets and predictions of each class: its numerator and denominator.
-    ratio: ClassVar[Callable[[Array, Array, Array], tuple[Array, Array]]]
+    ratio: ClassVar[Any]
 
     def empty(self) -> Meetings:
         return Meetings(3 * self.num_classes, self)

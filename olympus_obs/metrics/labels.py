@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..hooks.batch import BadBatch, Batch, is_floating
-from ..stats.stage import joined, on_host, widest_float
+from ..stats.stage import on_host, widest_float
 from .packed import packed_labels
-from .shapes import Misfit, Pair, Reading, pair_of, pieces
+from .shapes import Misfit, Pair, Reading, by_piece, pair_of
 
 #: What is staged: rows `(M, 2)` of a predicted label and its target, or their packed form. Then the
 #: number of classes, and whether the rows are clean: each target is a class, and counts.
@@ -75,8 +75,8 @@ def argmax(scores: Any) -> Any:
     if scores.itemsize >= 4 and (whole := on_host(scores)).flags.c_contiguous:
         return whole.argmax(-1)
     if scores.itemsize < 4 and isinstance(scores, Tensor):
-        return joined([piece.float().numpy().argmax(1) for _, piece in pieces(scores)])
-    return joined([piece.argmax(1) for _, piece in pieces(on_host(scores))])
+        return by_piece(lambda piece, _: piece.float().numpy().argmax(1), scores)
+    return by_piece(lambda piece, _: piece.argmax(1), on_host(scores))
 
 
 def within_top(scores: Tensor, targets: Tensor, k: int) -> Tensor:

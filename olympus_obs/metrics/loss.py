@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from ..hooks.batch import Batch
 from ..stats.scalars import Mean
 from ..stats.series import Window
-from ..stats.stage import joined, on_host, widest_float
+from ..stats.stage import on_host, widest_float
 from .labels import check_classes
 from .mergeable import MergeableMetric
 from .next_token import IGNORED
 from .options import KEYS
-from .shapes import Reading, as_tensor, pair_of, pieces
+from .shapes import Reading, as_tensor, by_piece, pair_of
 
 
 class Loss(MergeableMetric[Mean]):
@@ -81,9 +81,9 @@ class Perplexity(Loss):
             return super().update(summary, batch)
         pair = pair_of(batch, reading)
         scores, targets = pair.class_scores(), as_tensor(pair.targets).reshape(-1).long()
-        counted = targets != reading.ignore_index
+        counted: Any = targets != reading.ignore_index
         check_classes(on_host(targets), scores.shape[-1], "target", on_host(counted))
-        losses = joined([self._losses(as_tensor(s), targets[rows]) for rows, s in pieces(scores)])
+        losses = by_piece(lambda piece, rows: self._losses(as_tensor(piece), targets[rows]), scores)
         summary.total.add(losses.sum(dtype=widest_float(losses.device)))
         summary.weight.add(counted.sum())
         return None

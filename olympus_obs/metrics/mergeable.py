@@ -166,9 +166,8 @@ class MergeableMetric(
 
     def __values(self, summary: A) -> dict[str, Any]:
         name, result = self.__name, self.compute(summary)
-        if type(result) is not float and isinstance(result, Mapping):
-            named = ((f"{name}_{key}" if name else key, v) for key, v in result.items())
-            return {key: value for key, value in named if value is not None}
+        if type(result) is not float and isinstance(result, (dict, Mapping)):
+            return {f"{name}_{k}" if name else k: v for k, v in result.items() if v is not None}
         return {} if result is None else {name: result}
 
     def value(self) -> dict[str, Any]:

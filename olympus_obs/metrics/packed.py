@@ -86,7 +86,7 @@ class LabelCounter(Counter):
 
     def merge(self, other: Self) -> None:
         if len(other._predictions) > _SMALL // 4:
-            other._unpack()  # Or each read would take this arg-max again.
+            other.flush()  # Or each read would take this arg-max again.
         super().merge(other)
         if other._targets:
             self.add((other._predictions, other._targets, other._layout), None)

@@ -7,7 +7,7 @@ accelerator stays there, as tensors. The metrics' arithmetic reads the same for 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ class Misfit(BadBatch):
 class Reading(NamedTuple):
     """Which items of the context a metric compares, and how. Equal ones share their work."""
 
-    keys: tuple[str, ...]
+    keys: Sequence[str]
     class_dim: int = 1
     ignore_index: int | None = None
     threshold: float | None = None
@@ -85,7 +85,7 @@ class Pair(NamedTuple):
                 "dimension with class_dim=."
             )
         pair = (moved_last(each.reshape(shape), dim).reshape(-1, shape[dim]) for each in self[:2])
-        return tuple(pair)  # type: ignore[return-value]
+        return tuple(pair)
 
     def mismatch(self, fix: str) -> Misfit:
         return Misfit(f"got {self.shapes()}, which do not match. {fix}")
@@ -143,16 +143,27 @@ def _same_shape(first: Sequence[int], second: Sequence[int]) -> bool:
     )
 
 
-def pieces(scores: Any) -> Iterator[tuple[slice, Any]]:
-    """Scores `(..., C)` in pieces `(m, C)`, each with its place among all rows.
+def by_piece(function: Callable[[Any, slice], Any], scores: Any) -> Any:
+    """`function(piece, its place among the rows)` over scores `(..., C)` in pieces `(m, C)`.
 
-    Whatever is worked out from one piece at a time takes a bounded amount of memory.
+    The results are joined. The temporaries take a bounded amount of memory.
     """
-    most, start = _PIECE, 0
+    most, rows, start = _PIECE, math.prod(scores.shape[:-1]), 0
     if isinstance(scores, Tensor) and not scores.is_cpu:
         most = max(32 * _PIECE, scores.numel() // _PIECES_ON_A_DEVICE)
+    whole: Any = None
     for piece in _split(scores, most):
-        yield slice(start, start := start + piece.shape[0]), piece
+        place = slice(start, start := start + piece.shape[0])
+        result = function(piece, place)
+        if whole is None:
+            if start == rows:
+                return result
+            # Small results that stayed between the temporaries would keep their memory from reuse.
+            shape = (rows, *result.shape[1:])
+            is_tensor = isinstance(result, Tensor)
+            whole = result.new_empty(shape) if is_tensor else np.empty(shape, result.dtype)
+        whole[place] = result
+    return whole
 
 
 def _split(scores: Any, most: int) -> Iterator[Any]:

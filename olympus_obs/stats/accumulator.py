@@ -35,11 +35,14 @@ class Accumulator:
 
     def merge(self, other: Self) -> None:
         """Takes in `other`, whose batches came later. `other` keeps its meaning."""
-        for name, field in self.__fields():
+        own, others = self.__dict__, other.__dict__
+        for name, field in own.items():
+            if name[0] == "_":
+                continue
             if isinstance(field, Accumulator):
-                field.merge(getattr(other, name))
+                field.merge(others[name])
             else:
-                setattr(self, name, field + getattr(other, name))
+                own[name] = field + others[name]
 
     def stages(self) -> Iterator[Stage]:
         """All that may hold tensors on a device."""

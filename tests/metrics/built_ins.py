@@ -18,10 +18,14 @@ class Spread(extend.MergeableMetric):
         summary.batches += 1
 
     def compute(self, summary):
-        if not summary.batches:
+        if not (moments := summary.moments.read()):
             return None
-        count, _, squares = summary.moments.read()
-        return {"most": summary.most.result(), "variance": float(squares / count)}
+        count, _, squares = moments
+        return {
+            "most": summary.most.result(),
+            "variance": float(squares / count),
+            "batches": summary.batches,
+        }
 
 
 CLASSIFYING = {
