@@ -22,6 +22,7 @@ class MovingWindow(Generic[A]):
         self._merged = merged
         self._blocks: dict[tuple[int, int], A] = {}  # By first batch and size.
         self.first = self._end = self._read = first
+        self._growing: tuple[A, int] | None = None  # With the number of batches in it.
 
     def __len__(self) -> int:
         return self._end - self.first
@@ -37,10 +38,18 @@ class MovingWindow(Generic[A]):
         size = 1
         while self._blocks.pop((self.first, size), None) is not None:
             size *= _FAN_OUT
-        self.first += 1
+        self.first, self._growing = self.first + 1, None
+
+    def growing(self) -> A:
+        """Until a batch is dropped: all of them, in an object that each call only adds to."""
+        whole, count = self._growing or (self._merged(()), 0)
+        for number in range(count, self._end):
+            whole.merge(self._blocks[number, 1])
+        self._growing, self._read = (whole, self._end), self._end
+        return whole
 
     def unread(self) -> Iterator[A]:
-        """The batches that have come since the last call of `blocks`."""
+        """The batches that have come since the last call of `blocks` or `growing`."""
         return (self._blocks[n, 1] for n in range(max(self._read, self.first), self._end))
 
     def blocks(self) -> list[A]:

@@ -138,10 +138,12 @@ class Series(Generic[A]):
         """The window, with other ranks' batches as of the last merge."""
         if self._agreed is not None:
             return self._agreed[0]
-        if self._keeps_samples and not self.span and self._peers is None:
+        if self._keeps_samples and not self._recent.first and self._peers is None:
             # The same object each time, so that what it has sorted serves the next read too.
             fetch(self.stages())
             self._cut()
+            if self.span:
+                return self._recent.growing()
             return self._empty() if self._closed is None else self._closed
         return self._own(self._peers)
 

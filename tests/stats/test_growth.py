@@ -14,9 +14,14 @@ from tests.support import feed, pair
 
 @pytest.mark.parametrize("window", [1, 5, 64, 100])
 def test_a_moving_window_at_every_step(window):
-    obs, losses = oo.ObserverList(oo.Loss(window=window)), np.arange(300.0) ** 2
+    obs = oo.ObserverList(oo.Loss(window=window), oo.Scalar("loss", "median", window, name="mid"))
+    losses = np.arange(300.0) ** 2 % 101
     for step, loss in enumerate(losses, 1):
-        assert feed(obs, {"loss": loss}).value()["loss"] == losses[:step][-window:].mean()
+        recent = losses[:step][-window:]
+        assert feed(obs, {"loss": loss}).value() == {
+            "loss": recent.mean(),
+            "mid": np.median(recent),
+        }
 
 
 def test_a_read_of_a_long_window_merges_little(monkeypatch):
@@ -39,7 +44,7 @@ def test_rankings_that_are_read_as_they_grow_look_at_each_row_once(monkeypatch):
     random = np.random.default_rng(0)
     targets = random.integers(0, 2, 24_000)
     scores = np.round(random.normal(targets), 2)
-    obs = oo.ObserverList(oo.AUROC(window="global"), oo.AveragePrecision(window="global"))
+    obs = oo.ObserverList(oo.AUROC(window=100_000), oo.AveragePrecision(window="global"))
     for end in range(200, len(scores) + 1, 200):
         values = feed(obs, pair(scores[end - 200 : end], targets[end - 200 : end])).value()
         if end % 6000 == 0:
