@@ -108,6 +108,8 @@ def other_cases():
         "Memory": case(plain(oo.Memory)),
         "LearningRate": case(plain(oo.LearningRate, optimizer)),
         "Callback": case(plain(oo.Callback, on_end_batch=lambda *args: None)),
+        "Gradients": case(plain(oo.Gradients), body=training),
+        "Health": case(plain(oo.Health), body=training),
         "NaNGuard": case(plain(oo.NaNGuard)),
         "TimeLimit": case(plain(oo.TimeLimit, 1e6)),
         "Validation": case(validation),

@@ -102,7 +102,8 @@ class CSVWriter(Writer):
 
 def _line(row: Row, columns: Mapping[str, int]) -> str:
     """Only the cells that the row has are visited, since most of a wide table is empty."""
-    parts, at = [], 0
+    parts: list[str] = []
+    at = 0
     for index, value in sorted((columns[n], value) for n, value in row.items() if n in columns):
         parts += "," * (index - at), _cell(value)
         at = index

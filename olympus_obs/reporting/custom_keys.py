@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from ..hooks.batch import BadBatch
 from ..hooks.host import Host
@@ -17,7 +18,8 @@ CustomKeys = Mapping[str, Mapping[str, Any] | Sequence[Mapping[str, Any]]]
 _OPTIONS = ("method_name", "window_size", "log_name")
 
 
-class _Epoch(NamedTuple):
+@dataclass
+class _Epoch:
     """A clock on which what is measured just after an epoch's last batch is still in that epoch."""
 
     epoch: int

@@ -164,7 +164,8 @@ class Logger(
             amend_info(self.run_directory, self.state.id, {name: value})
 
     def _parameters(self) -> dict[str, Any]:
-        trial, parameters = self.observers.run.trial, {}
+        trial = self.observers.run.trial
+        parameters: dict[str, Any] = {}
         for given in map(jsonable, (self.observers.parameters, trial and trial.parameters)):
             if given is not None:
                 parameters |= given if isinstance(given, dict) else {"parameters": given}

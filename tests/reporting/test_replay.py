@@ -219,6 +219,7 @@ def test_an_unchanged_script_with_every_built_in_replays_equal(tmp_path, regress
             *(make() for make in metrics.values()),
             *(oo.Speed(1, 1), oo.Memory(), oo.LearningRate(optimizer), oo.NaNGuard()),
             *(oo.Progress(file=io.StringIO()), oo.TimeLimit(1e6)),
+            *(oo.Gradients(), oo.Health(ignore=["data-bound"])),
             oo.Validation(loader, loss_fn=F.cross_entropy),
             oo.Evaluate(lambda: {"noise": torch.rand(()), "note": oo.Text("a")}),
             oo.EarlyStopping("validation_loss", patience=9),
