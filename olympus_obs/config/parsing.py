@@ -90,7 +90,8 @@ def _check_yaml(text: str, source: str) -> None:
     sizes: dict[str | None, int] = {}  # By anchor.
     opened: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, _yaml_loader()):
-        line = event.start_mark.line + 1
+        mark: Any = event.start_mark
+        line = mark.line + 1
         if isinstance(event, yaml.ScalarEvent):
             if not event.style and (cause := false_space(event.value)):
                 raise LineError(line, cause)
