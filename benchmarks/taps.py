@@ -89,7 +89,9 @@ def compare(steps, rounds, **shape):
 
 def step(quick):
     width = 64
-    while seconds_a_step(training(width), 20) < 0.005 or seconds_a_step(training(width), 20) < 0.005:
+    while (
+        seconds_a_step(training(width), 20) < 0.005 or seconds_a_step(training(width), 20) < 0.005
+    ):
         width = width * 9 // 8 // 16 * 16 + 16
     seconds = compare(160, 1 if quick else 9, width=width)
     targets = {"Health": "1.02", "run": "1.05"}

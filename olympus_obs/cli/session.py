@@ -55,6 +55,18 @@ class _SaidHealth(Health):
         remark(f"{finding.code}: {finding.message}")
 
 
+class _Readers(Observer):
+    """Notes who reads intervals, since an observer that comes late has to open its own for them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def on_read_interval(self, task: Any, reader: str) -> dict[str, Any]:
+        self.names.add(reader)
+        return {}
+
+
 class Session(Driver):
     """The list is built at the first sign of training. Only then are the script's arguments and
     its process group there, and a script that never trains leaves no folder.
@@ -73,6 +85,7 @@ class Session(Driver):
         self._given, self._health = observers or [], health
         self._began = False
         self._names = set(_CONTEXTS_OWN)
+        self._readers = _Readers()
         self._squares: list[Any] = []
         self._measures = not any(isinstance(each, Gradients) for each in self._given)
         self._closure = self._has_epochs = self._has_evaluation = False
@@ -90,7 +103,9 @@ class Session(Driver):
         group = self._group()
         if group is False and dist.is_available() and dist.is_initialized() and dist.get_rank():
             observers = [each for each in observers if not isinstance(each, Logger)]
-        self.start(ObserverList(*observers, distributed=group, parameters=parameters))
+        self.start(
+            ObserverList(*observers, self._readers, distributed=group, parameters=parameters)
+        )
         self._started_at = None
 
     def _group(self) -> Any:
@@ -172,6 +187,8 @@ class Session(Driver):
                 observer = Scalar(name, "last", "global")
             if ("accuracy" if name == "predictions" else name) not in given:
                 self.obs.append(observer)
+                for reader in self._readers.names:
+                    observer.on_read_interval(None, reader)
 
     # The end
 

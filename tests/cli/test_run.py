@@ -55,7 +55,7 @@ os.kill(os.getpid(), getattr(signal, args.end))
 
 PLAIN = """
 import atexit, sys
-atexit.register(lambda: print(sys.modules["__main__"].__file__))
+atexit.register(lambda: print(sys.modules["__main__"].atexit.__name__))
 print(sys.argv, sys.path[0], __name__, __spec__, sorted(globals()), "torch" in sys.modules)
 print(sys.stdout.encoding)
 """
@@ -153,7 +153,9 @@ def test_the_readme_shows_what_the_example_prints(tmp_path):
     finding = re.search(r"training-in-eval-mode: .*", done.stderr)[0]
     assert finding in " ".join((ROOT / "README.md").read_text().split())
     (folder,) = (tmp_path / "runs").iterdir()
-    ours = [f"{row['validation_loss']:.4f}" for row in oo.read_log(folder, "result")]
+    ours = [
+        f"{row['validation_loss']:.4f}" for row in oo.read_log(folder) if row["kind"] == "result"
+    ]
     assert ours == re.findall(r"loss (\S+)", done.stdout)
 
 

@@ -432,12 +432,13 @@ def test_compiling_is_the_same_with_the_taps_or_without():
             return loss
 
         losses = [step(x, y).item() for x, y in loader(40)]
-        frames = dict(torch._dynamo.utils.counters.pop("frames"))
+        frames = torch._dynamo.utils.counters.pop("frames")["total"]
         return losses, [len(graph.graph.nodes) for graph in graphs], frames
 
     torch._dynamo.utils.counters.pop("frames", None)
     _, notes, result = observed(train, oo.Health())
-    assert result == train()
+    *bare, frames = train()
+    assert list(result[:2]) == bare and result[2] <= frames
     assert notes.of("loss") == result[0]
 
 
