@@ -29,7 +29,7 @@ class Alignment(NamedTuple):
         labels = labels.to(logits.device, torch.long)
         return F.pad(labels, (extra - self.shift, self.shift), value=self.ignore_index)
 
-    def count(self, targets: Tensor) -> Count:
+    def weight(self, targets: Tensor) -> Count:
         return count_targets(targets, self.ignore_index, self.class_weights)
 
 

@@ -88,13 +88,15 @@ class ModuleWatch:
                     self._on_run(each)
 
     def _callers(self) -> list[nn.Module]:
-        """The modules with a method under way, innermost first. No hook sees `model.generate()`."""
+        """New modules with a method under way, innermost first. No hook sees `generate()`."""
         found = []
         frame: FrameType | None = sys._getframe(1)  # This one's locals would hold itself.
         while frame is not None and frame.f_code is not ModuleWatch.call.__code__:
             self._compiled |= frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
             is_method = frame.f_code.co_varnames[:1] == ("self",)
             if is_method and isinstance(owner := frame.f_locals.get("self"), nn.Module):
+                if owner in self._ran:  # Its own callers were found when it first ran.
+                    break
                 found.append(owner)
             frame = frame.f_back
         return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ def _target_key(batch: Any) -> str | None:
     return next((key for key in keys if key in batch), None)
 
 
-def _are_sequences(labels: Any) -> bool:
+def _are_sequences(labels: Any) -> TypeGuard[Tensor]:
     return isinstance(labels, Tensor) and labels.ndim == 2 and not labels.is_floating_point()
 
 
@@ -181,7 +181,7 @@ class ModelContexts:
             pairs.append((logits.movedim(alignment.class_dim, 1), targets))
         if self._criterion is None:
             counted = context["targets"]
-            weight = loss_weight(counted, None) if alignment is None else alignment.count(counted)
+            weight = loss_weight(counted, None) if alignment is None else alignment.weight(counted)
             context |= {"loss": loss, "tokens": weight}
         elif (theirs := _add_loss(context, self._criterion, *pairs)) and calls and has_positions:
             self._compare_shifts(theirs, logits, labels)

@@ -31,6 +31,7 @@ class Criterion:
         self._loss_fn = loss_fn
         self._form: tuple[int, bool] | None = None
         self._watching = True
+        self._direct: tuple[Any, dict[str, Any]] | None = None
         self.ignore_index: int = ignored_by(loss_fn)
 
     def __call__(self, *pairs: Pair) -> BatchLoss:
@@ -52,29 +53,30 @@ class Criterion:
         raise errors[0]
 
     def _mean(self, predictions: Any, targets: Any) -> BatchLoss:
-        if not self._watching:
-            loss = self._loss_fn(predictions, targets)
-            return BatchLoss(loss, loss_weight(targets, self._loss_fn), [])
-        with watching_losses() as calls:
-            loss = self._loss_fn(predictions, targets)
-        call = source_of(loss, calls)
-        self._watching = call is not None and not self._is_evident(call, targets)
+        calls: list[LossCall] = []
+        if self._watching:
+            with watching_losses() as calls:
+                loss = self._loss_fn(predictions, targets)
+            call = source_of(loss, calls)
+            if call is None or _is_direct(call, predictions, targets):
+                self._watching = False
+                self._direct = None if call is None else (call.function, call.options)
+        else:
+            loss, call = self._loss_fn(predictions, targets), None
+            if self._direct:
+                function, options = self._direct
+                call = LossCall(function, (predictions, targets), options, loss)
+        loss = loss if call is None else call.mean()
         if call is None or not call.has_classes:
-            loss = loss if call is None else call.mean()
             return BatchLoss(loss, loss_weight(targets, self._loss_fn), calls)
         self.ignore_index = call.options["ignore_index"]
-        return BatchLoss(call.mean(), call.count, calls)
+        return BatchLoss(loss, call.count, calls)
 
-    def _is_evident(self, call: LossCall, targets: Any) -> bool:
-        """Whether `loss_weight` says all that watching the later batches would."""
-        return call.reduction != "sum" and (
-            not call.has_classes
-            or (
-                call.args[1] is targets
-                and call.options["weight"] is None
-                and call.options["ignore_index"] == ignored_by(self._loss_fn)
-            )
-        )
+
+def _is_direct(call: LossCall, *pair: Any) -> bool:
+    """Whether the call got the batch as it was and no other tensor, so later ones need no watch."""
+    same = list(map(id, call.args)) == list(map(id, pair))
+    return same and not any(map(torch.is_tensor, call.options.values()))
 
 
 def _has_half(pair: Pair) -> bool:

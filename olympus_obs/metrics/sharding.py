@@ -68,7 +68,8 @@ def _checksums(array: torch.Tensor) -> np.ndarray:
 
 @functools.lru_cache(8)
 def _factors(bits: int) -> np.ndarray:
-    return _mixed(np.arange(1, 2**bits + 1, dtype=np.uint64)) | np.uint64(1)
+    odd: np.ndarray = _mixed(np.arange(1, 2**bits + 1, dtype=np.uint64)) | np.uint64(1)
+    return odd
 
 
 def _mixed(words: np.ndarray) -> np.ndarray:
