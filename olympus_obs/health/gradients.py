@@ -169,7 +169,7 @@ class WithoutGradient(Check):
 
     def _choices(self) -> dict[int, int]:
         """For the parameters of modules that may be alternatives, as experts are: their parent."""
-        choices = {}
+        choices: dict[int, int] = {}
         for parent in self.examination.loop.census.modules():
             is_menu = type(parent).__name__ in ("ModuleList", "ModuleDict", "ParameterList")
             for name, child in parent.named_children():

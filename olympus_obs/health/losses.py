@@ -59,7 +59,8 @@ def _suspicion(call: LossCall, scores: Tensor) -> _Suspicion | None:
     kind, is_compiled = kind_of(node), isinstance(node, BackwardCFunction)
     squashed = kind.lower() if kind in ("Softmax", "Sigmoid") else None
     if call.name in ("cross_entropy", "binary_cross_entropy_with_logits"):
-        what, evidence = squashed, 1.0
+        what = squashed
+        evidence: Number = 1.0
         if is_compiled and call.classifies and scores.shape[1] > 1:
             plain = scores.detach()
             what, evidence = "softmax", ((plain.sum(1) - 1).abs().max() < 1e-3) & (plain.min() >= 0)

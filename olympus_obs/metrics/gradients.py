@@ -167,7 +167,7 @@ class Gradients(Observer, every={"batch": 1}, keep_defaults=True):
 
     def value(self) -> dict[str, Any]:
         if self._unread:
-            values = {}
+            values: dict[str, float] = {}
             for suffix, sums in self._unread.items():
                 gradient, after, before, change = (sum(map(float, each)) ** 0.5 for each in sums)
                 values |= {f"gradient_norm{suffix}": gradient, f"parameter_norm{suffix}": after}

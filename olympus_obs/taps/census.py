@@ -18,7 +18,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 def _kinds(base: type) -> Iterator[type]:
     yield base
-    for kind in type.__subclasses__(base):
+    kinds: list[type] = type.__subclasses__(base)
+    for kind in kinds:
         yield from _kinds(kind)
 
 
@@ -27,7 +28,7 @@ def _instances(*bases: type) -> list[Any]:
     objects: list[Any] = []
     found: list[Any] = []
     is_wanted = map(wanted.__contains__, map(id, map(type, objects)))
-    steps = (
+    steps: tuple[Any, ...] = (
         partial(objects.extend, chain.from_iterable(map(operator.call, [gc.get_objects]))),
         partial(found.extend, compress(objects, is_wanted)),
         objects.clear,

@@ -175,7 +175,8 @@ class Loop:
         self, kernel: private.LossKernel, args: tuple[Any, ...], result: Tensor
     ) -> None:
         self._close_stepless()
-        scores, node = args[0], result.grad_fn
+        scores: Tensor = args[0]
+        node: Any = result.grad_fn
         if not private.is_local(scores) or private.in_custom_forward():
             return
         call = LossCall(kernel.name, private.REDUCTIONS[args[kernel.reduction]], args)
@@ -209,7 +210,7 @@ class Loop:
 
     def _is_of_training(self, scores: Tensor) -> bool:
         """A loss that the loop takes along the way, to print it, is no evaluation."""
-        trained = self._training_scores and self._training_scores()
+        trained = None if self._training_scores is None else self._training_scores()
         if trained is not None and trained.data_ptr() == scores.data_ptr():
             return True
         return self._awaits_backward and trained is not None

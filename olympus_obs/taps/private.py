@@ -103,7 +103,7 @@ def in_custom_forward() -> bool:
 
 def is_local(tensor: Tensor) -> bool:
     """False for a `DTensor` and its like, on which a reading of ours could wait for other ranks."""
-    return not tensor._python_dispatch
+    return not tensor._python_dispatch  # type: ignore[attr-defined]
 
 
 def version_of(tensor: Tensor) -> int:
