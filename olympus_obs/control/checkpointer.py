@@ -2,46 +2,30 @@
 
 from __future__ import annotations
 
-import json
 import os
-import re
-import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..data.randomness import capture_random, restore_random
 from ..hooks.folder import FolderObserver
 from ..hooks.schedule import checked_choice, checked_count
 from ..hooks.view import Measurement
-from ..observers.saving import describe, joined_ranks
-from ..packing import pack, unpack
 from ..problems import warn
 from ..ranks import Ranks
-from ..runs.checkpoints import (
-    FOLDER,
-    NOT_FINITE,
-    UNRESUMABLE,
-    Damaged,
-    entries_in,
-    file_name,
-    read_checkpoint,
-)
-from ..runs.formatting import printable
-from ..runs.info import jsonable
+from ..runs.checkpoints import FOLDER, NOT_FINITE, UNRESUMABLE, Damaged, entries_in, read_checkpoint
+from .changes import ScriptChanges
 from .export import export
-from .finite import FiniteWeights
-from .frozen import FrozenWeights
 from .loading import Loading
 from .loop_changes import LoopChanges
 from .monitor import Monitor
-from .nan_guard import NaNGuard
 from .objects import Objects, why_unsavable
+from .saver import Saver, trial_text
 from .signals import Signals
 from .start import Start, checked_path, checked_resume, find_start, is_foreign, make_way, read_whole
-from .store import CheckpointStore, Payload, copied, holds_already, kept_for_good
-from .together import gathered_by_first, together, unlike_first_rank
+from .store import CheckpointStore, holds_already
+from .together import together
+from .unsaved import UnsavedObjects
 
 
 class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "trial": 1}):
@@ -108,16 +92,16 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         checked_choice("Checkpointer", "trainable_only", trainable_only, (True, False))
         self.resume, self.background = checked_resume(resume), background
         self.keep_every, self.trainable_only = keep_every, trainable_only
-        self._objects, self._given = Objects(objects), list(objects.values())
-        self._frozen = FrozenWeights(self._objects.modules)
-        self._finite = FiniteWeights(self._objects.modules)
-        self._changes = LoopChanges(self._objects)
+        self._objects = Objects(objects)
+        self._changes, self._script = (
+            LoopChanges(self._objects),
+            ScriptChanges(self._objects, on_change),
+        )
         self._loading = Loading(self._objects, self._changes)
         self._store = CheckpointStore(self.directory, keep_last, keep_every)
+        self._saver = Saver(self._objects, self._changes, self._script, self._store, keep_every)
         self._signals = Signals(signals)
         self.state.best = []  # Scores and file names, the best first.
-        self._kept: list[str] = []  # Files that stay although no rule of this run keeps them.
-        self._origin: dict[str, Any] | None = None
         self._knows_start = False
         self._reset()
 
@@ -125,14 +109,14 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         self._due = self._ending = self._trained = self._asked = False
         self._score: float | None = None
         self._measured_at: int | None = None
-        self._serial = 0
+        self._unsaved = UnsavedObjects()
         self._saved_at: tuple[int, int] | None = None
         self._written: Path | None = None  # This process's file of that position.
         self._restored: Path | None = None
 
     def on_join_list(self, task: Any) -> None:
         super().on_join_list(task)
-        self.observers.watch_objects(self._given)
+        self.observers.watch_objects(self._objects.given)
 
     @property
     def _files(self) -> Path:
@@ -207,9 +191,10 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
             export(self._existing(best), name, self._objects, target, writes)
         return target
 
-    def _forget_best(self) -> None:
+    def forget_scores(self) -> None:
         """The best score starts anew. The files of the old one stay for good."""
-        self._kept += [name for _, name in self.state.best]
+        super().forget_scores()
+        self._saver.kept += [name for _, name in self.state.best]
         self.state.best, self._score = [], None
         self._announce_best()
 
@@ -223,81 +208,37 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
     def on_prepare_run(self, task: Any, may_restore: bool) -> None:
         super().on_prepare_run(task, may_restore)
         self._reset()
-        self._store.reset()
-        fresh, ranks = not self.observers.run.started, self._ranks
-        if fresh or not self._knows_start:
-            self._objects.check_ranks(ranks)
-            self._changes.note_start()
-            if self.trainable_only:
-                self._frozen.note_start()
+        observers, fresh = self.observers, not self.observers.run.started
+        if anew := fresh or not self._knows_start:
+            self._saver.note_start(observers, self.trainable_only)
         if fresh:
-            self._kept, self._origin = [], None
-            self._go_on_from(
-                find_start(self._files, self.resume, self._trial(), may_restore, ranks)
-            )
-        if fresh or not self._knows_start:
-            self._finite.note_start()
+            trial = trial_text(observers)
+            self._go_on_from(find_start(self._files, self.resume, trial, may_restore, self._ranks))
+        self._saver.open(self._files, self._ranks, anew)
         self._knows_start = True
-        entries = ranks.on_first("numbering the checkpoints", lambda: entries_in(self._files)[-1:])
-        self._serial = entries[0].serial if entries else 0
-
-    def _trial(self) -> str | None:
-        """The trial's parameters, without the addresses that differ in each process."""
-        if (trial := self.observers.run.trial) is None:
-            return None
-        return re.sub(r" at 0x\w+", "", json.dumps(jsonable(trial.parameters), sort_keys=True))
 
     def _go_on_from(self, start: Start) -> None:
-        if start.path is not None:
-            self._check(start.path, start.contents)
+        observers, clock = self.observers, self.observers.clock
+        if start.path is not None:  # All that may refuse it, while nothing has been touched.
+            self._loading.check(start.path, start.contents, self._ranks)
+            self._script.compare(start.path, start.contents, observers)
         with together(self._ranks, "making way for the run"):
             if self.folder is not None:
                 make_way(start, self.folder, bool(self.resume))
-        if start.path is not None:
-            self._restore(start.path, start.contents)
-            self._take_over_files(start)
-
-    def _check(self, path: Path, contents: Mapping[str, Any]) -> None:
-        """All that may refuse a checkpoint. No object, observer or file has been touched yet."""
-        self._loading.check(path, contents, self._ranks)
-
-    def _restore(self, path: Path, contents: dict[str, Any]) -> None:
-        observers, clock, rank = self.observers, self.observers.clock, self._ranks.rank
-        for name in self._objects.loaders_in_use():
-            warn(
-                f"An iterator of {name!r} was made before the checkpoint was loaded, so it starts "
-                "from the top. Call start_or_resume() before iter()."
-            )
-        differences = observers.load_state_dict(contents["observers"], strict=False)
-        differences["unexpected"] += self._objects.unused_among(contents["objects"])
-        with together(self._ranks, "loading a checkpoint"):
-            self._loading.load_for_resume(path, contents, rank)
-        if rank < len(contents["ranks"]):
-            restore_random(unpack(contents["ranks"][rank]["random"]))
-        self._saved_at, self._restored = (clock.epoch, clock.batch), path
-        if rank == 0:
-            if any(differences.values()):
-                warn(f"{path} was saved with other observers or objects: {describe(differences)}.")
-            where = f"epoch {clock.current_epoch}, " * bool(clock.current_epoch)
-            where += f"batch {clock.batch}, " * bool(clock.batch and clock.has_epochs)
-            message = f"Resuming after {where}step {clock.global_step}, from {path}"
-            print(printable(message), file=sys.stderr, flush=True)
-
-    def _take_over_files(self, start: Start) -> None:
-        """Which of the folder's files the restored run counts as its best, and keeps for good."""
-        self._origin = start.origin
-        entries = self._ranks.on_first("listing the checkpoints", lambda: entries_in(self._files))
+        if start.path is None:
+            return
+        self._loading.restore(start.path, start.contents, observers)
+        self._saved_at, self._restored = (clock.epoch, clock.batch), start.path
+        self.state.best = self._saver.take_over(start, self._files, self.state.best, self._ranks)
         if is_foreign(start, self._files):
-            self.observers.annotate(branched_from=str(start.path))
+            observers.annotate(branched_from=str(start.path))
             self._trained = True  # Even if nothing is left to train, this folder gets a file.
-        else:
-            self._kept += start.contents.get("kept", [])
-            if (period := start.contents.get("keep_every")) != self.keep_every:
-                self._kept += kept_for_good(entries, period)
-        if start.chosen:
-            names = {entry.path.name for entry in entries}
-            self.state.best = [(score, name) for score, name in self.state.best if name in names]
+        self._script.take_effect(observers)
         self._announce_best()
+
+    def on_annotate_run(self, task: Any, name: str, value: Any) -> None:
+        if name == "loader":
+            self._script.note_loader(value, self.observers)
 
     def on_loader_restored(self, task: Any, placed: list[Any]) -> None:
         # The top of the epoch's body has run again, and may have stepped a scheduler.
@@ -361,32 +302,30 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
 
     # Saving
 
+    def on_list_saved_objects(self, task: Any, found: list[Any]) -> None:
+        # What another Checkpointer of the list saves is not missing.
+        found.extend(self._objects.given)
+
     def _save(self, resumable: bool, background: bool, like: Path | None = None) -> None:
         """`like` is a checkpoint of this position. If it is equal, no new one is written."""
-        clock, ranks, before = self.observers.clock, self._ranks, self.state.best
-        self.observers.sync("a checkpoint")
-        with together(ranks, "taking the objects' state"):
-            self._store.check(wait=True)
-            if self.folder is not None:
-                self.folder.check_claim()
-            states = self._objects.states()
-        finite = self._finite.check(states, self.observers)
+        observers, clock, before = self.observers, self.observers.clock, self.state.best
+        observers.sync("a checkpoint")
+        self._script.say(observers)
+        self._unsaved.report(observers)
+        states, finite = self._saver.take_states(observers, self.folder)
         mark = NOT_FINITE if not finite else "" if resumable else UNRESUMABLE
-        self._serial += 1
-        path = self._files / file_name(
-            self._serial, clock.epoch, clock.batch, clock.global_step, mark
-        )
+        path = self._files / self._saver.next_name(clock, mark)
         score, self._score = self._score, None
         if score is not None and finite:
             sign = self.sign()
             ranked = sorted([*before, (score, path.name)], key=lambda entry: sign * entry[0])
             self.state.best = ranked[: self.keep_best]
         try:
-            payload = self._payload(states)
-            if like is not None and holds_already(like, payload, ranks):
+            payload = self._saver.payload(states, self.state.best, observers)
+            if like is not None and holds_already(like, payload, observers.ranks):
                 path = like
             else:
-                self._write(path, payload, background)
+                self._saver.write(path, payload, background, observers)
         except BaseException:
             self.state.best = before
             raise
@@ -398,58 +337,12 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
             self._due, self._trained = False, not self._ending
             self._saved_at, self._written = (clock.epoch, clock.batch), path
 
-    def _payload(self, states: dict[str, Any]) -> Payload:
-        """Everything that a checkpoint holds. docs/checkpoints.md describes each key."""
-        ranks, clock = self._ranks, self.observers.clock
-        left_out = self._frozen.leave_out(states)
-        states, sharded = self._objects.without_sharded(states)
-        with together(ranks, "taking the list's state"):
-            observers = pack(self.observers.state_dict(), "The list", copy=False, host=True)
-        own = {
-            "random": pack(capture_random(), "The random generators"),
-            "objects": {},
-        }
-        if ranks.size > 1:
-            own["objects"] = unlike_first_rank(self._objects.own_parts(states), ranks)
-        everyone = gathered_by_first((own, observers), ranks)
-        # A loop that sends only batches has no epochs, although the clock cannot tell.
-        in_epoch = clock.has_epochs and (clock.epoch_open or clock.epoch or clock.epoch_length)
-        contents = {
-            "objects": states,
-            "observers": joined_ranks([state for _, state in everyone]),
-            "ranks": [own for own, _ in everyone],
-            "best": self.state.best,
-            "trial": self._trial(),
-            "left_out": left_out,
-            "loop_changes": self._changes.state_dict(bool(in_epoch and clock.batch)),
-            "keep_every": self.keep_every,
-            "kept": list(dict.fromkeys(self._kept)),
-            "origin": self._origin,
-        }
-        any_sharded = any(ranks.gather("looking for sharded tensors", bool(sharded)))
-        return Payload(contents, sharded if any_sharded else None)
-
-    def _write(self, path: Path, payload: Payload, background: bool) -> None:
-        ranks, spared = self._ranks, {*self._kept, *(name for _, name in self.state.best)}
-        if background:
-            with together(ranks, "copying a checkpoint"):
-                copy = copied(payload, ranks.rank)
-            self._store.write_in_background(path, copy, spared, ranks, self._on_failed_write)
-        else:
-            self._store.write(path, payload, spared, ranks)
-
-    def _on_failed_write(self) -> None:
-        """From the writing thread. A stop brings all ranks to a save, where they raise."""
-        if self._ranks.size > 1:
-            self.observers.request_stop("a checkpoint could not be written")
-        else:
-            self.observers.request_safe_point()
-
     # Holding and letting go
 
     def on_enter_loop(self, task: Any) -> None:
         super().on_enter_loop(task)
         self._signals.catch(self.observers)
+        self._unsaved.watch(self.observers)
         if not self._asked:  # On every rank, since an object's state_dict() may communicate.
             self._asked = True
             for reason in (*self._objects.unsavable(), *why_unsavable(self.observers.state_dict)):
@@ -459,11 +352,13 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         try:
             self._loading.abandon()
             self._store.check(wait=True)
+            self._script.say(self.observers)
             super().on_close_run(task, status)
         finally:
             self._signals.pass_on()
 
     def on_leave_loop(self, task: Any) -> None:
+        self._unsaved.pause()
         self._store.wait()
         self._signals.release()
         super().on_leave_loop(task)

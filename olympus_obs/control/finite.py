@@ -12,7 +12,6 @@ from torch import nn
 from ..hooks.host import Host
 from ..problems import warn
 from ..runs.checkpoints import NOT_FINITE
-from .nan_guard import NaNGuard
 from .tensors import is_dense, local_part
 from .weights import parameters_of, plain_name, weights_of
 
@@ -55,8 +54,7 @@ class FiniteWeights:
         if (found := next(filter(None, everyone), None)) is None:
             return True
         problem = f"{found} is not finite at step {observers.clock.global_step}"
-        if any(isinstance(observer, NaNGuard) for observer in observers):
-            raise FloatingPointError(f"NaNGuard: {problem}, so no checkpoint is saved.")
+        observers.broadcast_event("weights_not_finite", observers.task, problem)
         if not self._warned and observers.ranks.rank == 0:
             self._warned = True
             warn(

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..data.randomness import restore_random
+from ..hooks.host import Host
+from ..observers.saving import describe
+from ..packing import unpack
+from ..problems import say, warn
 from ..ranks import Ranks
 from ..runs.checkpoints import read_checkpoint
+from ..runs.formatting import printable
 from .loop_changes import LoopChanges
 from .objects import Objects
 from .together import together
@@ -55,7 +62,31 @@ class Loading:
             self._changes.add_groups(changes, states, changes["layout"]["groups"])
         self._objects.load(states, path)
 
-    def load_for_resume(self, path: Path, contents: Mapping[str, Any], rank: int) -> None:
+    def restore(self, path: Path, contents: Mapping[str, Any], observers: Host) -> None:
+        """The list, the objects and the random generators."""
+        clock, rank = observers.clock, observers.ranks.rank
+        for name in self._objects.loaders_in_use():
+            warn(
+                f"An iterator of {name!r} was made before the checkpoint was loaded, so it starts "
+                "from the top. Call start_or_resume() before iter()."
+            )
+        differences = observers.load_state_dict(contents["observers"], strict=False)
+        differences["unexpected"] += self._objects.unused_among(contents["objects"])
+        with together(observers.ranks, "loading a checkpoint"):
+            self._load_for_resume(path, contents, rank)
+        if rank < len(contents["ranks"]):
+            restore_random(unpack(contents["ranks"][rank]["random"]))
+        if rank == 0:
+            if any(differences.values()):
+                warn(f"{path} was saved with other observers or objects: {describe(differences)}.")
+            where = f"epoch {clock.current_epoch}, " * bool(clock.current_epoch)
+            where += f"batch {clock.batch}, " * bool(clock.batch and clock.has_epochs)
+            say(
+                printable(f"Resuming after {where}step {clock.global_step}, from {path}"),
+                sys.stderr,
+            )
+
+    def _load_for_resume(self, path: Path, contents: Mapping[str, Any], rank: int) -> None:
         """If the top of the epoch's body may repeat its changes, those wait for another `load`."""
         changes = contents.get("loop_changes")
         if not (changes and changes["top"]):
@@ -75,11 +106,11 @@ class Loading:
         return self._unfinished is not None
 
     def finish(self) -> None:
-        """Loads what `load_for_resume` held back. An optimizer may be running its hooks."""
+        """Loads what a resume held back. An optimizer may be running its hooks."""
         if self._unfinished is not None:
             (path, rank), self._unfinished = self._unfinished, None
             states = self._states(read_checkpoint(path), rank, to_top=False)
-            held_back = (*self._objects.optimizers, *self._changes.schedulers)
+            held_back = (*self._objects.optimizers, *self._objects.schedulers)
             self._objects.load({name: states[name] for name in held_back}, path)
 
     def abandon(self) -> None:

@@ -11,8 +11,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from torch.optim import Optimizer
-
 from ..packing import pack
 from .objects import Objects
 from .weights import parameters_of
@@ -26,12 +24,6 @@ class LoopChanges:
 
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
-        self.schedulers = [
-            name
-            for name, thing in objects.by_name.items()
-            if isinstance(getattr(thing, "optimizer", None), Optimizer)
-            and name not in objects.optimizers | objects.modules
-        ]
         self._trainable: dict[tuple[str, str], bool] = {}
         self._built: dict[str, int] = {}
         self._top: dict[str, Any] = {}
@@ -57,7 +49,7 @@ class LoopChanges:
     def note_top(self) -> None:
         """Between two epochs. A scheduler has a rate for each group, so it belongs with them."""
         self._top = {"layout": self._layout(), "schedulers": {}}
-        for name in self.schedulers:
+        for name in self._objects.schedulers:
             with suppress(Exception):  # The save reports it.
                 self._top["schedulers"][name] = pack(self._objects.state(name), name, host=True)
 
@@ -84,8 +76,10 @@ class LoopChanges:
         if len(here) >= len(there):
             built = self._built.get(name, len(here))
             return None if here[: max(built, len(there))] == there else problem
-        built = saved["built"].get(name) if saved else None
-        if saved is None or built is None or len(here) < built or here != there[: len(here)]:
+        if saved is None or name not in saved["built"]:
+            return problem
+        built = saved["built"][name]
+        if len(here) < built or here != there[: len(here)]:
             return problem
         known = self._parameters()
         missing = saved["added"][name][len(here) - built :]

@@ -54,6 +54,10 @@ class Monitor(Observer, every={"epoch": 1}, same_on_ranks=("monitor",)):
         """Override this to act on a new `score`."""
         raise NotImplementedError
 
+    def forget_scores(self) -> None:
+        """A resume calls this if the value or its validation set changed. Extend it as needed."""
+        self.state.looked_at = None
+
     def sign(self) -> int:
         """Scores times this are better when lower."""
         mode = self.mode or self.observers.value_modes().get(self.monitor or "")

@@ -59,6 +59,9 @@ class NaNGuard(MergeableMetric[Mean]):
         self.on_values_merged(task)
         super().on_end_train(task, step)
 
+    def on_weights_not_finite(self, task: Any, problem: str) -> None:
+        raise FloatingPointError(f"NaNGuard: {problem}, so no checkpoint is saved.")
+
     def on_values_merged(self, task: Any) -> None:
         self.observers.wait_for_device(read=True)
         since, self.state.checked_at = self.state.checked_at, self.observers.clock.global_step

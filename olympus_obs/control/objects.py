@@ -56,6 +56,7 @@ class Objects:
     def __init__(self, objects: Mapping[str, Any]) -> None:
         if not isinstance(objects, Mapping):
             raise TypeError("Checkpointer needs its objects by name, as in {'model': model}.")
+        self.given = list(objects.values())
         self.by_name = {name: _unwrapped(thing) for name, thing in objects.items()}
         for name, thing in self.by_name.items():
             if not _is_stateful(thing) and not isinstance(thing, Generator | dict | list):
@@ -68,6 +69,13 @@ class Objects:
             _refuse_unsupported(name, [thing, *inner])
         self.modules: dict[str, nn.Module] = self._of_type(nn.Module)
         self.optimizers: dict[str, Optimizer] = self._of_type(Optimizer)
+        self.schedulers = [
+            name
+            for name, thing in self.by_name.items()
+            if isinstance(getattr(thing, "optimizer", None), Optimizer)
+            and name not in self.optimizers | self.modules
+            and hasattr(getattr(thing, "scheduler", thing), "last_epoch")  # Accelerate wraps it.
+        ]
         self.generators: list[Generator] = list(self._of_type(Generator).values())
 
     def _of_type(self, kind: Any) -> dict[str, Any]:

@@ -18,9 +18,13 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 import torch.distributed.tensor as dtensor
-from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ..ranks import Ranks, store_of
@@ -122,7 +126,7 @@ class _SummingFiles(FileSystem):
         self.checksums: dict[str, int] = {}
 
     @contextmanager
-    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:  # type: ignore[override]
+    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
         try:
             with Path(path).open("wb") as file, torch_saving(checksums=False):
                 stream = _SummingStream(file)
@@ -134,7 +138,7 @@ class _SummingFiles(FileSystem):
         self.checksums[Path(path).name.removesuffix(".tmp")] = stream.checksum
 
 
-class _Writer(dcp.FileSystemWriter):
+class _Writer(FileSystemWriter):
     def storage_meta(self) -> None:
         """It would hold the folder's path, which is wrong once the run is moved."""
 
@@ -144,7 +148,7 @@ def _plain_errors() -> Iterator[None]:
     """`CheckpointException` is no `Exception`, and hides a full disk or a Ctrl-C."""
     try:
         yield
-    except dcp.CheckpointException as error:
+    except CheckpointException as error:
         rank = min(error.failures)
         cause = error.failures[rank][0]
         cause.add_note(f"This happened on rank {rank}, in a sharded checkpoint.")
@@ -155,9 +159,9 @@ def write_shards(path: Path, tensors: Mapping[str, Any], ranks: Ranks) -> dict[s
     """Every rank writes its part of the checkpoint at `path`. Gives each file's checksum."""
     writer = _Writer(shards_of(path), sync_files=False)
     writer.fs = files = _SummingFiles()
-    planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
+    planner = DefaultSavePlanner(flatten_state_dict=False)
     with _plain_errors():
-        dcp.save(dict(tensors), storage_writer=writer, planner=planner, process_group=ranks.group)
+        save(dict(tensors), storage_writer=writer, planner=planner, process_group=ranks.group)
     ranks.on_first("syncing the shards", lambda: sync_directory(shards_of(path)))
     everyone = ranks.gather("the shards' checksums", files.checksums)
     return {name: checksum for checksums in everyone for name, checksum in checksums.items()}
@@ -174,7 +178,7 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class Shards(dcp.FileSystemReader):
+class Shards(FileSystemReader):
     """The shards of the checkpoint at `path`. Each rank reads alone, and only what it needs."""
 
     def __init__(self, path: Path) -> None:
@@ -184,7 +188,7 @@ class Shards(dcp.FileSystemReader):
             with source.open("rb") as file:
                 self._metadata = _MetadataUnpickler(file).load()
             for key, item in self._metadata.state_dict_metadata.items():
-                if not isinstance(item, dcp.TensorStorageMetadata):  # It would be unpickled.
+                if not isinstance(item, TensorStorageMetadata):  # It would be unpickled.
                     raise pickle.UnpicklingError(f"{key} is not a tensor")
         except pickle.UnpicklingError as error:
             raise ValueError(
@@ -196,10 +200,10 @@ class Shards(dcp.FileSystemReader):
         return self._metadata
 
     def _read_into(self, tensors: dict[str, Any]) -> None:
-        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
+        planner = DefaultLoadPlanner(flatten_state_dict=False)
         with _plain_errors(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")
-            dcp.load(tensors, storage_reader=self, planner=planner, no_dist=True)
+            load(tensors, storage_reader=self, planner=planner, no_dist=True)
 
     def filled(self, state: Any, live: Mapping[tuple[Any, ...], Any], other: Any = None) -> Any:
         """`state` with tensors for its placeholders, laid out as the `live` ones at their keys.

@@ -47,6 +47,10 @@ class EarlyStopping(Monitor):
             self.state.misses += 1
         self._stop_if_out_of_patience()
 
+    def forget_scores(self) -> None:
+        super().forget_scores()
+        self.state.best, self.state.misses = None, 0
+
     def on_resume_train(self, task: Any, start_epoch: int) -> None:
         self._stop_if_out_of_patience()
 

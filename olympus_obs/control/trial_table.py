@@ -156,6 +156,10 @@ class _Recorder(Monitor, holds_resources=True):
             self.state.best = score
         self._enter(self._status())
 
+    def forget_scores(self) -> None:
+        super().forget_scores()
+        self.state.best = self.state.last = None
+
     def _status(self) -> str:
         status = self.observers.run.status
         return "running" if status == "new" else status

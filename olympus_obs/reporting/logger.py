@@ -14,7 +14,7 @@ from ..hooks.schedule import checked_count
 from ..hooks.view import Measurement, Oversized
 from ..problems import warn
 from ..runs.formatting import printable
-from ..runs.info import amend_info, changes_between, jsonable
+from ..runs.info import amend_info, changes_between, run_parameters
 from ..runs.rows import PROGRESS_KEYS, Row
 from ..runs.upload import Destination
 from . import custom_keys as customs
@@ -124,7 +124,8 @@ class Logger(
         facts, modes = observers.run.annotations, observers.value_modes(chosen=True)
         position = Position(clock.global_step, clock.epoch, clock.current_epoch)
         restored, self._restored = self._restored and state.id is not None, False
-        parameters, before = self._parameters(), state.parameters
+        parameters = run_parameters(observers.parameters, trial and trial.parameters)
+        before = state.parameters
         if fresh := state.id is None or (restored and "branched_from" in facts):
             book.begin()
         else:
@@ -158,18 +159,12 @@ class Logger(
         return self.folder is not None and not run.running and self._claimed_for is run.identity
 
     def on_annotate_run(self, task: Any, name: str, value: Any) -> None:
-        if name in _STORED and self._book is not None:
+        if name == "changed" and self._resume is not None:
+            self._resume.note_changes(value, self.observers)
+        elif name in _STORED and self._book is not None:
             self._book.describe(**{name: value})
         elif name in _STORED and self._has_ended_here():
             amend_info(self.run_directory, self.state.id, {name: value})
-
-    def _parameters(self) -> dict[str, Any]:
-        trial = self.observers.run.trial
-        parameters: dict[str, Any] = {}
-        for given in map(jsonable, (self.observers.parameters, trial and trial.parameters)):
-            if given is not None:
-                parameters |= given if isinstance(given, dict) else {"parameters": given}
-        return parameters
 
     def state_dict(self) -> dict[str, Any]:
         if self._book is not None:  # No checkpoint may count on rows that a power cut can take.

@@ -34,6 +34,16 @@ class Resume:
         step, verdict = self._position.global_step, self._replay.verdict
         return {"global_step": step, "changed": self._changed, "replay": verdict}
 
+    def note_changes(self, changed: Mapping[str, Any], observers: Host) -> None:
+        """A loader's are known only when its first pass opens."""
+        self._changed = jsonable(changed)
+        self._store(observers)
+
+    def _store(self, observers: Host) -> None:
+        resumes = [*self._book.info["resumes"][:-1], self.entry()]
+        self._book.describe(resumes=resumes)
+        observers.annotate(resumes=resumes)
+
     def check(self, row: Row, logger: Observer) -> bool:
         """Compares a new row with the rewound ones. False once the verdict is final."""
         observers, replay, before = logger.observers, self._replay, self._replay.verdict
@@ -43,9 +53,7 @@ class Resume:
         on_cpu = observers.run.timing.device is None
         replay.check(row, left_out, TOLERANCE if on_cpu else TOLERANCE_ON_ACCELERATOR)
         if replay.verdict != before:
-            resumes = [*self._book.info["resumes"][:-1], self.entry()]
-            self._book.describe(resumes=resumes)
-            observers.annotate(resumes=resumes)
+            self._store(observers)
         if replay.difference is not None:
             warn(self._complaint(row["global_step"], *replay.difference))
         return not replay.is_over(observers.clock.global_step)

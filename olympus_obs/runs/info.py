@@ -69,6 +69,15 @@ def flat_parameters(parameters: Any, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def run_parameters(*sources: Any) -> dict[str, Any]:
+    """The list's parameters and then the trial's, as one dict."""
+    parameters: dict[str, Any] = {}
+    for given in map(jsonable, sources):
+        if given is not None:
+            parameters |= given if isinstance(given, dict) else {"parameters": given}
+    return parameters
+
+
 def changes_between(old: Any, new: Any) -> dict[str, list[Any]]:
     """`{name: [old, new]}` for what differs between two results of `jsonable`."""
     before, after = flat_parameters(old), flat_parameters(new)

@@ -193,7 +193,7 @@ def test_a_save_does_not_list_the_folder(tmp_path, monkeypatch):
 def test_a_forgotten_best_keeps_its_file(tmp_path):
     def body(obs, step):
         if step == 3:
-            obs["Checkpointer"]._forget_best()
+            obs["Checkpointer"].forget_scores()
         obs.publish(score=step)
 
     options = {"monitor": "score", "mode": "min", "keep_last": 1}

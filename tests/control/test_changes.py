@@ -1,0 +1,184 @@
+"""A resume says what changed and what is not saved, and says nothing otherwise."""
+
+import contextlib
+import json
+import warnings
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.optim import optimizer as optimizers
+from torch.utils.data import DataLoader
+
+import olympus_obs as oo
+from tests.jobs import Killed
+
+
+class Script:
+    def __init__(self, directory, lr=0.01, schedule=None, rows=4, without=(), **options):
+        torch.manual_seed(0)
+        self.model = nn.Linear(1, 1)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr, momentum=0.5)
+        self.scheduler = (schedule or partial(lr_scheduler.StepLR, step_size=2))(self.optimizer)
+        self.scaler = torch.amp.GradScaler("cpu", 1.0)
+        self.directory, self.lr, self.rows, self.options = directory, lr, rows, options
+        names = {"model", "optimizer", "scheduler", "scaler"} - set(without)
+        self.objects = {name: getattr(self, name) for name in names}
+
+    def train(self, epochs=2, batch_size=lambda epoch: 2, kill_at=None):
+        def score(batch):
+            return {"loss": self.obs.clock.epoch, "predictions": [1], "targets": [1]}
+
+        options = {"monitor": "validation_loss"} | self.options
+        self.obs = obs = oo.ObserverList(
+            oo.Validation(DataLoader(range(self.rows), 9), step=score),
+            oo.EarlyStopping(options["monitor"], patience=3),
+            oo.Logger(self.directory),
+            oo.Checkpointer(self.directory, self.objects, **options).every(global_step=3, epoch=1),
+            parameters={"lr": self.lr},
+        )
+        with pytest.raises(Killed) if kill_at else contextlib.nullcontext(), obs:
+            for epoch in obs.epochs(epochs):
+                for x in obs.batches(DataLoader(torch.ones(8, 1), batch_size(epoch))):
+                    if obs.clock.global_step == kill_at:
+                        raise Killed
+                    self.optimizer.zero_grad()
+                    self.scaler.scale(self.model(x).sum()).backward()
+                    self.scaler.step(self.optimizer)
+                    self.scaler.update()
+                    plateau = isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau)
+                    self.scheduler.step(*[1.0] * plateau)
+        return self
+
+
+def said(action):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        action()
+    return [str(w.message) for w in caught if w.category is oo.ObserverWarning]
+
+
+def info(directory):
+    return json.loads((directory / "run.json").read_text())
+
+
+def test_one_warning_lists_each_change_and_run_json_is_true(tmp_path):
+    Script(tmp_path).train(1)
+    script = Script(tmp_path, 0.005, partial(lr_scheduler.StepLR, step_size=3))
+    script.model.bias.requires_grad_(False)
+    (text,) = said(lambda: script.train(batch_size=lambda epoch: 4))
+    assert "optimizer.lr: was 0.01, is 0.005; the old one stays in force" in text
+    assert "loader.batch_size: was 2, is 4; the new one is in force" in text
+    assert (script.scheduler.base_lrs, script.model.bias.requires_grad) == ([0.01], False)
+    assert info(tmp_path)["parameters"] == {"lr": 0.01}
+    assert info(tmp_path)["resumes"][0]["changed"] == {
+        "lr": [0.01, 0.005],
+        "optimizer.lr": [0.01, 0.005],
+        "scheduler.step_size": [2, 3],
+        "model.trainable": ["2 of 2, with bias", "1 of 2"],
+        "loader.length": [4, 2],
+        "loader.batch_size": [2, 4],
+    }
+
+
+def test_a_setting_that_is_still_overruled_is_named_again_with_nothing_to_train(tmp_path):
+    Script(tmp_path).train(1)
+    Script(tmp_path, 0.005, on_change="ignore").train(2)
+    (text,) = said(Script(tmp_path, 0.005).train)
+    assert ("optimizer.lr: was 0.01" in text, "  lr:" in text) == (True, False)
+
+
+def test_raise_touches_nothing(tmp_path):
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    Script(tmp_path).train(kill_at=5)
+    script, before = Script(tmp_path, 0.005, on_change="raise"), files()
+    with pytest.raises(ValueError, match=r"optimizer\.lr: was 0\.01, is 0\.005"):
+        script.train()
+    assert (files(), script.optimizer.state, script.obs.clock.global_step) == (before, {}, 0)
+    with pytest.raises(ValueError, match=r"loader\.batch_size"):
+        Script(tmp_path, on_change="raise").train(batch_size=lambda epoch: 4)
+
+
+def warmed_up(optimizer):
+    parts = lr_scheduler.LinearLR(optimizer), lr_scheduler.CosineAnnealingLR(optimizer, 9)
+    return lr_scheduler.SequentialLR(optimizer, list(parts), [2])
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=20),
+        partial(lr_scheduler.CyclicLR, base_lr=0.01, max_lr=0.1),
+        partial(lr_scheduler.MultiStepLR, milestones=[1, 5]),
+        partial(lr_scheduler.LambdaLR, lr_lambda=lambda step: step / 9),
+        partial(lr_scheduler.ReduceLROnPlateau, patience=0),
+        warmed_up,
+    ],
+)
+def test_an_unchanged_script_resumes_in_silence(tmp_path, schedule):
+    Script(tmp_path, schedule=schedule).train(kill_at=3)
+    script = Script(tmp_path, schedule=schedule).train(kill_at=7)
+    script.train()  # As a notebook does, with objects whose settings have moved.
+    assert [resume["changed"] for resume in info(tmp_path)["resumes"]] == [{}, {}]
+
+
+def test_a_loop_that_varies_its_loader_is_no_change(tmp_path):
+    for epochs in (2, 3):
+        Script(tmp_path).train(epochs, lambda epoch: 2**epoch)
+    assert info(tmp_path)["resumes"][0]["changed"] == {}
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        ({"monitor": "validation_accuracy"}, "EarlyStopping.monitor: was 'validation_loss'"),
+        ({"rows": 5}, "validation.samples: was 4, is 5"),
+    ],
+)
+def test_scores_start_anew_and_the_old_best_stays(tmp_path, edit, named):
+    old = Script(tmp_path).train(4).obs["Checkpointer"].best_path
+    script = Script(tmp_path, **edit)
+    (text,) = said(lambda: script.train(6))
+    assert (named in text, "start anew" in text, old.exists()) == (True, True, True)
+    assert "epoch5" in script.obs["Checkpointer"].best_path.name
+    assert (script.obs.clock.epoch, script.obs["EarlyStopping"].state.misses) == (6, 1)
+
+
+@pytest.mark.parametrize(
+    ("without", "named"),
+    [
+        ("optimizer", "the optimizer SGD"),
+        ("scheduler", "the scheduler StepLR"),
+        ("scaler", "the GradScaler"),
+        ("model", "2 of the parameters that SGD updates (shapes (1, 1), (1,))"),
+    ],
+)
+def test_what_objects_lack_is_named_once(tmp_path, without, named):
+    hooks = dict(optimizers._global_optimizer_post_hooks)
+    (text,) = said(Script(tmp_path, without=[without]).train)
+    assert f"objects lack {named}. A resume" in text
+    assert optimizers._global_optimizer_post_hooks.keys() <= hooks.keys()
+
+
+def test_an_object_that_holds_the_others_and_an_inner_optimizer_are_no_fault(tmp_path):
+    class Trainer(Script):
+        def state_dict(self):
+            return {name: thing.state_dict() for name, thing in self.objects.items()}
+
+        def load_state_dict(self, state):
+            pass
+
+    trainer = Trainer(tmp_path)
+    obs = oo.ObserverList(oo.Checkpointer(tmp_path, {"trainer": trainer}))
+
+    def train():
+        for _ in obs.steps(3):
+            inner = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+            for optimizer in (inner, inner, trainer.optimizer):
+                optimizer.step()
+
+    assert said(train) == []
