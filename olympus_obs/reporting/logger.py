@@ -249,7 +249,7 @@ class Logger(
         self.state.last_row = self.observers.clock.batches
         values = self._current(self._reader)
         if self._book is not None:
-            self._log("step", {k: v for k, v in values.items() if type(v) is not list})
+            self._log("step", values)
 
     def _current(self, reader: str | None) -> dict[str, Any]:
         values = self.observers.read_values(reader)
@@ -273,13 +273,17 @@ class Logger(
         if step // self.interval_exp_name > state.named_at // self.interval_exp_name:
             state.named_at = step
             self._book.say(f"run {printable(self._name)}")
-        flat = values if is_flat(values) else flattened(values, partial(self._store, step))
+        flat = values
+        if not is_flat(values):
+            kept = {k: v for k, v in values.items() if kind != "step" or type(v) is not list}
+            flat = flattened(kept, partial(self._store, step))
         row: Row = {"kind": kind, "global_step": step, "epoch": epoch, **flat}
+        own = self._book.own_values(flat)
         if step == clock.global_step:  # Another rank's value may arrive when these have moved on.
             counts = clock.samples, clock.tokens or None, round(clock.seconds, 6)
             for name, count in zip(PROGRESS_KEYS, counts, strict=True):
-                if count is not None and name not in run.measured:
-                    row.setdefault(name, count)
+                if count is not None and name not in own and name not in run.measured:
+                    row[name] = count
         if "eta" not in flat and kind != "result" and (eta := run.timing.eta()):
             flat = {**flat, "eta": eta}
         self._book.write(row, "  ".join([f"{kind:6}", position_of(clock), *value_texts(flat)]))

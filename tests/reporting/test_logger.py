@@ -103,6 +103,10 @@ def test_a_users_value_wins_over_a_count_of_ours(tmp_path):
     obs.end_batch(1, None, {"samples_seen": 7})
     assert logged(tmp_path, "elapsed_seconds") == [("result", 0, -1), ("step", 1, None)]
     assert logged(tmp_path, "samples_seen")[1] == ("step", 1, 7)
+    obs.publish(test=1)
+    assert logged(tmp_path, "samples_seen")[2] == ("result", 1, None)
+    info = json.loads((tmp_path / "run.json").read_text())
+    assert info["own_values"] == ["samples_seen", "elapsed_seconds"]
 
 
 def test_what_json_cannot_hold_is_logged_as_text(tmp_path):
