@@ -23,7 +23,7 @@ from matplotlib.colors import TABLEAU_COLORS, to_hex  # noqa: E402
 from matplotlib.figure import Figure  # noqa: E402
 from matplotlib.legend import Legend  # noqa: E402
 from matplotlib.lines import Line2D  # noqa: E402
-from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator  # noqa: E402
+from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator, ScalarFormatter  # noqa: E402
 
 _COLORS = [to_hex(color) for color in TABLEAU_COLORS.values()]
 _DASHES = ("solid", "dashed", "dotted")
@@ -186,14 +186,18 @@ def _has_unit(key: str) -> bool:
 
 def _label_values(axes: Axes, panel: Panel) -> None:
     key = panel.keys[0]
-    if panel.is_log:
+    low, high = axes.get_ylim()
+    if panel.is_log and high > 10 * low:
         axes.yaxis.set_major_formatter(_PlainLogFormatter(key))
         axes.yaxis.set_minor_formatter(_PlainLogFormatter(key))
         axes.grid(axis="y", which="minor", alpha=0.15)
         return
     axes.yaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
-    if key.endswith("_bytes"):  # Or a few bytes more would fill the panel, with one label for all.
-        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+    if panel.is_log:  # Within a factor of ten, its own ticks would be few, and none from 1 to 2.
+        axes.yaxis.set_major_formatter(ScalarFormatter())
+        axes.minorticks_off()
+    elif key.endswith("_bytes"):  # Or a few bytes more would fill the panel, with one label.
+        axes.set_ylim(0, high * 1.05)
     if _has_unit(key):
         axes.yaxis.set_major_formatter(
             lambda value, _: format_value(key, float(value)) if value >= 0 else ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable, Sequence
 
-from ..runs.columns import AXIS_KEYS, is_number
+from ..runs.columns import is_number
 from ..runs.finding import listing
 from ..runs.groups import Group, group_runs, parameter_names
 from ..runs.run import RUNNING, UNCONFIRMED, Run
@@ -15,15 +15,10 @@ _BOOKKEEPING_ENDINGS = ("_time", "_per_second", "_bytes", *(f"_{n}" for n in _BO
 _BOOKKEEPING_STARTS = ("lr_", "momentum_")
 
 
-def is_axis(key: str) -> bool:
-    return key in AXIS_KEYS.values()
-
-
 def is_headline(key: str) -> bool:
     """Whether `key` tells of the model, rather than of speed, memory or the optimizer."""
     return not (
         key in _BOOKKEEPING_NAMES
-        or is_axis(key)
         or key.endswith(_BOOKKEEPING_ENDINGS)
         or key.startswith(_BOOKKEEPING_STARTS)
     )
@@ -34,18 +29,27 @@ def headlines_first(keys: Iterable[str]) -> list[str]:
 
 
 def all_keys(runs: Sequence[Run]) -> list[str]:
-    return headlines_first(key for run in runs for key in run.history.last)
+    """The results, and then the counters."""
+    results = headlines_first(key for run in runs for key in run.results)
+    return list(dict.fromkeys([*results, *(key for run in runs for key in run.history.last)]))
 
 
 def numeric_keys(runs: Sequence[Run]) -> list[str]:
+    """The results that are numbers."""
     return headlines_first(
-        key for run in runs for key, last in run.history.last.items() if is_number(last.value)
+        key for run in runs for key in run.results if is_number(run.history.last[key].value)
     )
 
 
+def curve_keys(runs: Sequence[Run]) -> list[str]:
+    """What can be drawn if it is asked for: the counters too."""
+    counters = (key for run in runs for key in run.counters if key in run.history.last)
+    return list(dict.fromkeys([*numeric_keys(runs), *counters]))
+
+
 def headlines(keys: Sequence[str]) -> list[str]:
-    """The headline keys, or if there is none, all but the axes."""
-    return [key for key in keys if is_headline(key)] or [key for key in keys if not is_axis(key)]
+    """The headline keys, or all of them if none is."""
+    return [key for key in keys if is_headline(key)] or list(keys)
 
 
 def checked(keys: Sequence[str], available: Sequence[str], what: str = "value") -> list[str]:

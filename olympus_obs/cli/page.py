@@ -12,7 +12,7 @@ from . import summary
 from .comparison import Comparison
 from .drawing import bare_figure, look, svg_address
 from .gallery import galleries, media_keys
-from .keys import checked, grouped, is_axis, numeric_keys
+from .keys import checked, curve_keys, grouped, numeric_keys
 from .panels import Style, plot_of, shared_legend, x_range
 
 TABLE_ROWS = 1000
@@ -27,11 +27,11 @@ def build_page(
     style: Style,
 ) -> tuple[str, list[str]]:
     """The page, and sentences on what is doubtful or missing in it."""
-    numbers = numeric_keys(runs)
+    numbers = curve_keys(runs)
     if keys:
         keys = checked(keys, [*numbers, *media_keys(runs)], "curve")
-    curves = [key for key in keys or numbers if key in numbers]
-    chosen = curves if keys else [key for key in curves if key != "eta" and not is_axis(key)]
+    curves = [key for key in keys or numeric_keys(runs) if key in numbers]
+    chosen = curves if keys else [key for key in curves if key != "eta"]
     groups, doubts = grouped(runs, style.over)
     comparison = Comparison(runs, curves if keys else None, sort=sort, groups=groups)
     plot = plot_of(runs, chosen, style, groups)

@@ -13,7 +13,7 @@ from ..runs.curves import Points, Tracing
 from ..runs.finding import Folder, listing, load_runs
 from ..runs.groups import Group
 from ..runs.run import Run
-from .keys import checked, grouped, headlines, is_headline, numeric_keys
+from .keys import checked, curve_keys, grouped, headlines, is_headline, numeric_keys
 
 _VALIDATION = "validation_"
 
@@ -97,12 +97,20 @@ def wanted(keys: Sequence[str] | None) -> Callable[[str], bool]:
     return lambda key: not keys or key in keys
 
 
+def _is_usual(key: str) -> bool:
+    """A guess, before the logs are read, at what will be drawn."""
+    return is_headline(key) and key not in AXIS_KEYS.values()
+
+
 def load_plot(paths: Sequence[Folder], keys: Sequence[str] | None, style: Style) -> Plot:
-    runs = load_runs(paths, curves=style.tracing(wanted(keys) if keys else is_headline))
-    available = numeric_keys(runs)
-    if not keys and not any(map(is_headline, available)) and headlines(available):
-        return load_plot(paths, headlines(available), style)
-    chosen = checked(keys, available, "curve") if keys and available else headlines(available)
+    traced = wanted(keys) if keys else _is_usual
+    runs = load_runs(paths, curves=style.tracing(traced))
+    available = curve_keys(runs)
+    chosen = headlines(numeric_keys(runs))
+    if keys and available:
+        chosen = checked(keys, available, "curve")
+    if not all(map(traced, chosen)):
+        return load_plot(paths, chosen, style)
     if not chosen:
         folders = ", ".join(str(run.directory) for run in runs[:3])
         raise ValueError(f"There is nothing to plot: no number has been logged in {folders} yet.")

@@ -12,10 +12,10 @@ from ..runs.history import Reading
 from ..runs.layout import Cell, Table, parameter_cell
 from ..runs.media import media_file
 from ..runs.outcome import Outcome
-from ..runs.report import report_tables
+from ..runs.report import other_bests, report_tables
 from ..runs.rows import POSITION_KEYS, Row
 from ..runs.run import Run
-from .keys import all_keys, headlines, headlines_first, is_axis
+from .keys import all_keys, headlines, headlines_first
 
 
 def facts(run: Run) -> dict[str, Any]:
@@ -34,12 +34,12 @@ def facts(run: Run) -> dict[str, Any]:
 
 
 def final_report(run: Run, keys: Sequence[str] | None = None) -> list[Table]:
-    """What `ObserverList.report()` printed, as far as the folder tells it."""
+    """What `ObserverList.report()` printed, as far as the folder tells it, and the other bests."""
     history, last = run.history, run.history.last
     seen = {
         unit: last[key].value
         for unit, key in AXIS_KEYS.items()
-        if key in last and is_number(last[key].value)
+        if key in run.counters and key in last and is_number(last[key].value)
     }
     seconds = run.seconds or seen.get("seconds")
     if run.global_step != history.global_step:  # The last row misses the steps after it.
@@ -49,7 +49,7 @@ def final_report(run: Run, keys: Sequence[str] | None = None) -> list[Table]:
         started=_start(run),
         status=run.status,
         stop_reason=run.info.get("stop_reason"),
-        values={key: last[key].value for key in keys or last if keys or not is_axis(key)},
+        values={key: last[key].value for key in keys or run.results},
         best=history.best,
         modes=run.modes,
         measured=history.measured,
@@ -60,7 +60,8 @@ def final_report(run: Run, keys: Sequence[str] | None = None) -> list[Table]:
         seconds=seconds,
         annotations={**run.info, "folder": run.directory, "best_checkpoint": _best_file(run)},
     )
-    return report_tables(outcome)
+    report = report_tables(outcome)
+    return [*report, *other_bests(outcome, report)]
 
 
 def _start(run: Run) -> str | None:
@@ -103,14 +104,15 @@ def value_table(run: Run, keys: Sequence[str] | None) -> Table:
 
 
 def epoch_keys(run: Run) -> list[str]:
-    """Every key that the epoch table has."""
-    keys = (key for row in run.history.table for key in row)
-    return headlines_first(key for key in keys if key not in POSITION_KEYS)
+    """Every key that the epoch table has, with the counters last."""
+    keys = (key for row in run.history.table for key in row if key not in POSITION_KEYS)
+    return sorted(headlines_first(keys), key=run.counters.__contains__)
 
 
 def page_epoch_keys(run: Run) -> list[str]:
-    """All but the axes, the names of files and the time that was left."""
-    return [k for k in epoch_keys(run) if not (is_axis(k) or _is_media(run, k) or k == "eta")]
+    """All but the counters, the names of files and the time that was left."""
+    left_out = (*run.counters, "eta")
+    return [key for key in epoch_keys(run) if key not in left_out and not _is_media(run, key)]
 
 
 def readable_epoch_keys(run: Run) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import zip_longest
 from textwrap import wrap
@@ -65,6 +66,7 @@ def _remarks(panels: Sequence[Panel]) -> list[str]:
     remarks = [f"against {style.x}"] * (style.x != "step") + ["log axis"] * style.log_y
     remarks += style.remarks
     lines = ["; ".join(remarks) + f", dotted ({_BAND_EDGE})" * bool(style.over)]
+    titles: dict[str, list[str]] = defaultdict(list)
     for panel in panels:
         for series in panel.series:
             fewer = [band for band in series.bands if band.runs < series.runs]
@@ -72,8 +74,11 @@ def _remarks(panels: Sequence[Panel]) -> list[str]:
                 fewer = [fewer[0], fewer[len(fewer) // 2], fewer[-1]]
             ends = [(band.runs, round(float(band.mean.x[-1]), 2)) for band in fewer]
             if counts := [f"n={runs} until {style.x} {end:,.15g}" for runs, end in ends]:
-                lines.append(f"{series.label} goes on with {', '.join(counts)}")
-    return list(dict.fromkeys(lines))
+                sentence = f"{series.label} goes on with {', '.join(counts)}"
+                titles[sentence].append(panel.title)
+    for sentence, names in titles.items():
+        lines.append(f"{', '.join(names)}: " * (len(names) < len(panels)) + sentence)
+    return lines
 
 
 def _symbol(style: int, color: bool) -> str:

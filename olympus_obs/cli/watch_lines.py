@@ -13,7 +13,7 @@ from ..runs.formatting import format_value, printable
 from ..runs.rows import POSITION_KEYS, Row
 from ..runs.run import Run
 from .console import tell
-from .keys import all_keys, awaited, is_axis
+from .keys import all_keys, awaited
 
 _BACKLOG = 10
 
@@ -47,7 +47,7 @@ class LineView:
                 tell(f"Waiting for {listing(missing)}. Logged so far: {listing(all_keys([run]))}.")
             self._catching_up = False
         for row in rows:
-            if line := self._line(row):
+            if line := self._line(row, run):
                 print(line)
         sys.stdout.flush()
         if run.standing != self._status:
@@ -73,9 +73,9 @@ class LineView:
         del self._fingerprints[self._count :]
         tell(f"The log went back to step {step:,}, as on a resume.")
 
-    def _line(self, row: Row) -> str:
-        keys = [key for key in self._keys or row if key in row and key not in POSITION_KEYS]
-        keys = keys if self._keys else [key for key in keys if not is_axis(key)]
+    def _line(self, row: Row, run: Run) -> str:
+        left_out = POSITION_KEYS if self._keys else (*POSITION_KEYS, *run.counters)
+        keys = [key for key in self._keys or row if key in row and key not in left_out]
         if not keys:
             return ""
         place = f"epoch {row['epoch']}  " if row["epoch"] else ""

@@ -12,7 +12,7 @@ from ..runs.formatting import format_value
 from ..runs.rows import Row
 from ..runs.run import RUNNING, UNCONFIRMED, UNKNOWN, Run
 from . import console, terminal_plot
-from .keys import awaited, headlines, is_axis, numeric_keys
+from .keys import awaited, headlines, numeric_keys
 from .panels import arrange, wanted
 
 # The alternate screen, with no cursor and no wrapping of lines; and the way back.
@@ -65,7 +65,6 @@ def frame(run: Run, keys: Sequence[str] | None, width: int, height: int) -> list
         if key in history.last
         else f"{key} (not logged yet)"
         for key in keys or numeric_keys([run])
-        if keys or not is_axis(key)
     ]
     lines = [*_flow(heading, width), *_flow(values, width)[: max(height // 4, 1)], ""]
     room = height - len(lines)

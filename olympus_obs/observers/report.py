@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import shutil
 import sys
+from pathlib import Path
 
 from ..hooks.host import Host
 from ..runs.history import Reading
 from ..runs.layout import Table, as_html, as_plain_text
 from ..runs.outcome import Outcome
 from ..runs.report import report_tables
+from ..runs.run import Run
 
 
 def text_report(observers: Host) -> str:
@@ -26,13 +28,16 @@ def html_report(observers: Host) -> str:
 
 def _tables(observers: Host) -> list[Table]:
     run, clock, modes = observers.run, observers.clock, observers.value_modes(chosen=True)
-    best = {name: run.best(name, mode) for name, mode in modes.items()}
+    measured = {name: run.best(name, mode) for name, mode in modes.items()}
+    best = {name: Reading(*found) for name, found in measured.items() if found}
+    if not run.running and any(name not in run.measured for name in modes):
+        best = _logged_bests(observers) | best
     outcome = Outcome(
         name=f"trial {run.trial.uid}" if run.trial else None,
         status="not started" if run.status == "new" and not run.started else run.status,
         stop_reason=observers.stop_reason,
         values=observers.value(),
-        best={name: Reading(*found) for name, found in best.items() if found},
+        best=best,
         modes=modes,
         measured=run.measured,
         epoch=clock.current_epoch,
@@ -43,3 +48,17 @@ def _tables(observers: Host) -> list[Table]:
         annotations=run.annotations,
     )
     return report_tables(outcome)
+
+
+def _logged_bests(observers: Host) -> dict[str, Reading]:
+    """Training's earlier values are only in the log: to keep them, a list would have to compute
+    values that nobody asked for. Like `show`, this reads the whole log, so it is for a run's end.
+    """
+    if (folder := observers.run.annotations.get("folder")) is None:
+        return {}
+    try:
+        logged = Run(Path(folder))
+        # The time, which is exact, tells this run from a later one in the same folder.
+        return logged.load().history.best if logged.seconds == observers.clock.seconds else {}
+    except (OSError, ValueError):  # A damaged log must not cost the user the report.
+        return {}

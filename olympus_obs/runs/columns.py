@@ -8,7 +8,7 @@ from typing import Any
 
 from .rows import POSITION_KEYS, PROGRESS_KEYS, Row
 
-#: How far the run had come at a row, by what a plot calls it. They are axes, and no results.
+#: How far the run had come at a row, by what a plot calls it.
 AXIS_KEYS = dict(zip(("samples", "tokens", "seconds"), PROGRESS_KEYS, strict=True))
 AXES = ("step", "epoch", *AXIS_KEYS)
 

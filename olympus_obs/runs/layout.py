@@ -151,10 +151,12 @@ def _total(widths: list[int]) -> int:
 
 
 def _wrap(text: str, width: int) -> str:
-    """Unlike textwrap, this breaks a name that is too long after its underscores and dots."""
+    """Unlike textwrap, this keeps "epoch 5" together, and breaks a name that is too long after
+    its underscores and dots.
+    """
     words = [
         part
-        for word in re.findall(r"\S+ *", text)
+        for word in re.findall(r"\S+(?: \d\S*)? *", text)
         for part in (_WORD.findall(word) if len(word.rstrip()) > width else [word])
     ]
     lines = [""]

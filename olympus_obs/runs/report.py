@@ -9,6 +9,7 @@ from typing import Any
 
 from .columns import is_number
 from .formatting import format_bytes, format_count, format_span, format_value
+from .history import Reading
 from .layout import Cell, Table, exact
 from .outcome import Outcome
 from .splits import PUBLISHED, TRAIN, by_split
@@ -64,6 +65,17 @@ def report_tables(outcome: Outcome) -> list[Table]:
         _facts(list(_notes(outcome.annotations))),
     ]
     return [table for table in tables if table.rows]
+
+
+def other_bests(outcome: Outcome, report: Sequence[Table]) -> list[Table]:
+    """A table of the bests that are nowhere in `report`, such as a second validation's, if any."""
+    shown = [(cell.key, cell.value) for table in report for row in table.rows for cell in row]
+    rows = [
+        [Cell(name), Cell(best.value, name), Cell(_place(best))]
+        for name in outcome.values
+        if (best := outcome.best.get(name)) and (name, best.value) not in shown
+    ]
+    return [Table(["other values", "best", "where"], rows)] if rows else []
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -139,6 +151,7 @@ def _metric_table(outcome: Outcome, values: Mapping[str, float]) -> Table:
         names = {split: each[metric] for split, each in splits.items() if metric in each}
         cells = [Cell(values[names[s]], names[s]) if s in names else Cell(None) for s in splits]
         rows.append([Cell(metric), *cells, *_best_cells(outcome, names)])
+    rows.sort(key=lambda row: row[-1].value is None)  # Those with a best are what a run is for.
     headers = ["metric", *(["value"] if list(splits) == [PUBLISHED] else splits), "best", "where"]
     if all(row[-1].value is None for row in rows):
         return Table(headers[:-2], [row[:-2] for row in rows])
@@ -149,11 +162,13 @@ def _best_cells(outcome: Outcome, names: Mapping[str, str]) -> list[Cell]:
     """The best of the first validation that has one, or else of training."""
     for split in sorted(names, key=lambda split: split == TRAIN):
         if (best := outcome.best.get(names[split])) is not None:
-            where = [split] if len(names) > 1 else []
-            where += [f"epoch {best.epoch:,}"] if best.epoch else []
-            where += [f"step {best.global_step:,}"]
-            return [Cell(best.value, names[split]), Cell(", ".join(where))]
+            where = f"{split}, " * (len(names) > 1) + _place(best)
+            return [Cell(best.value, names[split]), Cell(where)]
     return [Cell(None), Cell(None)]
+
+
+def _place(reading: Reading) -> str:
+    return f"epoch {reading.epoch:,}, " * bool(reading.epoch) + f"step {reading.global_step:,}"
 
 
 def _is_per_class(value: Any) -> bool:

@@ -10,7 +10,7 @@ from .columns import by_kind
 from .folder import in_use
 from .history import History
 from .info import INFO_FILE, flat_parameters, read_info
-from .rows import ROWS_FILE, Cursor, Row, iter_batches, iter_rows
+from .rows import PROGRESS_KEYS, ROWS_FILE, Cursor, Row, iter_batches, iter_rows
 
 if TYPE_CHECKING:
     from .curves import Curves, Tracing
@@ -30,6 +30,7 @@ _FIELDS = {
     "seconds": (int | float, "a number"),
     "findings": (list, "a list"),
     "resumes": (list, "a list"),
+    "own_values": (list, "a list"),
 }
 
 
@@ -65,6 +66,21 @@ class Run:
     def global_step(self) -> int:
         """Where the job ended, which may be past its last row."""
         return self.info.get("global_step") or self.history.global_step
+
+    @property
+    def counters(self) -> list[str]:
+        """The keys under which the Logger counted. They are axes, and no results of the run.
+
+        A user's own value may have such a name, and in format version 1 it always is the user's.
+        """
+        own = self.info.get("own_values") or ()
+        return [key for key in PROGRESS_KEYS if key not in own and self.info.get("version", 0) > 1]
+
+    @property
+    def results(self) -> list[str]:
+        """The keys of all that was logged, but for the counters."""
+        counters = self.counters
+        return [key for key in self.history.last if key not in counters]
 
     @property
     def changes(self) -> list[str]:

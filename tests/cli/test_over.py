@@ -122,3 +122,12 @@ def test_the_plot_of_a_mean_breaks_where_a_run_ends_and_says_so(cli, seeds):
     assert top == pytest.approx(1.9 / 3 + statistics.stdev([0.9, 0.7, 0.3]))
     out = cli("plot", seeds, "--over", "seed", "--keys", "validation_loss").out
     assert "lr=0.1 (n=3) goes on with n=2 until step 150" in out
+
+
+def test_the_terminal_says_in_which_panel_fewer_runs_go_on(cli, seeds):
+    pytest.importorskip("plotext")
+    append(seeds / "lr0.2-s0", [row("result", 100, 2, score=1.0), row("result", 110, 2, score=2.0)])
+    append(seeds / "lr0.2-s1", [row("result", 100, 2, score=1.0)])
+    lines = cli("plot", seeds, "--over", "seed", "--keys", "loss", "score").out.splitlines()
+    assert "loss: lr=0.1 (n=3) goes on with n=2 until step 150" in lines
+    assert "score: lr=0.2 (n=2) goes on with n=1 until step 110" in lines

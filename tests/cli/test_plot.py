@@ -135,3 +135,12 @@ def test_a_log_axis(cli, tmp_path):
 def test_plot_runs_names_a_wrong_option(runs, option):
     with pytest.raises((TypeError, ValueError), match=f"plot_runs: {next(iter(option))} is"):
         plot_runs(runs, **option)
+
+
+def test_a_narrow_log_axis_is_labelled_from_end_to_end(tmp_path):
+    write_run(tmp_path, [row("step", 1, loss=0.7), row("step", 2, loss=1.9)])
+    figure = plot_runs(tmp_path, log_y=True)
+    figure.draw_without_rendering()
+    (axes,) = figure.axes
+    assert axes.get_yscale() == "log"
+    assert {"0.8", "1.0", "1.4", "1.8"} <= {label.get_text() for label in axes.get_yticklabels()}

@@ -47,6 +47,20 @@ def test_json_holds_every_table(cli, runs):
     assert [each["loss"] for each in only] == [1, 1 / 2, 1 / 3]
 
 
+def test_bests_that_the_report_has_no_place_for_stand_below_it(cli, tmp_path):
+    values = [(0.5, 0.75, 2.0), (0.25, 0.5, 3.0), (0.375, 0.625, 4.0)]
+    rows = []
+    for epoch, (loss, validation, shifted) in enumerate(values, 1):
+        rows.append(row("epoch", epoch * 5, epoch, loss=loss))
+        rows.append(row("result", epoch * 5, epoch, validation_loss=validation, far_loss=shifted))
+    modes = dict.fromkeys(("loss", "validation_loss", "far_loss"), "min")
+    tables = map(cells, cli("show", write_run(tmp_path, rows, modes=modes)).out.split("\n\n"))
+    assert next(table for table in tables if table[0][0] == "other values")[2:] == [
+        ["loss", "0.2500", "epoch 2, step 10"],
+        ["far_loss", "2.000", "epoch 1, step 5"],
+    ]
+
+
 def test_nan_is_shown_in_every_form(cli, tmp_path):
     write_run(tmp_path, [row("epoch", 1, 1, loss=0.5), row("epoch", 2, 2, loss=math.nan)])
     assert ["loss", "nan", "0.5000", "epoch 1, step 1"] in cells(cli("show", tmp_path).out)

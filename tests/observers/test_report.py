@@ -90,6 +90,32 @@ def test_the_list_the_notebook_and_show_agree_after_a_resume(tmp_path, capsys):
         assert not {"time left", "eta"} & {line[0] for line in lines}
 
 
+def test_the_best_checkpoint_is_the_checkpointers_file(tmp_path, capsys):
+    train(tmp_path, 2)
+    live = cells(report_of(train(tmp_path, 3)))
+    main(["show", str(tmp_path)])
+    for lines in (live, cells(capsys.readouterr().out)):
+        (path,) = [line[1] for line in lines if line[0] == "best checkpoint"]
+        assert [path] == [str(file) for file in tmp_path.glob("checkpoints/*epoch2-*.pt")]
+
+
+def test_a_metric_that_only_training_has_gets_the_best_of_its_own_log(tmp_path):
+    def run(losses):
+        obs = oo.ObserverList(oo.Loss(), oo.Logger(tmp_path))
+        for epoch in obs.epochs(3):
+            for _ in obs.batches([0, 1]):
+                obs.record(loss=losses[epoch - 1])
+        return obs
+
+    first = run([0.75, 0.25, 0.5])
+    assert ["loss", "0.5000", "0.2500", "epoch 2, step 4"] in cells(report_of(first))
+    second = run([0.125, 1.0, 2.0])
+    assert ["loss", "0.5000"] in cells(report_of(first))
+    assert ["loss", "2.000", "0.1250", "epoch 1, step 2"] in cells(report_of(second))
+    (tmp_path / "metrics.jsonl").write_text("damaged\n")
+    assert ["loss", "2.000"] in cells(report_of(second))
+
+
 def test_it_says_why_the_run_stopped_and_fits_a_terminal(monkeypatch):
     obs = oo.ObserverList(oo.Loss())
     for _ in obs.steps(5):

@@ -52,6 +52,11 @@ def test_it_fits_and_loses_no_word(width):
     assert text.count("Up.") == 40
 
 
+def test_a_number_stays_on_the_line_of_its_word():
+    lines = as_plain_text(report_tables(OUTCOME)[1:2], 64).splitlines()
+    assert [line[45:] for line in lines[2:]] == ["validation,", "epoch 2, step 2,000"]
+
+
 def test_a_notebook_gets_the_same_cells():
     tables = report_tables(OUTCOME)
     page = Page(as_html(tables))

@@ -1,0 +1,45 @@
+"""The Logger's counters are no results, and a user's own value of the same name is one."""
+
+import pytest
+
+import olympus_obs as oo
+from tests.cli.readers import cells, records, strict_json
+from tests.cli.sample_runs import row, write_run
+
+ROWS = [
+    row("epoch", 5, 1, loss=0.5, samples_seen=40, tokens_seen=300, lr=0.1),
+    row("epoch", 10, 2, loss=0.25, samples_seen=80, tokens_seen=700, lr=0.1),
+]
+
+
+@pytest.mark.parametrize(
+    ("info", "own"),
+    [
+        ({}, []),
+        ({"own_values": ["tokens_seen"]}, ["tokens_seen"]),
+        ({"version": 1}, ["samples_seen", "tokens_seen"]),
+    ],
+)
+def test_only_the_users_own_are_shown_unasked(cli, tmp_path, info, own):
+    write_run(tmp_path, ROWS, **info)
+    (line,) = records(cli("compare", tmp_path, "--format", "csv").out)
+    assert [name for name in line if "_seen" in name] == [f"last {name}" for name in own]
+    (entry,) = strict_json(cli("compare", tmp_path, "--format", "json").out)
+    assert list(entry["last"]) == ["loss", *own]
+    shown = cells(cli("show", tmp_path).out)
+    assert [line[0] for line in shown if line[0].endswith("_seen")] == own
+    assert shown[-4] == ["epoch", "global_step", "loss", *own, "lr"]
+    assert ("tokens_seen 700" in cli("watch", tmp_path).out) == bool(own)
+    pytest.importorskip("matplotlib")
+    assert [axes.get_title() for axes in oo.plot_runs(tmp_path).axes] == ["loss", *own]
+
+
+def test_counters_come_last_for_programs_and_can_be_asked_for(cli, tmp_path):
+    write_run(tmp_path, ROWS)
+    header = cli("show", tmp_path, "--format", "csv").out.splitlines()[0]
+    assert header == "epoch,global_step,loss,lr,samples_seen,tokens_seen"
+    (line,) = records(cli("compare", tmp_path, "--keys", "tokens_seen", "--format", "csv").out)
+    assert line["last tokens_seen"] == "700"
+    pytest.importorskip("matplotlib")
+    (curve,) = oo.plot_runs(tmp_path, keys="tokens_seen").axes[0].lines
+    assert curve.get_ydata().tolist() == [300, 700]
