@@ -62,20 +62,28 @@ def report_tables(outcome: Outcome) -> list[Table]:
         *_class_tables(per_class),
         *(_matrix_table(name, matrix) for name, matrix in matrices.items()),
         _facts([(name, _brief(name, value)) for name, value in texts.items()]),
-        _facts(list(_notes(outcome.annotations))),
+        _facts(list(_notes(outcome))),
     ]
     return [table for table in tables if table.rows]
 
 
 def other_bests(outcome: Outcome, report: Sequence[Table]) -> list[Table]:
-    """A table of the bests that are nowhere in `report`, such as a second validation's, if any."""
+    """A table of the bests that `report` lacks, such as a second validation's, if there are any.
+
+    A value that is at its best now needs no row.
+    """
     shown = [(cell.key, cell.value) for table in report for row in table.rows for cell in row]
     rows = [
         [Cell(name), Cell(best.value, name), Cell(_place(best))]
-        for name in outcome.values
+        for name, last in outcome.values.items()
         if (best := outcome.best.get(name)) and (name, best.value) not in shown
+        if not _is_better(last, best.value, outcome.modes[name])
     ]
     return [Table(["other values", "best", "where"], rows)] if rows else []
+
+
+def _is_better(value: Any, other: float, mode: str) -> bool:
+    return is_number(value) and (value < other if mode == "min" else value > other)
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -205,13 +213,19 @@ def _brief(name: str, value: Any) -> str:
 # Below the metrics
 
 
-def _notes(annotations: Mapping[str, Any]) -> Facts:
+def _notes(outcome: Outcome) -> Facts:
+    annotations = outcome.annotations
     for finding in annotations.get("findings") or ():
         code, step = finding.get("code"), format_value("", finding.get("global_step"))
         message = str(finding.get("message", "")).removeprefix(f"{code}:").strip()
         yield "finding", f"{code}, at step {step}: {message}"
+    # Starting a finished script again, as a sweep's loop does, trains nothing and is no news.
+    resumes = [
+        resume
+        for resume in annotations.get("resumes") or ()
+        if resume.get("changed") or resume.get("global_step") != (outcome.global_step or None)
+    ]
     # A job that is preempted every hour has many resumes. Those that went well can be counted.
-    resumes = list(annotations.get("resumes") or ())
     earlier = resumes[:-_MOST_RESUMES]
     plain = [r for r in earlier if not r.get("changed") and r.get("replay") == "equal"]
     if plain:

@@ -85,4 +85,7 @@ def test_help_shows_examples_that_parse(cli, command):
     for example in examples:
         program, *arguments = shlex.split(example)
         assert program == "olympus-obs"
-        assert build_parser().parse_args(arguments).action.__name__ == (command or arguments[0])
+        options = build_parser().parse_args(arguments)
+        assert ("run" if "script" in options else options.action.__name__) == (
+            command or arguments[0]
+        )

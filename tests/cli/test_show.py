@@ -6,7 +6,7 @@ from tabulate import tabulate_formats
 
 from olympus_obs.runs.folder import RunFolder
 from tests.cli.readers import Page, cells, records, strict_json
-from tests.cli.sample_runs import describe, row, training, write_run
+from tests.cli.sample_runs import MODES, describe, row, training, write_run
 
 
 def test_it_gives_the_report_the_parameters_and_the_epochs(cli, runs):
@@ -53,7 +53,9 @@ def test_bests_that_the_report_has_no_place_for_stand_below_it(cli, tmp_path):
     for epoch, (loss, validation, shifted) in enumerate(values, 1):
         rows.append(row("epoch", epoch * 5, epoch, loss=loss))
         rows.append(row("result", epoch * 5, epoch, validation_loss=validation, far_loss=shifted))
-    modes = dict.fromkeys(("loss", "validation_loss", "far_loss"), "min")
+        rows.append(row("epoch", epoch * 5, epoch, accuracy=epoch / 4))
+    rows.append(row("step", 16, 4, accuracy=0.875, validation_accuracy=0.5))
+    modes = MODES | {"far_loss": "min"}
     tables = map(cells, cli("show", write_run(tmp_path, rows, modes=modes)).out.split("\n\n"))
     assert next(table for table in tables if table[0][0] == "other values")[2:] == [
         ["loss", "0.2500", "epoch 2, step 10"],

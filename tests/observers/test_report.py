@@ -90,6 +90,12 @@ def test_the_list_the_notebook_and_show_agree_after_a_resume(tmp_path, capsys):
         assert not {"time left", "eta"} & {line[0] for line in lines}
 
 
+def test_a_resume_that_had_nothing_to_train_is_not_listed(tmp_path):
+    for epochs in (2, 3, 3):
+        lines = cells(report_of(train(tmp_path, epochs)))
+    assert [line[1].split(",")[0] for line in lines if line[0] == "resumed"] == ["at step 4"]
+
+
 def test_the_best_checkpoint_is_the_checkpointers_file(tmp_path, capsys):
     train(tmp_path, 2)
     live = cells(report_of(train(tmp_path, 3)))
