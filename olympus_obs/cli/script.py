@@ -22,6 +22,13 @@ from .console import remark
 from .script_arguments import ScriptArguments
 
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
+# Where torchrun, srun and the two kinds of mpirun put a process's rank and the number of ranks.
+_LAUNCHERS = {
+    "RANK": "WORLD_SIZE",
+    "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
+    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
+    "PMI_RANK": "PMI_SIZE",
+}
 
 
 class Script:
@@ -36,6 +43,7 @@ class Script:
             self._source = file.read()
         self._folder = _checked_folder(options.dir or _default_folder(Path(self._path).stem))
         self._health = not options.no_health
+        self._launched = _launched_processes()
         self._configured = None
         if not sys.flags.safe_path:
             sys.path[0] = os.path.dirname(os.path.realpath(self._path))
@@ -67,7 +75,9 @@ class Script:
         try:
             from .session import Session
 
-            self._session = Session(self._folder, self._arguments, self._configured, self._health)
+            self._session = Session(
+                self._folder, self._arguments, self._configured, self._health, self._launched
+            )
         except Exception as error:
             remark(f"cannot observe: {type(error).__name__}: {error}. The script goes on.")
 
@@ -76,6 +86,12 @@ class Script:
             return
         if error is None or (isinstance(error, SystemExit) and not error.code):
             remark("saw no training: no backward pass and no step in the script's main thread.")
+
+
+def _launched_processes() -> int:
+    """It is read before the script starts, which may set these variables for ranks of its own."""
+    sizes = (os.environ.get(size, "") for rank, size in _LAUNCHERS.items() if rank in os.environ)
+    return next((int(size) for size in sizes if size.isdecimal()), 1)
 
 
 def _default_folder(name: str) -> Path:

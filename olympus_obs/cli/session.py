@@ -70,6 +70,8 @@ class _Readers(Observer):
 class Session(Driver):
     """The list is built at the first sign of training. Only then are the script's arguments and
     its process group there, and a script that never trains leaves no folder.
+
+    `launched` is the number of processes that a launcher started with this same command.
     """
 
     def __init__(
@@ -78,11 +80,14 @@ class Session(Driver):
         arguments: ScriptArguments,
         observers: list[Observer] | None,
         health: bool,
+        launched: int,
     ) -> None:
         super().__init__()
         self.detail = Detail.SCORES if observers else Detail.LABELS
-        self._folder, self._arguments = folder, arguments
+        self._arguments = arguments
         self._given, self._health = observers or [], health
+        self._launched = launched
+        self._logger = Logger(folder, _INTERVAL, by_epoch=False)
         self._began = False
         self._names = set(_CONTEXTS_OWN)
         self._readers = _Readers()
@@ -94,7 +99,7 @@ class Session(Driver):
 
     def _begin(self) -> None:
         self._began = True
-        own: list[Observer] = [Speed(), Memory(), Logger(self._folder, _INTERVAL, by_epoch=False)]
+        own: list[Observer] = [Speed(), Memory(), self._logger]
         own += [_SaidHealth()] * self._health
         kinds = tuple(map(type, self._given))
         observers = [each for each in own if not isinstance(each, kinds)]
@@ -111,6 +116,13 @@ class Session(Driver):
     def _group(self) -> Any:
         """A group of our own, so that no message of ours is taken for one of the script's."""
         if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
+            return False
+        # Ranks that the script starts itself, as Lightning does, run without us and never answer.
+        if dist.get_world_size() != self._launched:
+            self._notes.append(
+                "values are rank 0's alone. To cover all ranks, start them with "
+                "torchrun -m olympus_obs run."
+            )
             return False
         if any(map(private.allows_uneven_ranks, self.loop.census.modules())):
             self._notes.append("Under Join, ranks cannot wait for each other: values are rank 0's.")
@@ -153,8 +165,9 @@ class Session(Driver):
 
     def _measure(self, optimizer: Optimizer) -> None:
         """A norm reads every gradient, so it is taken only for the updates that get a row."""
-        step = self.loop.global_step + 1
-        if self._measures and (step == 1 or not step % _INTERVAL):
+        step, epoch = self.loop.global_step + 1, self.loop.feed.epoch
+        ends_epoch = epoch is not None and epoch.complete
+        if self._measures and (step == 1 or not step % _INTERVAL or ends_epoch):
             self._squares += gradient_squares(optimizer)
 
     def evaluated(self, evaluation: Evaluation) -> None:
@@ -183,14 +196,20 @@ class Session(Driver):
                 observer: Any = Accuracy()
             elif "loss" in name:
                 observer = Loss() if name == "loss" else Scalar(name)
-            else:
-                observer = Scalar(name, "last", "global")
+            else:  # A row with no norm of its own must not repeat an earlier one.
+                observer = Scalar(name, "last", "epoch" if name == "gradient_norm" else "global")
             if ("accuracy" if name == "predictions" else name) not in given:
                 self.obs.append(observer)
                 for reader in self._readers.names:
                     observer.on_read_interval(None, reader)
 
     # The end
+
+    def finish(self) -> None:
+        self.loop.flush()
+        # The last updates get a row of their own, unless an epoch's row has covered them.
+        self._logger.ignore_last = not self.obs.clock.batch
+        super().finish()
 
     def close(self, error: BaseException | None) -> bool:
         """Says whether there was any training."""

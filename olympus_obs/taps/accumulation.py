@@ -36,6 +36,26 @@ def _share_a_divisor(parts: Sequence[Backward]) -> bool:
     return bool(set.intersection(*({d.data_ptr() for d in part.divisors} for part in parts)))
 
 
+def _share_a_batch(parts: Sequence[Backward]) -> bool:
+    first = parts[0]
+    return bool(first.size) and all(p.passes == first.passes and not p.size for p in parts[1:])
+
+
+def are_terms(parts: Sequence[Backward]) -> bool:
+    """Whether each part covers the same whole batch, as a GAN's real and fake samples do."""
+    if len(parts) == 1 or not _share_a_batch(parts):
+        return False
+    return all(part.terms and part.terms[0].rows == parts[0].size for part in parts)
+
+
+def _are_batches(parts: Sequence[Backward]) -> bool:
+    """Whether the parts are one loss on different samples, so that their mean is that loss."""
+    if len({tuple(term.name for term in part.terms) for part in parts}) > 1:
+        return False
+    rows = sum(part.terms[0].rows for part in parts if part.terms)
+    return not _share_a_batch(parts) or rows == parts[0].size
+
+
 class Accumulation:
     """It remembers the usual divisor, by which it knows a group that was cut short."""
 
@@ -70,8 +90,10 @@ class Accumulation:
                 return GroupLoss(total / sum(shares), unscaled=unscaled)
         if count == 1:
             return GroupLoss(total, sure=whole or summed, unscaled=summed)
+        if are_terms(parts):
+            return GroupLoss(total, unscaled=False)
         if not any(part.factors or part.opaque for part in parts):
-            return GroupLoss(total / count)
+            return GroupLoss(total / count) if _are_batches(parts) else GroupLoss(total, sure=False)
         return self._from_sums(parts, total, shares) if summed else GroupLoss(total, sure=False)
 
     def _from_sums(

@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from ..hooks.batch import Observed
+from .accumulation import are_terms
 from .backward import Backward
 from .losses import LossCall
 from .updates import Update
@@ -18,11 +19,11 @@ def context_of(update: Update) -> Observed:
     context = Observed(update.losses)
     parts = [part for turn in update.turns for part in turn.parts]
     size = sum(part.size for part in parts)
-    if not size and len(update.turns) == 1 and not any(part.passes for part in parts):
-        size = sum(part.terms[0].samples for part in parts if part.terms)
+    if parts and not size and not any(part.passes for part in parts):
+        size = sum(part.terms[0].samples for part in update.turns[0].parts if part.terms)
     context["batch_size"], context.weight = size, size or 1
     calls = [call for part in parts if (call := part.classification())]
-    if calls and len(calls) == len(parts) and len(update.turns) == 1:
+    if calls and len(calls) == len(parts) and len(update.turns) == 1 and not are_terms(parts):
         context["predictions"], context["targets"] = _joined(calls)
         if calls[0].has_tokens:
             context["tokens"] = _total([call.count for call in calls])

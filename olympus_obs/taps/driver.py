@@ -106,7 +106,7 @@ class Driver(Listener):
 
     def evaluated(self, evaluation: Evaluation) -> None:
         name = self.loop.splits.name_of(evaluation.pass_)
-        sums = evaluation.sums(name, self.loop.updates.function)
+        sums = evaluation.sums(name, self.loop.updates.function, self.loop.updates.terms)
         if self.obs.run.shared:
             self._unshared.append((name, sums))
         else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +15,7 @@ from .passes import LoaderPass, Source
 Sums = dict[str, tuple[Any, Any]]
 
 _MOST_CALLS = 8  # Of one function for one batch.
+_MOST_SPLITS = 16  # A script may draw a new subset for each evaluation.
 
 
 class _Tally:
@@ -23,9 +24,11 @@ class _Tally:
         self.weight: Number = 0
         self.right: Number = 0
         self.counted: Number = 0
+        self.unreduced = False
 
     def add(self, call: LossCall, result: Tensor) -> None:
         total, weight = call.sums(result)
+        self.unreduced = call.reduction == "none"
         self.total, self.weight = self.total + total, self.weight + weight
         if call.targets is not None:
             right = (call.labels() == call.targets) & (call.targets != IGNORED)
@@ -67,10 +70,18 @@ class Evaluation:
         had = {name: index + 1 for name, index in self._in_batch.items()}
         return self._batch == (self.pass_.taken, True) and had == expected
 
-    def sums(self, prefix: str, training_loss: str | None) -> Sums:
-        """`training_loss` is the function that is the whole of the training loss, if one is."""
+    def sums(self, prefix: str, training_loss: str | None, terms: Container[str]) -> Sums:
+        """`training_loss` is the function that is the whole of the training loss, if one is.
+
+        `terms` are the functions that training takes with no mask. What the loop does with an
+        unreduced result has no graph to show it, so it counts only for one of those.
+        """
         same = CLASS_LOSSES if training_loss in CLASS_LOSSES else (training_loss,)
-        found = {name: _distinct(tallies) for name, tallies in self._tallies.items()}
+        found = {
+            name: _distinct(known)
+            for name, tallies in self._tallies.items()
+            if (known := [each for each in tallies if name in terms or not each.unreduced])
+        }
         found = {name: tallies for name, tallies in found.items() if len(tallies) <= _MOST_CALLS}
         sums: Sums = {}
         for name, tallies in found.items():
@@ -109,7 +120,7 @@ class Splits:
         self._held_out: list[tuple[Source, Any]] = []
 
     def is_held_out(self, pass_: LoaderPass | None) -> bool:
-        return pass_ is not None and pass_.source not in self.training
+        return pass_ is not None and not any(map(pass_.source.overlaps, self.training))
 
     def name_of(self, pass_: LoaderPass | None) -> str:
         if pass_ is None or not self.is_held_out(pass_):
@@ -120,7 +131,8 @@ class Splits:
                 self._held_out[index] = pass_.source, pass_.dataset
                 break
         else:
-            index = len(self._held_out)
+            if (index := len(self._held_out)) == _MOST_SPLITS:
+                return "evaluation"
             self._held_out.append((pass_.source, pass_.dataset))
         return f"validation{index + 1 if index else ''}"
 

@@ -126,6 +126,7 @@ class Loop:
     def pass_begins(self, loader: Any) -> LoaderPass:
         self._close_stepless()
         self._end_evaluations(everything=len(self._evaluations) > _MOST_EARLY)
+        self.feed.note_new_pass()
         return LoaderPass(loader, self.timer())
 
     def fetched(self, pass_: LoaderPass, batch: Any, seconds: float) -> None:
@@ -165,7 +166,7 @@ class Loop:
         if self.updates.open.optimizers:
             self._close_update()
         if self.feed.epoch is not None:
-            self.feed.epoch = None
+            self.feed.end_epoch()
             self._release_held()
             self.tell("epoch_ended")
 
@@ -345,5 +346,5 @@ class Loop:
             self._close_update()
         self._release_held()
         self._end_evaluations(everything=True)
-        if self.feed.epoch is not None and self.feed.epoch.complete:
+        if self.feed.epoch_is_whole():
             self._end_epoch()

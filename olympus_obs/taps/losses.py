@@ -72,7 +72,8 @@ class LossCall:
         if class_weights is not None:
             weights = class_weights.detach()[targets.long().where(counted, 0)]
             self.weight = number_of((weights * counted).sum())
-        self.targets = targets if ignored == IGNORED else targets.long().where(counted, IGNORED)
+        # A copy, since the loop may fill the same tensor with the next batch of the update.
+        self.targets = targets.long().where(counted, IGNORED)
         self.predictions = scores.detach()
         if detail < Detail.SCORES and scores.numel() > _FEW_SCORES:
             self.predictions = self.predictions.argmax(1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,6 @@ from torch.utils import data
 
 from ..hooks.batch import arrays_in
 
-_WHOLE_SET = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
 _SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _ORDER_KEPT = 32
 _MOST_AHEAD = 1024
@@ -24,10 +23,17 @@ _MOST_FRESH = 8
 class Source(NamedTuple):
     """Equal for loaders that go over the same samples, since many loops build theirs anew."""
 
+    #: The id, type and length of the data set that is beneath any `Subset`.
     dataset: int
     kind: str
     length: int | None
-    subset: object
+    #: The length and the first indices of each subset, starting with that of the whole data set.
+    subsets: tuple[tuple[int, str], ...]
+
+    def overlaps(self, other: Source) -> bool:
+        """Whether one is a part of the other. Different subsets are taken to be a split."""
+        depth = min(len(self.subsets), len(other.subsets))
+        return self[:3] == other[:3] and self.subsets[:depth] == other.subsets[:depth]
 
 
 def _length(thing: Any) -> int | None:
@@ -45,19 +51,31 @@ def _sampler_of(loader: Any) -> Any:
     return getattr(sampler, "sampler", sampler)
 
 
+def _source_of(dataset: Any, sampler: Any) -> tuple[Source, Any]:
+    """Also returns the data set that is beneath any `Subset`."""
+    chosen: list[Any] = []
+    if isinstance(sampler, data.SubsetRandomSampler):
+        chosen.append(sampler.indices)
+    elif isinstance(sampler, Sequence):
+        chosen.append(sampler)
+    while isinstance(dataset, data.Subset):
+        chosen.append(dataset.indices)
+        dataset = dataset.dataset
+    subsets = tuple((len(indices), str(indices[:_ORDER_KEPT])) for indices in reversed(chosen))
+    length = None if isinstance(dataset, data.IterableDataset) else _length(dataset)
+    return Source(id(dataset), type(dataset).__name__, length, subsets), dataset
+
+
 class LoaderPass:
     """It holds neither the loader nor a batch."""
 
     def __init__(self, loader: Any, now: float) -> None:
         dataset, sampler = loader.dataset, _sampler_of(loader)
         streams = isinstance(dataset, data.IterableDataset)
-        subset = None
-        if not streams and not isinstance(sampler, _WHOLE_SET):
-            indices = getattr(sampler, "indices", ())
-            subset = type(sampler).__name__, _length(sampler), str(indices[:_ORDER_KEPT])
-        size = None if streams else _length(dataset)
-        self.source = Source(id(dataset), type(dataset).__name__, size, subset)
-        self.dataset = weakref.ref(dataset) if hasattr(dataset, "__weakref__") else None
+        self.source, whole = _source_of(dataset, sampler)
+        self.dataset = weakref.ref(whole) if hasattr(whole, "__weakref__") else None
+        #: It tells this loader's indices from those of a loader that works inside it.
+        self.dataset_id = id(dataset)
         self.length = None if streams else _length(loader)
         self.sampler = type(sampler).__name__
         self.sharded = isinstance(sampler, data.DistributedSampler)
@@ -71,6 +89,8 @@ class LoaderPass:
         self.ended = False
         #: Whether a backward pass has used one of its batches.
         self.trains = False
+        #: Whether another pass began after its first batch and before any backward pass.
+        self.passed_over = False
         #: How many batches the loop had read ahead when it trained on the first.
         self.lead = 0
         #: Whether it was read without gradients.
@@ -121,6 +141,20 @@ class Feed:
         #: The passes that gave a batch since the last backward pass, the latest last.
         self.fresh: list[LoaderPass] = []
         self._source: Source | None = None
+        self._last_length = 0
+
+    def note_new_pass(self) -> None:
+        for pass_ in self.fresh:
+            pass_.passed_over = pass_.passed_over or (pass_.taken == 1 and not pass_.trains)
+
+    def end_epoch(self) -> None:
+        assert self.epoch is not None
+        self.epoch, self._last_length = None, self.epoch.taken
+
+    def epoch_is_whole(self) -> bool:
+        """A loop may leave every pass after the same number of batches."""
+        epoch = self.epoch
+        return epoch is not None and (epoch.complete or epoch.taken == self._last_length)
 
     def note_batch(self, pass_: LoaderPass) -> None:
         if pass_ not in self.fresh:
@@ -139,6 +173,13 @@ class Feed:
         feeding = [pass_ for pass_ in fresh if pass_ is known or pass_.may_train()]
         if any(not pass_.ended for pass_ in feeding):
             feeding = [p for p in feeding if p.trains or not p.ended or p.source == self._source]
+        feeding = [p for p in feeding if not self._is_peek(p, feeding[-1])]
+        for pass_ in feeding:
+            # It was no peek after all, but the outer of two loaders that are read in step.
+            if epoch and pass_.passed_over and not pass_.trains and pass_.taken == epoch.taken == 2:
+                pass_.sizes.popleft()
+                pass_.trains, self._source = True, pass_.source
+                self.epoch = epoch = pass_
         feeding.sort(key=lambda p: (p is not epoch, p.source != self._source, p.scored_plainly))
         for pass_ in feeding:
             if not pass_.trains:
@@ -152,3 +193,10 @@ class Feed:
             self._source = first.source
             return feeding, first
         return feeding, None
+
+    def _is_peek(self, pass_: LoaderPass, latest: LoaderPass) -> bool:
+        """Scripts take a batch to look at, as in `next(iter(loader))`, and train on others."""
+        if pass_ is latest or pass_.trains or pass_.complete or latest.abandoned:
+            return False
+        is_expected = pass_.source == self._source != latest.source
+        return pass_.abandoned or (pass_.passed_over and pass_.taken == 1 and not is_expected)

@@ -173,7 +173,7 @@ def _tap_indices(original: Function) -> Function:
         indices = original(self)
         loop = None if is_compiling() else _loops.get(threading.get_ident())
         pass_ = None if loop is None else loop.fetching
-        if pass_ is not None and pass_.source.dataset == id(private.dataset_of(self)):
+        if pass_ is not None and pass_.dataset_id == id(private.dataset_of(self)):
             pass_.note_indices(indices)
         return indices
 

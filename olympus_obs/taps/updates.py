@@ -55,6 +55,8 @@ class Updates:
         self.wasted = 0
         #: The function of torch's that is the whole training loss, if one is.
         self.function: str | None = None
+        #: The functions of torch's that are terms of a training loss.
+        self.terms: set[str] = set()
         #: Whether optimizers have backward passes of their own.
         self.several = False
         self.has_stepped = False
@@ -191,6 +193,7 @@ class Updates:
                 continue
             name = "loss" if loss.sure else "backward_loss"
             update.losses[f"{name}_{turn.slot}" if self.several else name] = loss.value
+            self.terms.update(term.name for term in turn.parts[0].terms)
             call = turn.parts[0].call
             is_whole = loss.sure and loss.unscaled and not self.several
             self.function = call.name if call is not None and is_whole else None

@@ -5,6 +5,7 @@ import random
 import sys
 import threading
 import weakref
+from functools import reduce
 from itertools import cycle, islice
 
 import pytest
@@ -12,7 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 import olympus_obs as oo
 from olympus_obs.taps import patches, private
@@ -131,6 +138,55 @@ def test_a_loss_that_cannot_be_told_is_not_called_one(sent, times):
     _, notes, means = observed(lambda: accumulate(sent))
     assert notes.of("loss") == []
     assert notes.of("backward_loss") == approx([times * mean for mean in means])
+
+
+@pytest.mark.parametrize(
+    ("parts", "name", "times"),
+    [
+        (lambda s, y: [F.cross_entropy(s, y), F.cross_entropy(s, y.flip(0))], "loss", 1),
+        (lambda s, y: list(map(F.cross_entropy, s.chunk(2), y.chunk(2))), "loss", 1 / 2),
+        (lambda s, y: [s.mean(), s.square().mean()], "backward_loss", 1),
+    ],
+    ids=["terms", "halves", "unknown"],
+)
+def test_several_backward_passes_for_one_batch(parts, name, times):
+    model, sums = network(), []
+    optimizer = sgd(model)
+
+    def train():
+        for x, y in loader(32):
+            optimizer.zero_grad()
+            for loss in (losses := parts(model(x), y)):
+                loss.backward(retain_graph=True)
+            optimizer.step()
+            sums.append(sum(losses).item())
+
+    _, notes, _ = observed(train)
+    assert notes.of(name) == approx([times * total for total in sums])
+
+
+def test_targets_may_be_written_over_before_the_update():
+    model, (x, y), buffer = network(), dataset(16).tensors, torch.zeros(8, dtype=torch.long)
+    optimizer = sgd(model, 0.0)
+
+    def train():
+        for inputs, labels in zip(x.chunk(2), y.chunk(2), strict=True):
+            F.cross_entropy(model(inputs), buffer.copy_(labels)).backward()
+        optimizer.step()
+
+    obs, _, _ = observed(train, oo.Accuracy())
+    assert obs.value()["accuracy"] == (model(x).argmax(1) == y).sum().item() / 16
+
+
+def test_samples_are_counted_where_optimizers_take_turns_with_no_loader():
+    def train():
+        models = network(), network()
+        optimizers = list(map(sgd, models))
+        for _ in range(3):
+            for model, optimizer in zip(models, optimizers, strict=True):
+                epoch(model, optimizer, [dataset(8).tensors])
+
+    assert observed(train)[1].of("batch_size") == [8] * 3
 
 
 def test_a_scaler_is_seen_through_and_a_skipped_step_is_no_update():
@@ -297,11 +353,20 @@ def read_ahead(batches):
     yield current
 
 
+def endless(size):
+    batches = loader(size, seed=1)
+    while True:
+        yield from batches
+
+
 @pytest.mark.parametrize(
     ("batches", "ends"),
     [
         (lambda: read_ahead(loader()), [13, 26]),
-        (lambda: islice(loader(), 5), [5]),
+        (lambda: islice(loader(), 5), [5, 10]),
+        (lambda: (a for a, _ in zip(loader(), endless(16), strict=False)), [13, 26]),
+        (lambda: (a for a, _ in zip(loader(), endless(104), strict=False)), [13, 26]),
+        (lambda: (a for a in loader() if next(iter(loader(seed=1)))), [13, 26]),
         (lambda: (a for a, _ in zip(loader(), cycle(loader(16, seed=1)), strict=False)), [13, 26]),
         (lambda: (next(iter(loader(shuffle=True))) for _ in range(4)), []),
         (lambda: [dataset().tensors] * 3, []),
@@ -312,6 +377,79 @@ def test_epochs_are_passes_over_the_loader_that_feeds_training(batches, ends):
     optimizer = sgd(model)
     _, notes, _ = observed(lambda: [epoch(model, optimizer, batches()) for _ in range(2)])
     assert notes.epochs == ends
+
+
+@pytest.mark.parametrize("at", ["training", "held out"])
+@pytest.mark.parametrize("when", ["kept from the start", "each epoch", "each step"])
+def test_a_batch_that_is_only_looked_at_is_no_training(at, when):
+    model, loaders = network(), {"training": loader(), "held out": loader(40, 20, seed=1)}
+    optimizer = sgd(model)
+
+    def train():
+        if when == "kept from the start":
+            next(kept := iter(loaders[at]))  # noqa: F841
+        for _ in range(2):
+            for batch in loaders["training"]:
+                epoch(model, optimizer, [batch])
+                if when == "each step":
+                    next(iter(loaders[at]))
+            evaluate(model, loaders["held out"])
+            if when == "each epoch":
+                next(iter(loaders[at]))
+
+    _, notes, _ = observed(train)
+    assert (notes.epochs, notes.of("batch_size")) == ([13, 26], ([8] * 12 + [4]) * 2)
+    assert ["validation_loss" in values for _, values in notes.results] == [True, True]
+
+
+def by(sampler):
+    return lambda data: DataLoader(data, 8, sampler=sampler)
+
+
+def part(*parts):
+    return lambda data: DataLoader(reduce(Subset, parts, data), 8)
+
+
+@pytest.mark.parametrize(
+    ("training", "evaluated", "name"),
+    [
+        (part(), part(range(20)), "evaluation"),
+        (part(), by(SubsetRandomSampler(range(20))), "evaluation"),
+        (by(WeightedRandomSampler([1] * 60, 40)), part(), "evaluation"),
+        (part(range(40)), part(), "evaluation"),
+        (part(range(40)), part(range(40)), "evaluation"),
+        (part(range(40)), part(range(40), range(10)), "evaluation"),
+        (part(range(30)), part(range(30, 60)), "validation"),
+        (by(list(range(30))), by(list(range(30, 60))), "validation"),
+    ],
+)
+def test_no_part_of_the_training_data_is_called_validation(training, evaluated, name):
+    model, data = network(), dataset(60)
+
+    def train():
+        epoch(model, sgd(model), training(data))
+        evaluate(model, evaluated(data))
+
+    ((_, values),) = observed(train)[1].results
+    assert list(values) == [f"{name}_loss", f"{name}_accuracy"]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_an_unreduced_evaluation_counts_unless_training_masks_it(masked):
+    model, held_out = network(), dataset(21, seed=1)
+
+    def loss_fn(scores, y):
+        each = F.cross_entropy(scores, y, reduction="none")
+        return (each * (y != 0)).sum() / (y != 0).sum() if masked else each.mean()
+
+    def train():
+        epoch(model, sgd(model), loader(), loss_fn)
+        with torch.no_grad():
+            for x, y in DataLoader(held_out, 8):
+                loss_fn(model(x), y)
+
+    results = [values["validation_loss"] for _, values in observed(train)[1].results]
+    assert results == ([] if masked else approx(evaluate(model, [held_out.tensors])))
 
 
 def test_evaluations_are_named_for_what_is_known_of_their_data():
