@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -33,11 +33,25 @@ class Alignment(NamedTuple):
         return count_targets(targets, self.ignore_index, self.class_weights)
 
 
+def are_sequences(labels: Any) -> TypeGuard[Tensor]:
+    return isinstance(labels, Tensor) and labels.ndim == 2 and not labels.is_floating_point()
+
+
+def shift_seen(calls: list[LossCall], logits: Any, labels: Any) -> int | None:
+    """The shift between these logits and labels in a cross-entropy, if the calls settle it."""
+    if not (are_sequences(labels) and isinstance(logits, Tensor) and logits.ndim == 3):
+        return None
+    found = alignments_seen(calls, logits, labels)
+    return found[0].shift if len(found) == 1 else None
+
+
 def alignments_seen(calls: list[LossCall], logits: Tensor, labels: Tensor) -> list[Alignment]:
     """Those that give the same pairs of scores and targets as a cross-entropy was given.
 
     There are several if this batch cannot tell them apart, as when it has no target.
     """
+    if len(logits) != len(labels):
+        return []
     errors = [
         (_error(alignment, call, logits, labels), alignment)
         for call in calls
@@ -83,6 +97,8 @@ def alignments_by_value(loss: Tensor, logits: Tensor, labels: Tensor) -> list[Al
     In half precision, rounding is larger than the difference between alignments.
     """
     if not {loss.dtype, logits.dtype} <= {torch.float32, torch.float64}:
+        return []
+    if len(logits) != len(labels):
         return []
     if bool((labels == -100).all()):
         return _candidates()

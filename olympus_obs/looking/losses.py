@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .models import uncompiled
 
 Count = Tensor | int
+_ADDING = {"add", "add_", "sub", "sub_", "__radd__", "__iadd__", "__rsub__", "__isub__"}
 
 
 @dataclass
@@ -26,8 +29,12 @@ class LossCall:
     args: tuple[Any, ...]
     options: dict[str, Any]
     result: Tensor
+    #: Whether it got only what a boolean mask picked, as in `logits[mask]`.
+    masked: bool = False
     #: Whether the result was changed in place afterwards, as by `loss /= n`.
     changed: bool = False
+    #: The tensors that are the result plus or minus other terms.
+    totals: list[Tensor] = field(default_factory=list)
 
     @property
     def reduction(self) -> str:
@@ -42,17 +49,18 @@ class LossCall:
         return by_class and not self.args[1].is_floating_point()
 
     @cached_property
-    def count(self) -> Count | None:
-        """What the mean of a cross-entropy is divided by; None for other losses."""
-        if not self.has_classes:
-            return None
-        return count_targets(self.args[1], self.options["ignore_index"], self.options["weight"])
+    def count(self) -> Count:
+        """What the mean is divided by, up to a factor that is the same in every batch."""
+        if self.has_classes:
+            return count_targets(self.args[1], self.options["ignore_index"], self.options["weight"])
+        lengths = self.args[3] if self.function is F.ctc_loss else self.args[0]
+        return torch.as_tensor(lengths).numel()
 
     def mean(self) -> Tensor:
         """The result as it would have been with the usual reduction."""
         if self.reduction != "sum":
             return self.result
-        if self.count is not None:
+        if self.has_classes:
             return self.result / self.count
         # The "mean" of `kl_div` is not that of a sample.
         reduction = "batchmean" if self.function is F.kl_div else "mean"
@@ -71,31 +79,55 @@ def count_targets(targets: Tensor, ignore_index: int, weight: Tensor | None = No
 
 
 def source_of(loss: Any, calls: list[LossCall]) -> LossCall | None:
-    """The call whose unchanged result is `loss`, as a tensor or as a number."""
-    for call in reversed(calls):
-        if call.changed or call.result.ndim:
-            continue
-        if loss is call.result or (type(loss) is float and loss == call.result.item()):
-            return call
-    return None
+    """The call whose unchanged result is `loss`."""
+    return next((c for c in reversed(calls) if not c.changed and _same(loss, c.result)), None)
+
+
+def summed_term_of(loss: Any, calls: list[LossCall]) -> LossCall | None:
+    """A call with `reduction="sum"` whose result is a term of `loss`, undivided."""
+    summed = (call for call in calls if call.reduction == "sum")
+    return next((call for call in summed if any(_same(loss, t) for t in call.totals)), None)
+
+
+def _same(loss: Any, result: Tensor) -> bool:
+    return not result.ndim and (loss is result or (type(loss) is float and loss == result.item()))
+
+
+def _is_mask(index: Any) -> bool:
+    parts = index if type(index) is tuple else (index,)
+    return any(isinstance(part, Tensor) and part.dtype is torch.bool for part in parts)
 
 
 class _Watch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[LossCall] = []
+        #: What a mask picked, and what was computed from that.
+        self._masked = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
+        if not args or not isinstance(result, Tensor):
+            return result
+        name = getattr(func, "__name__", "")
+        masked = bool(self._masked.data) and any(arg in self._masked for arg in args[:2])
         if "reduction" in kwargs and getattr(func, "__module__", None) == F.__name__:
-            self.calls.append(LossCall(func, args, kwargs, result))
-        elif args and result is args[0] and getattr(func, "__name__", "").endswith("_"):
-            for call in self.calls:
-                call.changed |= call.result is result
+            self.calls.append(LossCall(func, args, kwargs, result, masked))
+        elif masked or name == "masked_select" or (name == "__getitem__" and _is_mask(args[1])):
+            self._masked[result] = True
+        if name in _ADDING or (result is args[0] and name.endswith("_")):
+            self._follow_results(name in _ADDING, args, result)
         return result
+
+    def _follow_results(self, adds: bool, args: tuple[Any, ...], result: Tensor) -> None:
+        for call in self.calls:
+            terms = call.totals if call.changed else [call.result, *call.totals]
+            is_total = adds and any(arg is term for arg in args for term in terms)
+            call.changed |= call.result is result
+            call.totals = [t for t in call.totals if t is not result] + [result] * is_total
 
 
 @contextmanager

@@ -3,39 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..looking.losses import LossCall, count_targets, source_of, watching_losses
+from ..looking.losses import LossCall, count_targets
+from .counting import LossCounter, Warn
 
 Pair = tuple[Any, Any]
 _HALF = (torch.float16, torch.bfloat16)
 
 
-class BatchLoss(NamedTuple):
-    loss: Any
-    #: What it counts for; None for the batch's size.
-    weight: Any
-    #: The losses of torch's that were seen on the way.
-    calls: list[LossCall]
-
-
 class Criterion:
     """A `loss_fn` during one pass. Its first batch shows how it wants to be called."""
 
-    def __init__(self, loss_fn: Callable[..., Any]) -> None:
+    def __init__(self, loss_fn: Callable[..., Any], warn: Warn) -> None:
         self._loss_fn = loss_fn
         self._form: tuple[int, bool] | None = None
-        self._watching = True
-        self._direct: tuple[Any, dict[str, Any]] | None = None
-        self.ignore_index: int = ignored_by(loss_fn)
+        self.counter = LossCounter(warn, ignored_by(loss_fn), by_terms=False)
 
-    def __call__(self, *pairs: Pair) -> BatchLoss:
-        """The loss of the first of these predictions and targets that `loss_fn` takes."""
+    def add_loss(self, context: dict[str, Any], *pairs: Pair) -> list[LossCall]:
+        """Adds the loss of the first of these predictions and targets that `loss_fn` takes.
+
+        Returns the calls of torch's losses that were seen on the way.
+        """
+        context["loss"], weight, calls = self._first_taken(pairs)
+        if "tokens" not in context and "batch_size" not in context:
+            context["tokens"] = weight
+        return calls
+
+    def _first_taken(self, pairs: tuple[Pair, ...]) -> tuple[Any, Any, list[LossCall]]:
         if self._form is not None:
             index, widen = self._form
             return self._mean(*(_widened(pairs[index]) if widen else pairs[index]))
@@ -52,31 +52,11 @@ class Criterion:
                     return mean
         raise errors[0]
 
-    def _mean(self, predictions: Any, targets: Any) -> BatchLoss:
-        calls: list[LossCall] = []
-        if self._watching:
-            with watching_losses() as calls:
-                loss = self._loss_fn(predictions, targets)
-            call = source_of(loss, calls)
-            if call is None or _is_direct(call, predictions, targets):
-                self._watching = False
-                self._direct = None if call is None else (call.function, call.options)
-        else:
-            loss, call = self._loss_fn(predictions, targets), None
-            if self._direct:
-                function, options = self._direct
-                call = LossCall(function, (predictions, targets), options, loss)
-        loss = loss if call is None else call.mean()
-        if call is None or not call.has_classes:
-            return BatchLoss(loss, loss_weight(targets, self._loss_fn), calls)
-        self.ignore_index = call.options["ignore_index"]
-        return BatchLoss(loss, call.count, calls)
-
-
-def _is_direct(call: LossCall, *pair: Any) -> bool:
-    """Whether the call got the batch as it was and no other tensor, so later ones need no watch."""
-    same = list(map(id, call.args)) == list(map(id, pair))
-    return same and not any(map(torch.is_tensor, call.options.values()))
+    def _mean(self, predictions: Any, targets: Any) -> tuple[Any, Any, list[LossCall]]:
+        with self.counter.watch() as calls:
+            loss = self._loss_fn(predictions, targets)
+        loss, weight = self.counter.count(loss, calls, {"targets": targets})
+        return loss, loss_weight(targets, self._loss_fn) if weight is None else weight, calls
 
 
 def _has_half(pair: Pair) -> bool:

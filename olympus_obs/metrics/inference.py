@@ -14,6 +14,8 @@ from torch import nn
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
 
+from ..hooks.batch import TARGET_NAMES
+
 
 def model_of(task: Any) -> Any:
     unwritten = (nn.Module.forward.__qualname__, "LightningModule.forward")
@@ -28,6 +30,11 @@ def device_of(model: Any) -> torch.device | None:
     if not isinstance(model, nn.Module):
         return None
     return next((t.device for t in itertools.chain(model.parameters(), model.buffers())), None)
+
+
+def target_key(batch: Any) -> str | None:
+    keys = TARGET_NAMES if isinstance(batch, Mapping) else ()
+    return next((key for key in keys if key in batch), None)
 
 
 def moved(batch: Any, device: torch.device | None, loader: Any) -> Any:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from .options import checked_type
+
 #: What the metrics leave out by default, as torch's losses do.
 IGNORED = -100
 #: An attribute of scores whose classes are known to be in dimension 1, whatever `class_dim` says.
 CLASSES_FIRST = "olympus_obs_classes_first"
+#: For warnings: what a `step` returns for a causal model.
+USE_NEXT_TOKEN = "{'loss': out.loss, **oo.next_token(out.logits, labels)}"
 
 
 def classes_first(logits: torch.Tensor) -> torch.Tensor:
@@ -20,7 +25,9 @@ def classes_first(logits: torch.Tensor) -> torch.Tensor:
     return view
 
 
-def next_token(logits: torch.Tensor, labels: Any, ignore_index: int = -100) -> dict[str, Any]:
+def next_token(
+    logits: torch.Tensor, labels: Any, ignore_index: int | None = -100
+) -> dict[str, Any]:
     """The context of a causal language model: each position predicts the next label.
 
     Args:
@@ -40,7 +47,13 @@ def next_token(logits: torch.Tensor, labels: Any, ignore_index: int = -100) -> d
             f"next_token needs a tensor of logits, not a {type(logits).__name__}. "
             "For the output of a transformers model, pass output.logits."
         )
-    labels = torch.as_tensor(labels)
+    checked_type("next_token", "ignore_index", ignore_index, Integral, optional=True)
+    try:
+        labels = torch.as_tensor(labels)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(
+            f"next_token needs a tensor or an array of labels, not a {type(labels).__name__}."
+        ) from None
     if logits.ndim != 3 or logits.shape[:2] != labels.shape or labels.is_floating_point():
         raise ValueError(
             f"next_token got logits of shape {tuple(logits.shape)} and {labels.dtype} labels of "
@@ -49,7 +62,7 @@ def next_token(logits: torch.Tensor, labels: Any, ignore_index: int = -100) -> d
         )
     # The labels move and not the logits, since a slice of those could not be flattened in place.
     targets = F.pad(labels[:, 1:].long(), (0, 1), value=IGNORED)
-    if ignore_index != IGNORED:
+    if ignore_index not in (IGNORED, None):
         targets = targets.masked_fill(targets == ignore_index, IGNORED)
     tokens = (targets != IGNORED).sum()
     return {"predictions": classes_first(logits), "targets": targets, "tokens": tokens}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -18,15 +18,16 @@ from ..observers.observer_list import ObserverList
 from ..problems import warn
 from . import inference
 from .accuracy import Accuracy
-from .contexts import ModelContexts, StepContexts
-from .criterion import Criterion, are_classes, ignored_by
+from .criterion import are_classes, ignored_by
 from .eval_mode import EvalMode
 from .evaluate import Evaluator
 from .loss import Loss
 from .mergeable import MergeableMetric, series_of, value_name
+from .model_contexts import ModelContexts, Needs
 from .options import check_fits, checked_type
 from .shapes import Misfit
 from .sharding import Shard, in_step, merge_shards, without_padding
+from .step_contexts import StepContexts
 from .wrap import Wrap
 
 Contexts = ModelContexts | StepContexts
@@ -36,13 +37,18 @@ class _LossIfAny(Loss):
     def update(self, summary: Any, batch: Batch) -> bool | None:
         return batch.context.get("loss") is not None and super().update(summary, batch)
 
+    @classmethod
+    def name(cls) -> str:
+        return "Loss"
+
 
 class _AccuracyIfAny(Accuracy):
     """Beside a loss, it bows out if the model turns out not to be a classifier."""
 
     def update(self, summary: Any, batch: Batch) -> bool | None:
         has_loss = batch.context.get("loss") is not None
-        if hasattr(self.state, "unfit") or (has_loss and "predictions" not in batch.context):
+        has_pair = "predictions" in batch.context and batch.targets is not None
+        if hasattr(self.state, "unfit") or (has_loss and not has_pair):
             return False
         try:
             if has_loss and hasattr(batch.targets, "dtype") and is_floating(batch.targets):
@@ -120,7 +126,9 @@ class Validation(Evaluator):
         within: Callable[[], AbstractContextManager[Any]] | None = None,
     ) -> None:
         super().__init__()
-        if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
+        gives_items = hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")
+        # A step may be meant to get the names in a dict, or the letters of a text.
+        if not gives_items or (step is None and isinstance(loader, str | Mapping)):
             raise TypeError(f"Validation needs a loader first, not a {type(loader).__name__}.")
         _check_options(loss_fn, model, step, within)
         checked_type("Validation", "name", name, str, optional=True)
@@ -201,6 +209,7 @@ class Validation(Evaluator):
         device, shared = inference.device_of(model), observers.ranks.size > 1
         limits = [n for n in (length_of(loader), self.max_batches) if n is not None]
         epoch, shard, done = max(1, observers.clock.current_epoch), Shard(loader), 0
+        ignored = {getattr(metric, "ignore_index", None) for metric in self.__scoring()} - {None}
         metrics.start_train()
         metrics.new_epoch(epoch)
         batches = itertools.islice(loader, self.max_batches)
@@ -213,9 +222,14 @@ class Validation(Evaluator):
             context = context_of(batch)
             if counts:
                 done += 1
-                if self.__has_defaults:
-                    _ignore_as(context, context_of.ignore_index, ignored_by(self.loss_fn))
-                metrics.end_batch(done, batch, context)
+                # The user's metrics keep their own `ignore_index` unless we lined the targets up.
+                if self.__has_defaults or getattr(context_of, "takes_labels", False):
+                    _ignore_as(context, context_of.ignore_index, ignored)
+                try:
+                    metrics.end_batch(done, batch, context)
+                except KeyError as error:
+                    error.add_note("In a Validation, that context is what step= returns.")
+                    raise
                 total = min(limits, default=None)
                 observers.broadcast_event("side_work", observers.task, self.label, done, total)
             del context  # Or two batches' logits would be alive at once.
@@ -230,17 +244,20 @@ class Validation(Evaluator):
             )
         metrics.end_epoch(epoch)
 
+    def __scoring(self) -> list[Observer]:
+        return [metric for metric in self.metrics if not isinstance(metric, Loss)]
+
     def __contexts(self, model: Any, step: Any, modules: EvalMode) -> Contexts:
         if step is not None:
             return StepContexts(step, self.loss_fn, modules, self.__warn_once)
-        scoring = [metric for metric in self.metrics if not isinstance(metric, Loss)]
+        scoring = self.__scoring()
         class_dims = {metric.class_dim for metric in scoring if hasattr(metric, "class_dim")}
         expect_models_shape = 2 in class_dims or any(
             _is_opaque(metric) or isinstance(metric, Wrap) for metric in scoring
         )
-        as_rows = 1 in class_dims or not expect_models_shape
-        criterion = None if self.loss_fn is None else Criterion(self.loss_fn)
-        return ModelContexts(model, criterion, bool(class_dims), as_rows, self.__warn_once)
+        scores, rows = bool(class_dims), 1 in class_dims or not expect_models_shape
+        needs = Needs(scores, scores and not self.__has_defaults, rows)
+        return ModelContexts(model, self.loss_fn, needs, self.__warn_once)
 
     def _tell(self) -> None:
         self.observers.announce(dict(self.state.values))
@@ -252,16 +269,20 @@ class Validation(Evaluator):
         return self.metrics.value_modes()
 
 
-def _ignore_as(context: dict[str, Any], seen: int, expected: int) -> None:
-    """Has the default accuracy leave out the targets that the loss was seen to leave out."""
-    targets = context.get("targets")
-    if seen != expected and isinstance(targets, torch.Tensor) and are_classes(targets):
-        context["targets"] = targets.long().masked_fill(targets == seen, expected)
+def _ignore_as(context: dict[str, Any], seen: int, expected: set[Any]) -> None:
+    """Has metrics that agree on an `ignore_index` leave out what the loss was seen to leave out."""
+    if len(expected) == 1 and seen not in expected:
+        targets = context.get("targets")
+        if isinstance(targets, torch.Tensor) and are_classes(targets):
+            context["targets"] = targets.long().masked_fill(targets == seen, *expected)
 
 
 def _check_options(loss_fn: Any, model: Any, step: Any, within: Any) -> None:
     for name, given in {"loss_fn": loss_fn, "step": step}.items():
         check_fits("Validation", name, given, given is None or callable(given), "a function")
+    for name, given in {"loss_fn": loss_fn, "model": model}.items():
+        is_class = isinstance(given, type) and issubclass(given, torch.nn.Module)
+        check_fits("Validation", name, given, not is_class, "an instance, not a class")
     if getattr(loss_fn, "reduction", None) == "none":
         raise ValueError("Validation needs one loss for a batch. Use reduction='mean'.")
     if step is None:

@@ -62,8 +62,10 @@ def test_each_updates_loss_is_the_trainers(tmp_path, options):
     trainer = trainer_for(tmp_path, obs, **options)
     result = trainer.train()
     assert losses == pytest.approx(logged(trainer.state.log_history, "loss"), abs=1e-4)
-    clock = obs.clock
-    assert (clock.global_step, clock.epoch, clock.samples) == (result.global_step, 2, 24)
+    # Older Trainers round an epoch's updates down, and so end early.
+    clock, epochs = obs.clock, trainer.state.epoch
+    assert (clock.global_step, clock.epoch) == (result.global_step, epochs)
+    assert clock.samples == 12 * epochs > 0
     if "gradient_accumulation_steps" not in options:  # All updates are of one size.
         assert obs.value()["loss"] == pytest.approx(result.training_loss)
     assert obs.run.status == "complete"

@@ -160,9 +160,26 @@ def test_a_compiled_model_is_seen_into_and_then_runs_compiled():
 def test_a_model_with_other_labels_gives_its_loss():
     model = tiny.bert("QuestionAnswering")
     batch = {"input_ids": torch.randint(23, (5, 6))}
-    batch |= {"start_positions": torch.arange(5), "end_positions": torch.arange(5) + 1}
+    starts = torch.tensor([0, 99, 2, 99, 4])  # Two answers were cut off, and do not count.
+    batch |= {"start_positions": starts, "end_positions": starts + 1}
     loader = [{key: item[part] for key, item in batch.items()} for part in (slice(4), slice(4, 5))]
     assert validated(model, loader) == {"loss": pytest.approx(model.eval()(**batch).loss.item())}
+
+
+def test_a_model_with_no_labels_gives_its_loss():
+    sizes = {"decoder_hidden_size": 16, "decoder_num_hidden_layers": 1, "image_size": 16}
+    model = hf.ViTMAEForPreTraining(hf.ViTMAEConfig(**tiny.SIZES, **sizes, patch_size=4))
+    batch = {"pixel_values": torch.randn(5, 3, 16, 16), "noise": torch.rand(5, 16)}
+    loader = [{key: item[part] for key, item in batch.items()} for part in (slice(4), slice(4, 5))]
+    assert validated(model, loader) == {"loss": pytest.approx(model.eval()(**batch).loss.item())}
+
+
+def test_a_loss_over_what_a_mask_picks_counts_by_that():
+    model = hf.ElectraForPreTraining(hf.ElectraConfig(**tiny.SIZES, embedding_size=16))
+    samples = rows("tags")
+    loader = [collate(samples[:1]), *uneven(samples[1:])]  # The first batch has no padding.
+    own = model.eval()(**collate(samples)).loss.item()
+    assert validated(model, loader) == {"loss": pytest.approx(own)}
 
 
 def test_a_tuple_of_loss_and_logits():
@@ -205,8 +222,8 @@ def test_a_step_that_returns_the_models_loss(context, warning, recwarn):
         assert not [each for each in recwarn if each.category is oo.ObserverWarning]
     else:
         with pytest.warns(oo.ObserverWarning, match=warning) as caught:
-            validated(None, uneven(rows()), oo.Loss(), step=step)
-        assert len(caught) == 1
+            values = validated(None, uneven(rows()), oo.Loss(), step=step)
+        assert (values["loss"], len(caught)) == (pytest.approx(direct(model, rows())["loss"]), 1)
 
 
 class Bigrams(nn.Module):
@@ -244,9 +261,12 @@ def test_other_ways_to_write_the_loss(loss):
     assert values == pytest.approx(direct(model, rows("answer")))
 
 
-def test_a_models_summed_loss_and_its_own_padding():
+@pytest.mark.parametrize("options", [None, {}, {"ignore_index": 0}], ids=str)
+def test_a_models_summed_loss_and_its_own_padding(options):
+    metrics = [] if options is None else [oo.Accuracy(**options)]
     model = Bigrams(lambda p, t: F.cross_entropy(p.mT, t, ignore_index=0, reduction="sum"))
-    values = validated(model, [batch | {"labels": batch["input_ids"]} for batch in uneven(rows())])
+    loader = [batch | {"labels": batch["input_ids"]} for batch in uneven(rows())]
+    values = validated(model, loader, *metrics)
     model.loss = by_hand
     assert values == pytest.approx(direct(model, rows()))
 

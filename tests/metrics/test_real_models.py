@@ -60,6 +60,15 @@ def test_next_token_refuses_what_is_shifted_already():
         oo.next_token(torch.zeros(2, 4, 9), torch.zeros(2, 5).long())
 
 
+def test_next_token_names_a_wrong_argument():
+    logits, labels = torch.zeros(2, 4, 9), torch.zeros(2, 4).long()
+    assert oo.next_token(logits, labels, None)["tokens"] == 6
+    with pytest.raises(TypeError, match="labels, not a NoneType"):
+        oo.next_token(logits, None)
+    with pytest.raises(TypeError, match="next_token: ignore_index"):
+        oo.next_token(logits, labels, "pad")
+
+
 class PeakBytes(TorchDispatchMode):
     """The most that the results of operations, views aside, hold at one time."""
 

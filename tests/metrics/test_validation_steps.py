@@ -355,6 +355,8 @@ def test_a_copy_waits_unless_it_is_known_to_be_safe(device, loader, expected):
         {"within": torch.no_grad()},
         {"model": [nn.Identity()]},
         {"loss_fn": "mse"},
+        {"loss_fn": nn.MSELoss},
+        {"model": Net},
         {"step": 1},
         {"name": 1},
     ],
@@ -363,6 +365,17 @@ def test_a_copy_waits_unless_it_is_known_to_be_safe(device, loader, expected):
 def test_a_wrong_option_is_named(option):
     with pytest.raises((TypeError, ValueError), match=f"Validation: {next(iter(option))} must"):
         oo.Validation(LOADER, **option)
+
+
+@pytest.mark.parametrize("loader", ["data/held_out", {"held_out": LOADER}, 3], ids=type)
+def test_what_is_no_loader_is_refused_at_once(loader):
+    with pytest.raises(TypeError, match="needs a loader first"):
+        oo.Validation(loader)
+
+
+def test_a_missing_item_names_step():
+    with pytest.raises(KeyError, match=r"(?s)needs 'tags'.*step="):
+        validated(LOADER, oo.Accuracy(keys=("tags", "targets")), model=nn.Identity())
 
 
 def test_evaluate_publishes_on_its_schedule_and_at_the_end(tmp_path):
