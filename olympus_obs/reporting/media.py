@@ -46,8 +46,7 @@ class Image:
         if hasattr(x, "savefig"):
             x.savefig(file, format="png")
         else:
-            if isinstance(x, pillow.Image):
-                x = np.asarray(x.convert(x.mode if x.mode in ("L", "RGB", "F", "I") else "RGBA"))
+            x = [_unwrapped(each) for each in x] if isinstance(x, list | tuple) else _unwrapped(x)
             grid = _grid(_as_bytes(_as_batch(x), value_range))
             pillow.fromarray(grid[..., 0] if grid.shape[2] == 1 else grid).save(file, "PNG")
         self._png = file.getvalue()
@@ -165,6 +164,14 @@ def _on_host(x: Any, owner: str, wanted: str) -> NDArray[Any]:
         found = f"{type(x).__name__} of {x.dtype}" if hasattr(x, "dtype") else f"{x!r:.60}"
         raise TypeError(f"{owner} takes {wanted}, not {found}.")
     return array.astype(np.float32) if array.dtype == bool else array
+
+
+def _unwrapped(x: Any) -> Any:
+    """A Pillow image as an array of its greys or colours, and anything else as it is."""
+    if not isinstance(x, require("PIL.Image", "media").Image):
+        return x
+    plain = x.mode in ("L", "RGB", "F") or x.mode.startswith("I")
+    return np.asarray(x if plain else x.convert("RGBA"))
 
 
 def _as_batch(x: Any) -> NDArray[Any]:

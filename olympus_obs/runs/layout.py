@@ -102,7 +102,7 @@ def as_html(tables: Sequence[Table]) -> str:
     def line(tag: str, texts: list[str], numeric: list[bool]) -> str:
         sides = ("right" if number else "left" for number in numeric)
         cells = (
-            f'<{tag} style="text-align: {side}">{html.escape(text)}</{tag}>'
+            f'<{tag} style="text-align: {side}; padding: .3em .6em">{html.escape(text)}</{tag}>'
             for text, side in zip(texts, sides, strict=True)
         )
         return f"<tr>{''.join(cells)}</tr>"

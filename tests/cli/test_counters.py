@@ -34,6 +34,16 @@ def test_only_the_users_own_are_shown_unasked(cli, tmp_path, info, own):
     assert [axes.get_title() for axes in oo.plot_runs(tmp_path).axes] == ["loss", *own]
 
 
+def test_a_logger_marks_the_users_own_and_never_counts_under_their_names(cli, tmp_path):
+    obs = oo.ObserverList(oo.Scalar("samples_seen", "last"), oo.Logger(tmp_path))
+    for epoch in obs.epochs(2):
+        for _ in obs.batches(range(3)):
+            obs.record(samples_seen=1000 * epoch, batch_size=4, tokens=9)
+        obs.publish(elapsed_seconds=7.5 * epoch)
+    (entry,) = strict_json(cli("compare", tmp_path, "--format", "json").out)
+    assert entry["last"] == {"samples_seen": 2000, "elapsed_seconds": 15.0}
+
+
 def test_counters_come_last_for_programs_and_can_be_asked_for(cli, tmp_path):
     write_run(tmp_path, ROWS)
     header = cli("show", tmp_path, "--format", "csv").out.splitlines()[0]

@@ -70,6 +70,13 @@ def test_a_batch_is_one_grid(stored):
     assert str(oo.Image(batch)) == "<image 6x4>"
 
 
+def test_pillow_images_in_a_list_stay_apart_and_deep_ones_keep_their_levels(stored):
+    greys = [PIL.Image.new("L", (2, 1), level) for level in (1, 2, 3)]
+    assert stored(oo.Image(greys))[::3, ::4].tolist() == [[1, 2], [3, 0]]
+    deep = PIL.Image.fromarray(np.array([[0, 1000, 5000]], np.uint16))
+    assert stored(oo.Image(deep)).tolist() == [[0, 51, 255]]
+
+
 def test_a_figure_is_drawn_when_the_image_is_made(stored):
     figure = Figure((2, 1), 50, facecolor="red")
     image = oo.Image(figure)
