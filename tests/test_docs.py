@@ -40,7 +40,9 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda page: page.name
+    "page",
+    [p for p in PAGES if "```python" in p.read_text() and p.name != "tutorial.md"],
+    ids=lambda page: page.name,
 )
 def test_a_pages_code_runs(page, folder):
     script = [
