@@ -23,6 +23,9 @@ def stored(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "stored")
 
 
+since_2 = pytest.mark.parametrize("stored", VERSIONS[1:], indirect=True, ids=lambda path: path.name)
+
+
 def close(value):
     """Another processor may round the last bits of a float32 in another way."""
     if isinstance(value, dict):
@@ -60,13 +63,39 @@ def test_the_run_folder_and_the_table_are_read(stored, capsys):
     assert f"{score:#.4g}" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["classifying", "regressing"])
-def test_a_state_dict_goes_on(stored, name):
-    lists = program.metrics()
-    lists[name].load_state_dict(torch.load(stored / f"{name}.pt", weights_only=True))
+@pytest.mark.parametrize(
+    "path",
+    [path for version in VERSIONS for path in sorted(version.glob("*.pt"))],
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
+)
+def test_a_state_dict_goes_on(path):
+    lists, name = program.metrics(), path.stem
+    lists[name].load_state_dict(torch.load(path, weights_only=True))
     resumed, whole = program.feed(lists, [4]), program.feed(program.metrics(), (1, 2, 3, 4))
     assert untimed(resumed[name].value()) == close(untimed(whole[name].value()))
 
 
 def test_a_checkpoint_of_two_ranks_goes_on(stored):
     assert on_ranks(2, program.count_on_ranks, stored / "ranks", 3) == [{"x": 33}] * 2
+
+
+@since_2
+def test_a_fine_tuning_goes_on_with_its_media_and_its_resumes(stored, tmp_path):
+    run, whole = stored / "tuned", tmp_path / "tuned"
+    assert program.tune(run) == close(program.tune(whole))
+    assert untimed_log(run) == close(untimed_log(whole))
+    media = [sorted(path.name for path in (each / "media").iterdir()) for each in (run, whole)]
+    assert media[0] == media[1] != []
+    resumes = json.loads((run / "run.json").read_text())["resumes"]
+    assert [(resume["global_step"], resume["changed"]) for resume in resumes] == [(3, {}), (6, {})]
+    assert any(run.glob("checkpoints/*step3.pt"))
+
+
+@since_2
+def test_a_sharded_checkpoint_goes_on(stored, tmp_path):
+    resumed, whole = (
+        on_ranks(2, program.tune_on_ranks, folder / "sharded") for folder in (stored, tmp_path)
+    )
+    assert resumed == close(whole)
+    (resume,) = json.loads((stored / "sharded/run.json").read_text())["resumes"]
+    assert resume["global_step"] == 6
