@@ -8,6 +8,7 @@ import argparse
 import io
 import itertools
 import os
+import re
 import sys
 import tempfile
 import time
@@ -22,7 +23,6 @@ from timing import prepare
 import olympus_obs as oo
 
 LIMIT = 13
-WINDOWS = ("global", 100_000)
 CLASSES = 5
 
 numbers = itertools.count()  # Of the runs' folders, alike on all ranks.
@@ -32,7 +32,7 @@ TARGETS = torch.randint(CLASSES, (32,), generator=generator)
 
 
 def classifying(obs, step):
-    scores = SCORES[step % len(SCORES)]
+    scores = SCORES[step % len(SCORES)] * (1 - step * 1e-6)  # No two batches are alike.
     obs.record(loss=scores[0, 0], x=scores[0, 1], predictions=scores, targets=TARGETS)
 
 
@@ -74,7 +74,7 @@ def often(maker):
     return lambda folder: maker(folder).every(global_step=20)
 
 
-def metric_cases():
+def metric_cases(steps):
     classifiers = {
         **{name: getattr(oo, name) for name in ("Loss", "Perplexity", "Accuracy", "Speed")},
         **{name: getattr(oo, name) for name in ("AUROC", "AveragePrecision")},
@@ -82,17 +82,18 @@ def metric_cases():
         "ConfusionMatrix": partial(oo.ConfusionMatrix, CLASSES),
         "Average": partial(oo.Average, "confidence", lambda scores, targets: scores.amax(1)),
         "Scalars": oo.Scalars,
+        "Scalars median": partial(oo.Scalars, "median"),
         **{f"Scalar {m}": partial(oo.Scalar, "x", m) for m in ("mean", "max", "median")},
     }
-    for window in WINDOWS:
+    for label, window in {"global": "global", "100000": 100_000, "steps/2": steps // 2}.items():
         for name, cls in classifiers.items():
-            yield f"{name} window={window}", case(plain(cls, window=window))
+            yield f"{name} window={label}", case(plain(cls, window=window))
         for name in ("MAE", "MSE", "R2"):
             maker = plain(getattr(oo, name), window=window)
-            yield f"{name} window={window}", case(maker, body=regressing)
+            yield f"{name} window={label}", case(maker, body=regressing)
         for method in ("mean", "median"):
             keys = {"loss": {"method_name": method, "window_size": window}}
-            yield f"custom_keys {method} window={window}", case(custom_keys=keys)
+            yield f"custom_keys {method} window={label}", case(custom_keys=keys)
     kappa = partial(torchmetrics.CohenKappa, "multiclass", num_classes=CLASSES)
     yield "Wrap", case(lambda _: oo.Wrap(kappa(), "kappa"))
 
@@ -135,14 +136,16 @@ def seconds_for(steps, makers, body, options, parent):
     return time.process_time() - began
 
 
-def measure(cases, args, parent, shown=True):
-    worst = 0.0
-    for name, parts in cases.items():
+def measure(ranks, args, parent, shown=True):
+    worst, sizes = 0.0, (args.steps, 10 * args.steps)
+    cases = {steps: chosen(args, ranks, steps) for steps in sizes}
+    for name, parts in cases[args.steps].items():
         seconds_for(50, *parts, parent)  # Imports and caches.
-        once, tenfold = (
-            min(seconds_for(steps, *parts, parent) for _ in range(args.rounds))
-            for steps in (args.steps, 10 * args.steps)
-        )
+        rounds = [
+            [seconds_for(steps, *cases[steps][name], parent) for steps in sizes]
+            for _ in range(args.rounds)
+        ]
+        once, tenfold = map(min, zip(*rounds, strict=True))
         worst = max(worst, ratio := tenfold / once)
         if shown:
             verdict = "  too much" * (ratio > LIMIT)
@@ -150,12 +153,19 @@ def measure(cases, args, parent, shown=True):
     return worst
 
 
-def chosen(args, ranks):
-    cases = dict([*metric_cases(), *other_cases()])
+def chosen(args, ranks, steps):
+    cases = dict([*metric_cases(steps), *other_cases()])
     if ranks > 1:
-        kinds = ("Loss ", "AUROC ", "Scalar median ", "Checkpointer", "Validation")
+        kinds = (
+            "Loss ",
+            "AUROC ",
+            "AveragePrecision ",
+            "Scalar median ",
+            "Checkpointer",
+            "Validation",
+        )
         cases = {f"{n}, {ranks} ranks": c for n, c in cases.items() if n.startswith(kinds)}
-    return {name: parts for name, parts in cases.items() if args.only in name}
+    return {name: parts for name, parts in cases.items() if re.search(args.only, name)}
 
 
 def on_rank(rank, args, parent, worst):
@@ -164,7 +174,7 @@ def on_rank(rank, args, parent, worst):
     dist.init_process_group(
         "gloo", init_method=Path(parent, "store").as_uri(), rank=rank, world_size=2
     )
-    found = measure(chosen(args, 2), args, Path(parent, "ranks"), shown=rank == 0)
+    found = measure(2, args, Path(parent, "ranks"), shown=rank == 0)
     if rank == 0:
         worst.fill_(found)
     dist.destroy_process_group()
@@ -174,14 +184,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--only", default="", help="a part of the names of the cases to run")
+    parser.add_argument("--only", default="", help="a pattern in the names of the cases to run")
     args = parser.parse_args()
     prepare()
     print(f"{'steps':44}{args.steps:10,}{10 * args.steps:10,}{'ratio':>7}")
     on_ranks = torch.zeros(()).share_memory_()
     with tempfile.TemporaryDirectory() as parent:
-        worst = measure(chosen(args, 1), args, parent)
-        if chosen(args, 2):
+        worst = measure(1, args, parent)
+        if chosen(args, 2, args.steps):
             torch.multiprocessing.spawn(on_rank, (args, parent, on_ranks), nprocs=2)
     return int(max(worst, on_ranks.item()) > LIMIT)
 

@@ -57,7 +57,7 @@ class Ranks:
 
     def __init__(self, distributed: Any) -> None:
         is_group = dist.is_available() and isinstance(distributed, dist.ProcessGroup)
-        if isinstance(distributed, str):
+        if distributed and distributed is not True and not is_group:
             raise TypeError(
                 f"ObserverList: distributed must be True, False or a group, not {distributed!r}."
             )

@@ -102,6 +102,9 @@ class Task:
             resume: Whether to go on from the newest checkpoint in `log_dir`.
         """
         shards, distributed = checked_count("Task.fit", "shards", shards), _is_distributed()
+        for name, given in (("optimizer", optimizer), ("scheduler", scheduler or optimizer)):
+            if not hasattr(given, "step") or isinstance(given, type):
+                raise TypeError(f"Task.fit: {name} must be an object with step(), not {given!r}.")
         objects = {"model": self.model, "optimizer": optimizer}
         objects |= {} if scheduler is None else {"scheduler": scheduler}
         usual: list[Observer] = [Loss(), Progress()]

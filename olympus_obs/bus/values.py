@@ -62,8 +62,17 @@ class Values:
             if quick and member.traits.slow:
                 continue
             observer = member.observer
-            given = observer.value() if reader is None else observer.on_read_interval(task, reader)
-            for name, value in (given or {}).items():
+            try:
+                given = (
+                    observer.value() if reader is None else observer.on_read_interval(task, reader)
+                )
+                items = (given or {}).items()
+            except Exception as error:
+                error.add_note(
+                    f"Raised by the observer {member.key!r}, asked for a dict of values."
+                )
+                raise
+            for name, value in items:
                 label = f"{prefix}{name}"
                 if label in values or label in published:
                     raise self._clash(label, published=label in published)

@@ -13,10 +13,15 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
 from .randomness import untouched_random
 
 
+def check_loader(owner: str, loader: Any) -> None:
+    if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
+        raise TypeError(f"{owner} needs a loader, such as a DataLoader or a list, not {loader!r}.")
+
+
 def length_of(loader: Any) -> int | None:
     try:
         return len(loader)
-    except TypeError:
+    except (TypeError, NotImplementedError):
         return None
 
 
@@ -34,7 +39,8 @@ def batch_size_of(loader: Any) -> Any:
 
 def description_of(loader: Any) -> dict[str, int | None]:
     loader = inside_progress_bar(loader)
-    return {"length": length_of(loader), "batch_size": batch_size_of(loader)}
+    samples = length_of(getattr(loader, "dataset", None))
+    return {"length": length_of(loader), "batch_size": batch_size_of(loader), "samples": samples}
 
 
 def has_default_batches(loader: Any) -> bool:

@@ -114,6 +114,13 @@ class Batch:
         found = self._item(key)
         return found.detach() if isinstance(found, torch.Tensor) else found
 
+    def __contains__(self, key: str) -> bool:
+        return (self.targets if key == "targets" else self.context.get(key)) is not None
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """`batch[key]`, or `default` if the batch has no such item."""
+        return self[key] if key in self else default  # noqa: SIM401
+
     def _item(self, key: str) -> Any:
         found = self.targets if key == "targets" else self.context.get(key)
         if found is not None:

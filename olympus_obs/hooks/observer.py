@@ -12,7 +12,15 @@ import torch
 
 from ..packing import pack, unpack
 from .host import Host, HostAttribute, link_of
-from .schedule import FREQUENCIES, TWIN_NAMES, Schedule, checked_period, checked_priority
+from .schedule import (
+    FREQUENCIES,
+    TWIN_NAMES,
+    UNITS,
+    Schedule,
+    checked_choice,
+    checked_period,
+    checked_priority,
+)
 from .view import Measurement
 
 Context = Mapping[str, Any]
@@ -34,6 +42,15 @@ class Traits(NamedTuple):
     holds_resources: bool = False
     #: Attributes that ranks compare at the start, since a difference would put them out of step.
     same_on_ranks: tuple[str, ...] = ()
+
+
+def _check_traits(owner: str, traits: Traits) -> None:
+    if not isinstance(traits.every, Mapping):
+        raise TypeError(f"{owner}: every needs a unit, as in every={{'batch': {traits.every!r}}}.")
+    for unit, period in traits.every.items():
+        checked_period(owner, checked_choice(owner, "a unit of every", unit, UNITS), period)
+    if isinstance(traits.same_on_ranks, str):
+        raise TypeError(f"{owner}: same_on_ranks lists names, as ({traits.same_on_ranks!r},).")
 
 
 class Observer:
@@ -82,6 +99,7 @@ class Observer:
     def __init_subclass__(cls, **options: Any) -> None:
         declared = {name: options.pop(name) for name in Traits._fields if name in options}
         super().__init_subclass__(**options)
+        _check_traits(cls.__name__, Traits(**declared))
         own = dict(vars(cls))
         setattr(cls, _DECLARED, own.get(_DECLARED, {}) | declared)
         layers = [vars(base).get(_DECLARED, {}) for base in reversed(cls.__mro__)]

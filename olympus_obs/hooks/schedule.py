@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 # Units whose numbers the loop passes, and the attribute that holds each one's frequency.
 FREQUENCIES = {unit: f"frequency_new_{unit}" for unit in ("epoch", "batch", "trial")}
+UNITS = (*FREQUENCIES, "global_step", "samples", "tokens", "seconds", "budget")
 # Each name of a frequency, and its other name.
 TWIN_NAMES = {name: f"frequency_{unit}" for unit, name in FREQUENCIES.items()}
 TWIN_NAMES |= {alias: name for name, alias in TWIN_NAMES.items()}

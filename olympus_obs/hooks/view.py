@@ -198,7 +198,7 @@ class RunView:
         return self._measurements.undelivered(shared=self.shared)
 
     def best(self, name: str, mode: str) -> Best | None:
-        """The "min" or "max" measurement of `name`, with its `global_step` and `epoch`."""
+        """The lowest measurement of `name` if `mode` is "min", or for "max" the highest."""
         return self._measurements.best[mode].get(name)
 
     @property

@@ -71,7 +71,9 @@ class Perplexity(Loss):
     ) -> None:
         super().__init__(name=name, window=window)
         ignore_index = IGNORED if ignore_index is None else ignore_index
-        self._reading = Reading(keys, class_dim, ignore_index).checked(self)
+        self._reading = Reading(keys, 1 if class_dim is None else class_dim, ignore_index).checked(
+            self
+        )
         _, self.class_dim, self.ignore_index, _ = self._reading
 
     def update(self, summary: Mean, batch: Batch) -> bool | None:

@@ -26,9 +26,8 @@ class Memory(Observer):
 
     def __init__(self, *, name: str = "") -> None:
         super().__init__()
-        self._prefix = (
-            f"{name}_" if checked_type("Memory", "name", name, str, optional=True) else ""
-        )
+        checked_type("Memory", "name", name, str, optional=True)
+        self._prefix = f"{name}_" if name else ""
 
     def value(self) -> dict[str, Any]:
         if not hasattr(self, "observers") or not self.observers.clock.position:

@@ -13,6 +13,7 @@ from ..hooks.schedule import checked_choice
 from ..hooks.view import Clock
 from ..problems import warn
 from ..stats.accumulator import Accumulator
+from ..stats.checks import check_summary
 from ..stats.moving import A
 from ..stats.series import Series, Window
 from .options import checked_type, checked_window
@@ -83,9 +84,9 @@ class MergeableMetric(
         self.__batch = Batch(Clock(time.perf_counter))
         # What the latest batch lacked, while no batch has counted and nothing has been said.
         self.__lacking: str | None = None
-        self.__settled = False
-        setattr(self, IDENTITY, (name, self.__series.window))
-        vars(self.state).update(zip(_SAVED_AS, (self.__series, name), strict=True))
+        self.__settled = self.__checked = False
+        setattr(self, IDENTITY, (self.__name, self.__series.window))
+        vars(self.state).update(zip(_SAVED_AS, (self.__series, self.__name), strict=True))
 
     def empty(self) -> A:
         """A new accumulator, which stands for no batches."""
@@ -106,11 +107,7 @@ class MergeableMetric(
         owner = type(self).__name__
         if not hasattr(self, IDENTITY):
             raise TypeError(f"{owner}.__init__ must call super().__init__(name).")
-        if not isinstance(empty := self.empty(), Accumulator):
-            raise TypeError(
-                f"{owner}.empty() gave a {type(empty).__name__}. Give an accumulator, such as "
-                "Mean(), or several as Accumulator(hits=Sum(), seen=Sum())."
-            )
+        check_summary(self.empty(), self.empty(), f"{owner}.empty()", used=False)
         self.__batch = self.observers.run.batch
 
     def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
@@ -123,7 +120,10 @@ class MergeableMetric(
             if series.ready_for == batch.clock.epoch:
                 self.update(series.open, batch)  # type: ignore[arg-type]
             else:
-                if self.update(summary := series.target(batch.clock), batch) is not False:
+                summary = series.target(batch.clock)
+                if (result := self.update(summary, batch)) is not False:
+                    if not self.__checked:
+                        self.__check_first_update(summary, result)
                     series.commit(summary, batch.clock)
                 self.__settled = True
         except BadBatch as error:
@@ -132,6 +132,13 @@ class MergeableMetric(
         except KeyError as error:
             if not self.__may_lack(given, f"needs {error} in the context."):
                 raise
+
+    def __check_first_update(self, summary: A, result: Any) -> None:
+        owner = type(self).__name__
+        if isinstance(result, Accumulator) and result is not summary:
+            raise TypeError(f"{owner}.update() returned a new summary. Add to the given one.")
+        check_summary(summary, self.empty(), f"{owner}.empty()", used=True)
+        self.__checked = True
 
     def __may_lack(self, context: Any, lacking: str) -> bool:
         if isinstance(context, Leftover):
@@ -194,7 +201,7 @@ class MergeableMetric(
         for own, usual in _SAVED_AS.items():
             if own not in state and usual in state:
                 state[own] = state.pop(usual)
-        check_same(state.get("own name", self.__name), self.__name)
+        check_same(str(state.get("own name", self.__name)), self.__name)
         super().load_state_dict(state)
 
 

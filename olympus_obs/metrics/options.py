@@ -21,6 +21,8 @@ def checked_type(owner: str, name: str, value: Any, kind: type, optional: bool =
     item = value.item() if getattr(value, "shape", None) == () else value
     if kind is Integral and isinstance(item, float) and item.is_integer():
         item = int(item)
+    if kind is str and type(item) is int:  # A name may be a number, as from `enumerate`.
+        item = str(item)
     if not isinstance(item, kind) or isinstance(item, bool):
         also = " or None" if optional else ""
         raise TypeError(f"{owner}: {name} must be {_KINDS[kind]}{also}, not {value!r}.")

@@ -12,18 +12,19 @@ import torch
 from ..hooks.batch import BadBatch, Batch
 from ..hooks.schedule import checked_choice
 from ..problems import warn
-from ..stats.accumulator import Accumulator
 from ..stats.ranked import Ranked
-from ..stats.samples import Samples
+from ..stats.samples import Removable, Samples
 from ..stats.series import Window
 from ..stats.stage import Array, numpy_ready, on_host
 from .labels import check_classes, counted_among, raise_faults, screened
-from .mergeable import IDENTITY, MergeableMetric
+from .mergeable import IDENTITY, MergeableMetric, series_of
 from .options import KEYS, checked_type
 from .shapes import Pair, Reading, as_tensor, pair_of, where
 
 _IGNORED, _FAULTY = -1, -2
 _ROUNDING = 1e-3
+# Beyond so many scores, a step row has the average precision once this share of the window is new.
+_MANY_SCORES, _NEW_SHARE = 100_000, 1 / 64
 
 _ARGS = """
 
@@ -46,7 +47,7 @@ _ARGS = """
     """
 
 
-class Scored(Accumulator):
+class Scored(Removable):
     """Scores `(M, C)`, and targets `(M,)` or, for several labels, `(M, C)`."""
 
     def __init__(self) -> None:
@@ -58,26 +59,38 @@ class Scored(Accumulator):
 
     def ranked(self, pooled: bool, see: Callable[[Array], None]) -> tuple[list[Ranked], int]:
         """Each column, or all as one if `pooled`; and the number of faulty targets."""
-        scores, targets = self.scores.result(self._rows), self.targets.result(self._rows)
-        if scores is not None and targets is not None:
-            self._rows += len(scores)
-            self._faults += int(np.count_nonzero(targets == _FAULTY))
-            columns = scores.shape[1]
-            if not self._ranked:
-                self._ranked = [Ranked() for _ in range(1 if pooled else columns)]
-            if targets.ndim == 1 and (ignored := targets == _IGNORED).any():
-                scores, targets = scores[~ignored], targets[~ignored]
-            if targets.ndim == 1 and columns > 1:
-                see(scores)
-            for column in range(columns):
-                own = scores[:, column]
-                if targets.ndim == 1:
-                    positive = targets == (column if columns > 1 else 1)
-                else:
-                    kept = targets[:, column] != _IGNORED
-                    own, positive = own[kept], targets[kept, column] == 1
-                self._ranked[0 if pooled else column].add(own, positive)
+        for part, sign in ((self, 1), (self._removed, -1)):
+            if part is not None and (rows := part._unread()) is not None:
+                self._faults += sign * int(np.count_nonzero(rows[1] == _FAULTY))
+                self._rank(*rows, sign, pooled, see)
         return self._ranked, self._faults
+
+    def size(self) -> int:
+        return len(self.scores) - (0 if self._removed is None else len(self._removed.scores))
+
+    def _unread(self) -> tuple[Array, Array] | None:
+        scores, targets = self.scores.result(self._rows), self.targets.result(self._rows)
+        self._rows = len(self.scores)
+        return None if scores is None or targets is None else (scores, targets)
+
+    def _rank(
+        self, scores: Array, targets: Array, sign: int, pooled: bool, see: Callable[[Array], None]
+    ) -> None:
+        columns = scores.shape[1]
+        if not self._ranked:
+            self._ranked = [Ranked() for _ in range(1 if pooled else columns)]
+        if targets.ndim == 1 and (ignored := targets == _IGNORED).any():
+            scores, targets = scores[~ignored], targets[~ignored]
+        if targets.ndim == 1 and columns > 1:
+            see(scores)
+        for column in range(columns):
+            own = scores[:, column]
+            if targets.ndim == 1:
+                positive = targets == (column if columns > 1 else 1)
+            else:
+                kept = targets[:, column] != _IGNORED
+                own, positive = own[kept], targets[kept, column] == 1
+            self._ranked[0 if pooled else column].change(own, positive, sign)
 
 
 class _Ranking(
@@ -193,3 +206,16 @@ class AveragePrecision(_Ranking):
     )
     default_name = "average_precision"
     area = Ranked.average_precision
+
+    def on_read_interval(self, task: Any, reader: str) -> dict[str, Any]:
+        """Each new score changes every term, so a long window at each row would be quadratic."""
+        series, clock = series_of(self), self.observers.clock
+        if series.window != "epoch" and clock.global_step != clock.max_steps:
+            read_at = vars(self.state).setdefault("read_at", {})
+            batches = min(clock.position, series.span or clock.position)
+            scores = series.current().size() * (self.state.columns or 0)
+            is_soon = clock.position - read_at.get(reader, 0) < _NEW_SHARE * batches
+            if is_soon and scores > _MANY_SCORES:
+                return {}
+            read_at[reader] = clock.position
+        return super().on_read_interval(task, reader)

@@ -54,7 +54,8 @@ class Scalar(MergeableMetric[Statistic], same_on_ranks=(IDENTITY, "key", "method
     def __init__(
         self, key: str, method: str = "mean", window: Window = "epoch", *, name: str | None = None
     ) -> None:
-        self.key, self.method = checked_type("Scalar", "key", key, str), method
+        checked_type("Scalar", "key", key, str)
+        self.key, self.method = key, method
         self._statistic = ItemMean if method == "mean" else statistic(method, "Scalar")
         super().__init__(name or key, window=window, optional=True)
         self.state.seen, self.state.method = "scalars", method

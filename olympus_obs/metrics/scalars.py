@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ import torch
 from ..hooks.batch import BadBatch, Batch
 from ..hooks.observer import modes_of, traits_of
 from ..stats.by_name import ByName
+from ..stats.samples import Removable
 from ..stats.scalars import Statistic, statistic
 from ..stats.series import Window
 from .mergeable import IDENTITY, MergeableMetric, check_same, value_name
@@ -26,6 +27,14 @@ def _is_scalar(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return math.prod(value.shape) == 1 and value.dtype.kind in "biuf"
     return isinstance(value, int | float)
+
+
+class Medians(ByName[Any], Removable):
+    """A name stays when its numbers have left the window, and then has no value."""
+
+    def remove(self, other: Self) -> None:
+        for name, median in other.items():
+            self[name].remove(median)
 
 
 class Scalars(MergeableMetric[ByName[Statistic]], same_on_ranks=(IDENTITY, "method")):
@@ -54,7 +63,7 @@ class Scalars(MergeableMetric[ByName[Statistic]], same_on_ranks=(IDENTITY, "meth
         self._known: set[int] = set()  # The observers whose names are all among those.
 
     def empty(self) -> ByName[Statistic]:
-        return ByName(self._statistic)
+        return (Medians if self.method == "median" else ByName)(self._statistic)
 
     def update(self, summary: ByName[Statistic], batch: Batch) -> None:
         keys = []

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ..hooks.batch import BadBatch, Batch, is_floating
+from ..stats.stage import as_numbers
 from .next_token import CLASSES_FIRST, IGNORED
 from .options import checked_keys, checked_type
 
@@ -122,17 +123,12 @@ def numbers(value: Any, what: str) -> Any:
     if isinstance(value, Tensor):
         return value.detach() if value.requires_grad else value
     try:
-        if isinstance(value, list | tuple) and value and all(isinstance(v, Tensor) for v in value):
-            return torch.stack(list(value)).detach()
-        array = np.asarray(value)
-    except (ValueError, TypeError, RuntimeError):
-        array = None
-    if array is None or array.dtype.kind not in "biuf":
+        return as_numbers(value)
+    except TypeError as error:
+        wanted = "a tensor or an array of numbers"
         raise Misfit(
-            f"needs {what} to be a tensor or an array of numbers, not a {type(value).__name__}.",
-            TypeError,
-        )
-    return array
+            f"needs {what} to be {wanted}, not a {type(value).__name__}. {error}", TypeError
+        ) from None
 
 
 def _same_shape(first: Sequence[int], second: Sequence[int]) -> bool:

@@ -20,13 +20,13 @@ from ..bus.members import Member, Members
 from ..bus.triggers import Triggers
 from ..bus.values import Values
 from ..data import randomness
-from ..data.loaders import length_of
+from ..data.loaders import check_loader, length_of
 from ..data.position import LoaderPosition
 from ..hooks.batch import Batch
 from ..hooks.checks import check_observer
 from ..hooks.host import Link
 from ..hooks.observer import Context, Observer
-from ..hooks.schedule import checked_choice, checked_count
+from ..hooks.schedule import checked_choice, checked_count, checked_number
 from ..hooks.view import RunView
 from ..ranks import Ranks
 from ..runs.tables import costs_table
@@ -281,6 +281,7 @@ class ObserverList:
 
     def batches(self, loader: Iterable[T], *, limit: int | None = None) -> Iterator[T]:
         """The batches of `loader`, from where a checkpoint left them, up to `limit` in all."""
+        check_loader("batches()", loader)
         limit = None if limit is None else checked_count("batches()", "limit", limit, 0)
         batches = self._kept_alive_by(self._wrappers.batches(loader, limit))
         if (length := length_of(loader)) is None:
@@ -304,6 +305,8 @@ class ObserverList:
         With `accumulate` too, it gives a list of that many batches in place of one.
         """
         n = checked_count("steps()", "n", n, 0)
+        if loader is not None:
+            check_loader("steps()", loader)
         if accumulate is not None:
             accumulate = checked_count("steps()", "accumulate", accumulate)
             if loader is None:
@@ -327,7 +330,11 @@ class ObserverList:
 
         `error` is raised in the loop once the run has ended cleanly.
         """
-        self._lifecycle.request_stop(Stop(str(reason), status, error))
+        if error is not None and BaseException not in getattr(
+            error, "__mro__", type(error).__mro__
+        ):
+            raise TypeError(f"request_stop(): error must be an exception, not {error!r}.")
+        self._lifecycle.request_stop(Stop(str(reason), str(status or "stopped"), error))
 
     @property
     def should_stop(self) -> bool:
@@ -456,8 +463,9 @@ class ObserverList:
 
     def set_totals(self, **totals: Any) -> None:
         """Sets the clock's `totals`: `max_epochs`, `max_steps`, `epoch_length` or `has_epochs`."""
-        for name in totals:
+        for name, total in totals.items():
             checked_choice("set_totals()", "a total", name, _TOTALS)
+            checked_number("set_totals()", name, total or 0)
         self.clock.set_totals(**totals)
 
     def watch_objects(self, objects: Iterable[Any]) -> None:

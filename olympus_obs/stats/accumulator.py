@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
+import numpy as np
 from torch import Tensor
 
 from .stage import Stage, owned
@@ -14,14 +16,16 @@ _FULL = 2**16  # Rows of labels.
 _WORTH_REDUCING = 4096
 # What may wait on a device for want of a read: 65,536 batches, or about 4 million numbers.
 _MOST_WAITING, _A_CALL = 2**22, 64
+_ARRAYS = (np.ndarray, tuple)
 
 
 class Accumulator:
     """A summary of some batches. Merging two gives the summary of all their batches.
 
     Args:
-        **fields: Other accumulators, and numbers or arrays, which merge by adding. They become
-            attributes. In a subclass, every attribute without a leading underscore is a field.
+        **fields: Other accumulators; and numbers, NumPy arrays and lists, which start at 0 or
+            empty, and merge by `+`. They become attributes.
+            In a subclass, every attribute without a leading underscore is a field.
 
     Example:
         summary = Accumulator(errors=Mean(), worst=Max(), batches=0)
@@ -29,9 +33,6 @@ class Accumulator:
 
     def __init__(self, **fields: Any) -> None:
         vars(self).update(fields)
-
-    def __fields(self) -> list[tuple[str, Any]]:
-        return [field for field in vars(self).items() if field[0][0] != "_"]
 
     def merge(self, other: Self) -> None:
         """Takes in `other`, whose batches came later. `other` keeps its meaning."""
@@ -54,14 +55,15 @@ class Accumulator:
 
     def keeps_samples(self) -> bool:
         """Whether it only keeps every sample, so that no result depends on how it was merged."""
-        fields = [field for _, field in self.__fields()]
+        fields = fields_of(self).values()
         return bool(fields) and all(
             isinstance(f, Accumulator) and f.keeps_samples() for f in fields
         )
 
     def state_dict(self) -> dict[str, Any]:
         """The fields, on the host."""
-        return {n: f.state_dict() if isinstance(f, Accumulator) else f for n, f in self.__fields()}
+        fields = fields_of(self).items()
+        return {n: f.state_dict() if isinstance(f, Accumulator) else f for n, f in fields}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Fills an empty accumulator from `state`."""
@@ -70,6 +72,10 @@ class Accumulator:
                 field.load_state_dict(saved)
             else:
                 setattr(self, name, saved)
+
+
+def fields_of(accumulator: Accumulator) -> dict[str, Any]:
+    return {name: field for name, field in vars(accumulator).items() if name[0] != "_"}
 
 
 class Counter(Accumulator):
@@ -179,7 +185,8 @@ class Reduction(Accumulator):
             numbers = {k: s.read().astype("float64") for k, s in self._stages.items() if s.rows}
             self.host = self._replayed(self.host, self._calls, numbers)
             self._calls, self._stages = None, {}
-        return self.host
+        # Summaries share their arrays, so the caller gets its own to change.
+        return copy.deepcopy(self.host) if isinstance(self.host, _ARRAYS) else self.host
 
     def _replayed(self, host: Any, calls: list[Any], numbers: dict[Any, Any]) -> Any:
         def landed(key: Any, shape: tuple[int, ...]) -> Any:

@@ -23,19 +23,26 @@ class ByName(Accumulator, Generic[A]):
     """
 
     def __init__(self, empty: Callable[[], A]) -> None:
+        if not callable(empty):
+            raise TypeError("ByName takes what makes an accumulator, as in ByName(Mean).")
         self._empty = empty
-        self._parts: dict[str, A] = {}
+        self._parts: dict[Any, A] = {}
 
-    def __getitem__(self, name: str) -> A:
+    def __getitem__(self, name: Any) -> A:
         if name not in self._parts:
+            if hasattr(name, "item"):  # Equal tensors would be different keys.
+                return self[name.item()]
             self._parts[name] = self._empty()
         return self._parts[name]
 
-    def get(self, name: str) -> A | None:
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._parts)
+
+    def get(self, name: Any) -> A | None:
         """The accumulator for `name`, if that has been used."""
         return self._parts.get(name)
 
-    def items(self) -> ItemsView[str, A]:
+    def items(self) -> ItemsView[Any, A]:
         """The names and their accumulators."""
         return self._parts.items()
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from .accumulator import Reduction
 from .scalars import widened
+from .stage import check_shapes
 
 
 class Moments(Reduction):
@@ -21,8 +24,9 @@ class Moments(Reduction):
         self.host = ()
 
     def add(self, rows: Any) -> None:
-        """`rows` is a tensor or an array with the samples in its first dimension."""
-        if not len(rows := widened(rows)):
+        """`rows` is a tensor or an array with the samples in its first dimension, or a number."""
+        rows = widened(rows)
+        if not len(rows := rows if rows.ndim else rows.reshape(1)):
             return
         # Measured from the first row, a constant column has no deviation at all.
         shifted = rows - rows[0]
@@ -38,6 +42,7 @@ def _with(moments: tuple[Any, ...], count: int, mean: Any, squares: Any) -> tupl
     if not moments:
         return count, mean, squares
     before, old_mean, old_squares = moments
+    check_shapes("Moments", np.shape(old_mean), np.shape(mean))
     gap, share = mean - old_mean, count / (before + count)
     squares = old_squares + squares + gap * gap * (before * share)
     return before + count, old_mean + gap * share, squares

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from .accumulator import Accumulator
 
@@ -22,7 +22,8 @@ class MovingWindow(Generic[A]):
         self._merged = merged
         self._blocks: dict[tuple[int, int], A] = {}  # By first batch and size.
         self.first = self._end = self._read = first
-        self._growing: tuple[A, int] | None = None  # With the number of batches in it.
+        # For each follower: the batch up to which it has had them, and those dropped since.
+        self._followers: dict[str, tuple[int, list[A]]] = {}
 
     def __len__(self) -> int:
         return self._end - self.first
@@ -35,21 +36,28 @@ class MovingWindow(Generic[A]):
         self._end += 1
 
     def drop_oldest(self) -> None:
+        for end, dropped in self._followers.values():
+            if self.first < end:
+                dropped.append(self._blocks[self.first, 1])
         size = 1
         while self._blocks.pop((self.first, size), None) is not None:
             size *= _FAN_OUT
-        self.first, self._growing = self.first + 1, None
+        self.first += 1
 
-    def growing(self) -> A:
-        """Until a batch is dropped: all of them, in an object that each call only adds to."""
-        whole, count = self._growing or (self._merged(()), 0)
-        for number in range(count, self._end):
-            whole.merge(self._blocks[number, 1])
-        self._growing, self._read = (whole, self._end), self._end
-        return whole
+    def mark(self, follower: str) -> None:
+        """Notes that `follower` has the window as it is now."""
+        self._followers[follower], self._read = (self._end, []), self._end
+
+    def add_changes(self, follower: str, summary: Any) -> None:
+        """Adds the batches that came since the follower's mark, and removes those that left."""
+        end, dropped = self._followers[follower]
+        for number in range(max(end, self.first), self._end):
+            summary.merge(self._blocks[number, 1])
+        for batch in dropped:
+            summary.remove(batch)
 
     def unread(self) -> Iterator[A]:
-        """The batches that have come since the last call of `blocks` or `growing`."""
+        """The batches that have come since the last call of `blocks` or `mark`."""
         return (self._blocks[n, 1] for n in range(max(self._read, self.first), self._end))
 
     def blocks(self) -> list[A]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 import math
 from typing import Any, ClassVar
 
@@ -10,14 +9,15 @@ import numpy as np
 from torch import Tensor
 
 from .accumulator import Accumulator, Reduction
-from .samples import Samples
-from .stage import on_host, widest_float
+from .halves import Halves
+from .samples import Removable, Samples
+from .stage import Array, as_numbers, check_shapes, on_host, widest_float
 
 
 def widened(values: Any) -> Any:
     """In 64 bits where the device has them: a tensor on an accelerator, or else a NumPy array."""
-    if isinstance(values := on_host(values), Tensor):
-        return values.detach().to(widest_float(values.device))
+    if isinstance(values := on_host(as_numbers(values)), Tensor):
+        return values.to(widest_float(values.device))
     return np.array(values, np.float64)
 
 
@@ -36,7 +36,15 @@ def _items(values: Any) -> tuple[Any, int]:
 
 
 def _plus(total: Any, value: Any, scale: Any) -> Any:
-    return total + value * scale if scale else total
+    return _sum(total, value * scale) if scale else total
+
+
+def _sum(first: Any, second: Any) -> Any:
+    if type(first) is not np.ndarray and type(second) is not np.ndarray:
+        return first + second
+    # A sum starts at 0, which fits any shape. Broadcasting anything else would count it twice.
+    check_shapes("Total", *(np.shape(each) for each in (first, second) if np.ndim(each) or each))
+    return first + second
 
 
 class Total(Reduction):
@@ -58,8 +66,7 @@ class Total(Reduction):
         else:
             self.fold(_plus, _ready(value), _ready(scale))
 
-    def combined(self, first: Any, second: Any) -> Any:
-        return first + second
+    combined = staticmethod(_sum)
 
 
 class Statistic(Accumulator):
@@ -95,7 +102,7 @@ class Mean(Statistic):
             total.host += values * weight
             self.weight.host += weight
             return
-        if getattr(weight, "ndim", 0):
+        if getattr(weight := _ready(weight), "ndim", 0):
             raise ValueError(
                 f"Mean takes one weight for all values, not weights of shape {tuple(weight.shape)}."
                 " Keep two Sums, of the weighted values and of the weights."
@@ -130,7 +137,7 @@ class Sum(Statistic):
         return self.total.read() if self.count else None
 
 
-class Median(Statistic):
+class Median(Removable, Statistic):
     """The median, which takes no notice of weights. It keeps every number.
 
     Example:
@@ -141,31 +148,29 @@ class Median(Statistic):
 
     def __init__(self) -> None:
         self.values = Samples()
-        # Heaps of the numbers read so far, so that a read pays only for the new ones. The lower
-        # half is negated, and has the middle number of an odd count.
-        self._lower: list[float] = []
-        self._upper: list[float] = []
-        self._has_nan = False
+        # What earlier reads have sorted, so that a read pays only for what has changed.
+        self._halves: Halves | None = None
+        self._read = self._nans = 0
 
     def add(self, values: Any, weight: Any = 1) -> None:
         self.values.add(widened(values).reshape(-1))
 
+    def _unread(self) -> Array:
+        """The numbers since the last call. NaNs, which have no order, are only counted."""
+        numbers, self._read = self.values.result(self._read), len(self.values)
+        if numbers is None:
+            return np.empty(0)
+        ordered: Array = numbers[numbers == numbers]
+        self._nans += len(numbers) - len(ordered)
+        return ordered
+
     def result(self) -> float | None:
-        lower, upper = self._lower, self._upper
-        if not self._has_nan and (new := self.values.result(len(lower) + len(upper))) is not None:
-            self._has_nan = bool(np.isnan(new).any())
-            if not lower:
-                new.sort()
-                half = (len(new) + 1) // 2
-                lower[:], upper[:], new = (-new[:half])[::-1].tolist(), new[half:].tolist(), new[:0]
-            for number in new.tolist():
-                if len(lower) == len(upper):
-                    heapq.heappush(lower, -heapq.heappushpop(upper, number))
-                else:
-                    heapq.heappush(upper, -heapq.heappushpop(lower, -number))
-        if self._has_nan or not lower:
-            return math.nan if lower else None
-        return -lower[0] if len(lower) > len(upper) else (upper[0] - lower[0]) / 2
+        added, gone = self._unread(), self._removed
+        if self._halves is None:
+            self._halves, added = Halves(added), added[:0]
+        self._halves.change(added, added[:0] if gone is None else gone._unread())
+        has_nan = self._nans > (0 if gone is None else gone._nans)
+        return math.nan if has_nan else self._halves.middle()
 
 
 class _Choice(Reduction, Statistic):

@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, Protocol
 
 from .accumulator import Accumulator
 from .moving import A, MovingWindow
+from .samples import Removable
 from .stage import Stage, fetch
 
 Window = int | str
@@ -26,11 +27,14 @@ class Epochs(Protocol):
 class Share(NamedTuple):
     """One rank's part of a series, as state dicts."""
 
-    epoch: int
+    #: The window's epoch and span.
+    place: tuple[int, int]
     window: dict[str, Any]
     intervals: dict[str, dict[str, Any]]
     #: Whether `window` has only the batches since the last merge.
     is_news: bool
+    #: Whether so much has left a moving window that the ranks had better start anew.
+    is_worn: bool
 
 
 def _merged(empty: Callable[[], A], parts: Iterable[A | None]) -> A:
@@ -74,12 +78,25 @@ class Series(Generic[A]):
         self._closed: A | None = None
         self._recent: MovingWindow[A] = MovingWindow(self._merged, first)
         self._peers: A | None = None
-        # Where every sample is kept: all ranks' as of the last merge, and this one's since.
-        self._sent: tuple[A, A] | None = None
+        # Where every sample is kept, these last from one read or merge to the next, and so does
+        # what they have sorted. Each has the number of the window's first batch when it was made.
+        self._kept: tuple[A, int] | None = None
+        self._sent: tuple[A, A, int] | None = None  # All ranks' samples, and the peers'.
+        self._unsent: A | None = None
 
     @cached_property
-    def _keeps_samples(self) -> bool:
-        return self._empty().keeps_samples()
+    def _kinds(self) -> tuple[bool, bool]:
+        empty = self._empty()
+        return empty.keeps_samples(), isinstance(empty, Removable)
+
+    def _lasts(self) -> bool:
+        """Whether one summary can follow the window, so that a read pays only for the changes."""
+        keeps_samples, removable = self._kinds
+        return removable if self.span else keeps_samples
+
+    def _is_worn(self, first: int) -> bool:
+        """What has been removed from a summary takes memory until a new one is made."""
+        return self._recent.first - first > self.span
 
     def _place(self, clock: Epochs) -> tuple[int, int]:
         if self.window == "epoch":
@@ -127,8 +144,8 @@ class Series(Generic[A]):
         if self._closed is None:
             self._closed = self._empty()
         self._closed.merge(piece)
-        if self._sent is not None:
-            self._sent[1].merge(piece)
+        if self._unsent is not None:
+            self._unsent.merge(piece)
 
     def _own(self, peers: A | None = None) -> A:
         fetch(self.stages())
@@ -138,14 +155,18 @@ class Series(Generic[A]):
         """The window, with other ranks' batches as of the last merge."""
         if self._agreed is not None:
             return self._agreed[0]
-        if self._keeps_samples and not self._recent.first and self._peers is None:
-            # The same object each time, so that what it has sorted serves the next read too.
-            fetch(self.stages())
-            self._cut()
-            if self.span:
-                return self._recent.growing()
+        if self._peers is not None or not self._lasts():
+            return self._own(self._peers)
+        fetch(self.stages())
+        self._cut()
+        if not self.span:
             return self._empty() if self._closed is None else self._closed
-        return self._own(self._peers)
+        if self._kept is None or self._is_worn(self._kept[1]):
+            self._kept = self._merged(self._recent), self._recent.first
+        else:
+            self._recent.add_changes("reads", self._kept[0])
+        self._recent.mark("reads")
+        return self._kept[0]
 
     def take(self, reader: str) -> A:
         """The batches since `reader` last asked; at its first call, none."""
@@ -161,34 +182,43 @@ class Series(Generic[A]):
 
     def stages(self) -> Iterator[Stage]:
         """All that may hold tensors on a device."""
-        unsent = self._sent[1:] if self._sent else ()
-        parts = self._closed, *self._recent.unread(), self.open, *self._intervals.values(), *unsent
+        parts = [self._closed, *self._recent.unread(), self.open, self._unsent]
+        parts += self._intervals.values()
         return (stage for part in parts if part is not None for stage in part.stages())
 
     def share(self) -> Share:
-        window = self._own() if self._sent is None else self._merged((self._sent[1], self.open))
+        if self._sent is None:
+            window = self._own()
+        else:
+            self._cut()
+            window = self._merged((self._unsent,))
+            self._recent.add_changes("ranks", window)
         intervals = {r: self._merged((i, self.open)) for r, i in self._intervals.items()}
         states = {reader: interval.state_dict() for reader, interval in intervals.items()}
-        return Share(self._epoch, window.state_dict(), states, self._sent is not None)
+        is_worn = self._sent is not None and self._is_worn(self._sent[2])
+        place = self._epoch, self.span
+        return Share(place, window.state_dict(), states, self._sent is not None, is_worn)
 
     def receive(self, shares: Sequence[Share], rank: int) -> None:
         """Takes every rank's `share()`, this one's among them."""
-        # A rank that had no batch in this epoch still holds an earlier one.
-        epoch = max(share.epoch for share in shares)
-        self._enter(epoch, self.span)
-        is_news = {share.is_news for share in shares if share.epoch == epoch}
+        # A rank that has had no batch in this window still holds an earlier one.
+        self._enter(*(place := max(share.place for share in shares)))
+        is_news = {share.is_news for share in shares if share.place == place}
         if len(is_news) > 1:  # One rank alone has loaded a state. The next merge is whole.
-            self._sent = None
+            self._sent = self._unsent = None
             return
-        windows = [self._loaded(s.window) if s.epoch == epoch else None for s in shares]
+        windows = [self._loaded(s.window) if s.place == place else None for s in shares]
         peers, whole = self._merged(windows[:rank] + windows[rank + 1 :]), self._merged(windows)
-        if self._sent is not None and self._peers is not None:
-            self._peers.merge(peers)
+        first = self._recent.first
+        if self._sent is not None:
             self._sent[0].merge(whole)
-            peers, whole = self._peers, self._sent[0]
-        if self._keeps_samples and not self.span:
+            self._sent[1].merge(peers)
+            whole, peers, first = self._sent
+        self._sent = self._unsent = None
+        if self._lasts() and not any(share.is_worn for share in shares):
             self._cut()
-            self._sent = whole, self._empty()
+            self._recent.mark("ranks")
+            self._sent, self._unsent = (whole, peers, first), self._empty()
         intervals = {
             reader: self._merged(self._loaded(s.intervals.get(reader)) for s in shares)
             for reader in self._intervals

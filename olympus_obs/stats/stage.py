@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
@@ -41,6 +42,32 @@ def on_host(array: Any) -> Any:
     if isinstance(array, Tensor) and array.is_cpu:
         return numpy_ready(array).numpy(force=True)
     return array
+
+
+def as_numbers(values: Any) -> Any:
+    """A detached tensor or a NumPy array, of real numbers. Anything else is a TypeError."""
+    numbers: Any = values
+    if type(values).__module__ == "torch.return_types":
+        raise TypeError(f"torch.{type(values).__name__} gives indices too. Take its `.values`.")
+    try:
+        if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
+            numbers = torch.stack([torch.as_tensor(each) for each in values])
+        if not isinstance(numbers, Tensor):
+            if (numbers := np.asarray(values)).dtype.kind in "biuf":
+                return numbers
+        elif not numbers.is_complex():
+            return numbers.detach() if numbers.requires_grad else numbers
+    except (ValueError, TypeError, RuntimeError):  # Items of several shapes or kinds.
+        pass
+    raise TypeError(f"Give real numbers in one shape, not {reprlib.repr(values)}.")
+
+
+def check_shapes(owner: str, *shapes: tuple[int, ...]) -> None:
+    if len(set(shapes)) > 1:
+        raise ValueError(
+            f"{owner} got items of shape {tuple(shapes[1])} after {tuple(shapes[0])}. "
+            "Pad or reduce them to one shape."
+        )
 
 
 def snapshots(tensors: dict[Any, Tensor]) -> dict[Any, Tensor]:

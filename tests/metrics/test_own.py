@@ -127,6 +127,92 @@ def test_mistakes_in_a_subclass_are_named():
         extend.Mean().add(np.ones(3), np.ones(3))
 
 
+def made_of(empty, update=Own.update, compute=Own.compute, **options):
+    methods = {"empty": lambda self: empty(), "update": update, "compute": compute}
+    return type("Made", (extend.MergeableMetric,), methods)("made", **options)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"worst": -np.inf}, r"worst is -inf.*Max\(\)"),
+        ({"worst": None}, "worst is None"),
+        ({"seen": 1e-9}, "start as 0"),
+        ({"counts": [0, 0]}, "counts is"),
+        ({"means": [extend.Mean()]}, "ByName"),
+        ({"mean": extend.Mean()}, "mean is the same object each time"),
+        ({"hits": torch.zeros(3)}, r"hits is a tensor.*Total\(\)"),
+        ({"merge": 0}, "hides a method"),
+    ],
+)
+def test_a_summary_that_would_merge_wrongly_is_refused(fields, message):
+    with pytest.raises(TypeError, match=message):
+        oo.ObserverList(made_of(lambda: extend.Accumulator(**fields)))
+
+
+@pytest.mark.parametrize(
+    ("update", "message"),
+    [
+        (lambda _, s, batch: setattr(s, "hits", s.hits + batch["x"]), "hits has become a tensor"),
+        (lambda _, s, batch: setattr(s, "seen", 1), "seen is missing"),
+        (lambda _, s, batch: extend.Accumulator(hits=s.hits + 1), "returned a new summary"),
+    ],
+)
+def test_so_is_such_an_update(update, message):
+    with pytest.raises(TypeError, match=message):
+        value_of(made_of(lambda: extend.Accumulator(hits=0), update), {"x": torch.ones(()).half()})
+
+
+@pytest.mark.parametrize("window", ["global", 3])
+@pytest.mark.parametrize("kind", [extend.Total, extend.Moments, extend.Samples])
+def test_a_changed_shape_is_not_broadcast(kind, window):
+    metric = made_of(kind, compute=lambda *_: None, window=window)
+    with pytest.raises(ValueError, match=rf"{kind.__name__} got items of shape \(.*3,?\) after"):
+        value_of(metric, {"x": torch.ones(2, 1)}, {"x": torch.ones(2, 3)})
+
+
+@pytest.mark.parametrize(
+    "given", [None, "3", torch.tensor([1j]), [[1], [2, 3]], torch.eye(2).max(1)]
+)
+@pytest.mark.parametrize("kind", [extend.Mean, extend.Total, extend.Moments, extend.Samples])
+def test_what_is_no_real_number_is_refused(kind, given):
+    with pytest.raises(TypeError, match=r"real numbers|gives indices too"):
+        kind().add(given)
+
+
+def test_a_list_of_tensors_with_graphs_is_numbers():
+    losses = [torch.ones((), requires_grad=True), torch.tensor(2.0).bfloat16()]
+    assert value_of(Own("own"), {"x": losses}) == {"own": 1.5}
+
+
+def test_compute_may_change_what_it_reads():
+    def variance(self, summary):
+        count, _, squares = summary.read()
+        squares /= count
+        return squares[0]
+
+    obs = feed(oo.ObserverList(made_of(extend.Moments, compute=variance)), {"x": [[1.0], [5.0]]})
+    assert [obs.value(), obs.value()] == [{"made": 4}] * 2
+
+
+def test_names_may_be_labels_from_a_tensor():
+    def update(self, summary, batch):
+        for label in batch["x"]:
+            summary[label].add(batch.get("weight", 1))
+
+    def compute(self, summary):
+        return {label: summary[label].result() for label in summary if 9 not in summary}
+
+    metric = made_of(lambda: extend.ByName(extend.Sum), update, compute)
+    batches = {"x": torch.tensor([1, 1, 2])}, {"x": np.array([1]), "weight": 10}
+    assert value_of(metric, *batches) == {"made_1": 12, "made_2": 1}
+
+
+def test_a_number_may_be_a_name():
+    obs = oo.ObserverList(oo.Scalar(0), oo.Scalar("x", name=1), oo.Memory(name=0))
+    assert feed(obs, {0: 5, "x": 6}).value().items() >= {"0": 5, "1": 6}.items()
+
+
 @pytest.mark.parametrize(("epochs", "batches"), [(0, 0), (3, 2), (3, 0)])
 @pytest.mark.parametrize(
     ("make", "key"),
@@ -162,7 +248,7 @@ def test_input_now_and_then_or_before_a_resume_is_no_silence():
 @pytest.mark.parametrize(
     ("make", "option"),
     [
-        (lambda: oo.Loss(name=3), "Loss: name"),
+        (lambda: oo.Loss(name=[3]), "Loss: name"),
         (lambda: oo.Accuracy(keys="logits"), "Accuracy: keys"),
         (lambda: oo.Accuracy(ignore_index="pad"), "Accuracy: ignore_index"),
         (lambda: oo.Accuracy(soft_targets="yes"), "Accuracy: soft_targets"),
@@ -176,10 +262,18 @@ def test_input_now_and_then_or_before_a_resume_is_no_silence():
         (lambda: oo.Scalar(["a", "b"]), "Scalar: key"),
         (lambda: oo.Scalars(["mean"]), "Scalars has no method"),
         (lambda: oo.Speed("1e9"), "Speed: flops_per_sample"),
-        (lambda: oo.Memory(name=1), "Memory: name"),
+        (lambda: oo.Memory(name=[1]), "Memory: name"),
         (lambda: oo.Average("a", "mean"), "Average: fn"),
         (lambda: oo.Average("a", abs, keys="x"), r"Average: keys.*\('x',\)"),
         (lambda: oo.Average("a", abs, mode="up"), "Average: mode"),
+        (lambda: type("Mine", (oo.Observer,), {}, every={"step": 1}), "Mine: a unit of every"),
+        (lambda: type("Mine", (oo.Observer,), {}, every=1), "Mine: every needs a unit"),
+        (lambda: type("Mine", (oo.Observer,), {}, same_on_ranks="k"), "Mine: same_on_ranks"),
+        (lambda: oo.ObserverList(distributed=1), "distributed must be"),
+        (lambda: oo.ObserverList().batches(5), r"batches\(\) needs a loader"),
+        (lambda: oo.ObserverList().steps(3, 5), r"steps\(\) needs a loader"),
+        (lambda: oo.ObserverList().request_stop("why", error="text"), "error must be"),
+        (lambda: oo.ObserverList().set_totals(max_steps="3"), "max_steps must be"),
     ],
 )
 def test_wrong_options_are_named(make, option):

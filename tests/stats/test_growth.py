@@ -34,13 +34,7 @@ def test_a_read_of_a_long_window_merges_little(monkeypatch):
 
 
 def test_rankings_that_are_read_as_they_grow_look_at_each_row_once(monkeypatch):
-    rows, result = [], Samples.result
-
-    def noting(self, start=0):
-        rows.append(len(self) - start)
-        return result(self, start)
-
-    monkeypatch.setattr(Samples, "result", noting)
+    rows = counting_rows(monkeypatch)
     random = np.random.default_rng(0)
     targets = random.integers(0, 2, 24_000)
     scores = np.round(random.normal(targets), 2)
@@ -53,6 +47,77 @@ def test_rankings_that_are_read_as_they_grow_look_at_each_row_once(monkeypatch):
             ]
             assert list(values.values()) == pytest.approx(expected, rel=1e-12)
     assert sum(rows) == 4 * len(scores)
+
+
+def counting_rows(monkeypatch):
+    rows, result = [], Samples.result
+    monkeypatch.setattr(
+        Samples, "result", lambda own, start=0: rows.append(len(own) - start) or result(own, start)
+    )
+    return rows
+
+
+@pytest.mark.parametrize("window", [1, 7, 30])
+def test_a_full_window_is_exact_whenever_it_is_read(window):
+    random = np.random.default_rng(window)
+    scores, targets = random.integers(0, 30, (150, 4)).astype(float), np.array([0, 1, 0, 1])
+    scores[40, 1] = np.nan
+    medians = oo.Scalar("predictions", "median", window), oo.Scalars("median", window=window)
+    obs = oo.ObserverList(oo.AUROC(window=window), oo.AveragePrecision(window=window), *medians)
+    for step, row in enumerate(scores, 1):
+        feed(obs, pair(row, targets) | {"first": row[0]})
+        if random.random() < 0.1:
+            obs.load_state_dict(obs.state_dict())
+        if random.random() < 0.5:
+            recent = scores[:step][-window:]
+            high, low = recent[:, 1::2].reshape(-1, 1), recent[:, ::2].ravel()
+            above = (high <= high.T).sum(1), (low >= high).sum(1)
+            areas = np.mean((np.sign(high - low) + 1) / 2), np.mean(above[0] / sum(above, 1e-30))
+            areas = [np.nan] * 2 if np.isnan(recent).any() else areas
+            expected = [*areas, np.median(recent), np.median(recent[:, 0])]
+            assert list(obs.value().values()) == pytest.approx(expected, nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    "make", [oo.AUROC, lambda window: oo.Scalars("median", window=window)], ids=["AUROC", "median"]
+)
+def test_a_full_window_is_not_read_again_and_again(make, monkeypatch):
+    rows, obs = counting_rows(monkeypatch), oo.ObserverList(make(window=100))
+    for step in range(400):
+        feed(obs, pair([float(step)], [step % 2]) | {"x": step}).value()
+    assert sum(rows) < 7 * 400
+    assert max(rows) <= 100
+
+
+def test_step_rows_of_a_long_average_precision_thin_out_and_stay_exact(tmp_path):
+    random = np.random.default_rng(0)
+    scores, targets = random.random((299, 1000)), random.random((299, 1000)) < 0.01
+    obs = oo.ObserverList(oo.AveragePrecision(window="global"), oo.Logger(tmp_path, 1))
+    for step in obs.steps(299):
+        obs.record(**pair(scores[step - 1], targets[step - 1]))
+    rows = {row["global_step"]: row.get("average_precision") for row in oo.read_log(tmp_path)}
+    steps = [step for step, value in rows.items() if value is not None]
+    assert steps[:101] == [*range(1, 101), 102]
+    assert np.diff(steps[-5:-1]).tolist() == [5, 5, 5]
+    assert rows[299] == pytest.approx(average_precision_score(targets.ravel(), scores.ravel()))
+
+
+def test_ranks_send_only_what_came_and_left_of_a_moving_window():
+    clock, random = oo.ObserverList().clock, np.random.default_rng(0)
+    ranks, seen, sent = [Series(scalars.Median, 40) for _ in range(2)], [[], []], 0
+    for turn in range(200):
+        for series, own in zip(ranks, seen, strict=True):
+            for number in random.integers(0, 50, 90 if turn == 100 else random.integers(3)):
+                series.next(clock).add(number)
+                own.append(number)
+        shares = [series.share() for series in ranks]
+        sent += sum(len(chunk) for share in shares for chunk in share.window["values"]["host"])
+        for rank, series in enumerate(ranks):
+            series.receive(shares, rank)
+            if turn % 70 == 69:
+                series.load_state_dict(series.state_dict())
+            assert series.current().result() == np.median(seen[0][-40:] + seen[1][-40:])
+    assert sent < 3 * len(seen[0] + seen[1])
 
 
 def test_ranks_send_each_kept_sample_once():
