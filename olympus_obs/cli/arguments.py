@@ -193,6 +193,9 @@ def _compare_options(command: ArgumentParser) -> None:
     which.add_argument(
         "--at-best", metavar="KEY", help="all values from the step where this one was best"
     )
+    command.add_argument(
+        "--mode", choices=("min", "max"), help="which is best for --at-best, if the runs do not say"
+    )
 
 
 def _plot_options(command: ArgumentParser) -> None:

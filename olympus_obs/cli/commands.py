@@ -60,7 +60,9 @@ def _tables_of(run: Run, keys: list[str] | None, for_programs: bool) -> dict[str
 
 
 def compare(options: Namespace) -> None:
-    runs = load_runs(options.runs)
+    if options.mode and not options.at_best:
+        raise ValueError("--mode says which value of --at-best is best. Give --at-best KEY too.")
+    runs = load_runs(options.runs, modes={options.at_best: options.mode} if options.mode else None)
     groups, doubts = grouped(runs, options.over)
     comparison = Comparison(
         runs,

@@ -70,9 +70,13 @@ class Comparison:
     def _choose_steps(self, key: str, shows_all: bool) -> None:
         scored = list(dict.fromkeys(name for best in self._best.values() for name in best))
         if key not in scored:
+            is_unsaid = key in numeric_keys(self._runs) and not any(
+                key in r.modes for r in self._runs
+            )
+            advice = " To say whether lower or higher is better, add --mode min or max." * is_unsaid
             raise ValueError(
                 f"--at-best is {key!r}, which has no best value in these runs. "
-                f"These have one: {listing(scored)}."
+                f"These have one: {listing(scored)}.{advice}"
             )
         self._chosen = {run: run.values_at_best(key) for run in self._runs}
         if shows_all:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -81,13 +81,17 @@ def load_runs(
     *,
     table_rows: int | None = 0,
     curves: Tracing | None = None,
+    modes: Mapping[str, str] | None = None,
 ) -> list[Run]:
     """Each run that `paths` stand for, once, read to its end and with a label of its own."""
     directories: dict[Path, Path] = {}
     for path in _as_counted([os.fspath(path) for path in paths]):
         for directory in find_runs(Path(path)):
             directories.setdefault(directory.resolve(), directory)
-    runs = [Run(path, table_rows=table_rows, curves=curves) for path in directories.values()]
+    runs = [
+        Run(path, table_rows=table_rows, curves=curves, modes=modes)
+        for path in directories.values()
+    ]
     for run in _sharing_a_label(runs):
         run.label = run.directory.resolve().name
     for run in _sharing_a_label(runs):

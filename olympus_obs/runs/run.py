@@ -37,7 +37,8 @@ _FIELDS = {
 class Run:
     """The run in `directory`. Its log is read by `load`, or piece by piece by `read_on`.
 
-    `table_rows` bounds the epoch table, and `curves` says which curves to keep.
+    `table_rows` bounds the epoch table, and `curves` says which curves to keep. `modes` says for
+    some values whether "min" or "max" is best, whatever the run says.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Run:
         *,
         table_rows: int | None = 0,
         curves: Tracing | None = None,
+        modes: Mapping[str, str] | None = None,
     ) -> None:
         self.directory = directory
         self.info, self.status = read_standing(directory)
@@ -53,7 +55,7 @@ class Run:
         self.label = self.name
         #: With nested names joined by dots.
         self.parameters = _parameters(self.info)
-        self.modes = _modes(self.info)
+        self.modes = {**_modes(self.info), **(modes or {})}
         self.history = History(self.modes, table_rows)
         self.curves: Curves | None = None
         self._cursor = Cursor()
@@ -152,7 +154,7 @@ class Run:
         self.parameters = _parameters(info)
         return (
             info.get("id") == before.get("id")
-            and _modes(info) == self.modes
+            and _modes(info) == _modes(before)
             and self._cursor.is_valid(self.directory / ROWS_FILE)
         )
 

@@ -110,6 +110,15 @@ def test_at_best_takes_every_value_from_that_step_alone(cli, over, refusal, seed
     assert "These have one: " in refusal("compare", seeds, "--at-best", "lr")
 
 
+@pytest.mark.parametrize(("mode", "score", "step"), [("min", "1.0", "20"), ("max", "3.0", "10")])
+def test_mode_gives_a_published_value_a_best(cli, refusal, tmp_path, mode, score, step):
+    write_run(tmp_path, [row("result", s, score=v) for s, v in ((10, 3.0), (20, 1.0), (30, 2.0))])
+    assert "add --mode min or max" in refusal("compare", tmp_path, "--at-best", "score")
+    assert "Give --at-best" in refusal("compare", tmp_path, "--mode", mode)
+    out = cli("compare", tmp_path, "--at-best", "score", "--mode", mode, "--format", "csv").out
+    assert [(line["best score"], line["global_step"]) for line in records(out)] == [(score, step)]
+
+
 def test_the_plot_of_a_mean_breaks_where_a_run_ends_and_says_so(cli, seeds):
     pytest.importorskip("plotext")
     figure = oo.plot_runs(seeds, keys="validation_loss", over="seed")
