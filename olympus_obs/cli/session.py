@@ -15,6 +15,7 @@ from ..health.findings import Finding, Unhealthy
 from ..health.observer import Health
 from ..hooks.batch import Observed
 from ..hooks.observer import Observer
+from ..looking.models import is_sharded
 from ..metrics.accuracy import Accuracy
 from ..metrics.gradients import Gradients, gradient_squares
 from ..metrics.loss import Loss
@@ -26,6 +27,7 @@ from ..problems import say
 from ..reporting.logger import Logger
 from ..taps import patches, private
 from ..taps.backward import Backward
+from ..taps.census import parameters_of
 from ..taps.driver import Driver
 from ..taps.evaluation import Evaluation
 from ..taps.loop import Deliberate
@@ -55,16 +57,21 @@ class _SaidHealth(Health):
         remark(f"{finding.code}: {finding.message}")
 
 
-class _Readers(Observer):
-    """Notes who reads intervals, since an observer that comes late has to open its own for them."""
+class _Bookkeeper(Observer):
+    """Speaks for the values that come to light only as the script runs."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.names: set[str] = set()
+        #: Who reads intervals. An observer that comes late has to open its own for them.
+        self.readers: set[str] = set()
+        self.evaluated: dict[str, str] = {}
 
     def on_read_interval(self, task: Any, reader: str) -> dict[str, Any]:
-        self.names.add(reader)
+        self.readers.add(reader)
         return {}
+
+    def modes(self) -> dict[str, str]:
+        return self.evaluated
 
 
 class Session(Driver):
@@ -90,7 +97,7 @@ class Session(Driver):
         self._logger = Logger(folder, _INTERVAL, by_epoch=False)
         self._began = False
         self._names = set(_CONTEXTS_OWN)
-        self._readers = _Readers()
+        self._books = _Bookkeeper()
         self._squares: list[Any] = []
         self._measures = not any(isinstance(each, Gradients) for each in self._given)
         self._closure = self._has_epochs = self._has_evaluation = False
@@ -106,12 +113,19 @@ class Session(Driver):
         observers += [each for each in self._given if self._health or type(each) is not Health]
         parameters = self._arguments.parameters()
         group = self._group()
+        if self._measures and self._is_sharded():
+            self._measures = False
+            self._notes.append("gave no gradient_norm, since the model is sharded.")
         if group is False and dist.is_available() and dist.is_initialized() and dist.get_rank():
             observers = [each for each in observers if not isinstance(each, Logger)]
-        self.start(
-            ObserverList(*observers, self._readers, distributed=group, parameters=parameters)
-        )
+        self.start(ObserverList(*observers, self._books, distributed=group, parameters=parameters))
         self._started_at = None
+
+    def _is_sharded(self) -> bool:
+        """The norm of such a model's gradients would need messages on the script's own group."""
+        census = self.loop.census
+        parameters = (each for owner in census.optimizers() for each in parameters_of(owner))
+        return any(map(is_sharded, census.modules())) or not all(map(private.is_local, parameters))
 
     def _group(self) -> Any:
         """A group of our own, so that no message of ours is taken for one of the script's."""
@@ -174,6 +188,10 @@ class Session(Driver):
         self._has_evaluation = True
         super().evaluated(evaluation)
 
+    def publish(self, values: dict[str, float]) -> None:
+        self._books.evaluated |= {n: "max" if n.endswith("_accuracy") else "min" for n in values}
+        super().publish(values)
+
     def group_ends(self) -> None:
         if self._began:
             super().group_ends()
@@ -200,7 +218,7 @@ class Session(Driver):
                 observer = Scalar(name, "last", "epoch" if name == "gradient_norm" else "global")
             if ("accuracy" if name == "predictions" else name) not in given:
                 self.obs.append(observer)
-                for reader in self._readers.names:
+                for reader in self._books.readers:
                     observer.on_read_interval(None, reader)
 
     # The end

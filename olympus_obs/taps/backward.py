@@ -97,7 +97,7 @@ class Backward:
             if isinstance(note, LossCall):
                 self.terms.append(note)
                 plain = plain or bare
-            elif kind in ("Add", "Sub"):
+            elif kind in ("Add", "Sub", "Stack"):
                 open_ += [(term, bare) for term, _ in node.next_functions if term is not None]
             elif (inner := _only_input(node, kind)) is not None and not _is_mask(node, kind):
                 open_.append((inner, bare and kind not in ("Mul", "Div")))

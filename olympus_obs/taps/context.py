@@ -20,7 +20,7 @@ def context_of(update: Update) -> Observed:
     parts = [part for turn in update.turns for part in turn.parts]
     size = sum(part.size for part in parts)
     if parts and not size and not any(part.passes for part in parts):
-        size = sum(part.terms[0].samples for part in update.turns[0].parts if part.terms)
+        size = max(sum(p.terms[0].samples for p in t.parts if p.terms) for t in update.turns)
     context["batch_size"], context.weight = size, size or 1
     calls = [call for part in parts if (call := part.classification())]
     if calls and len(calls) == len(parts) and len(update.turns) == 1 and not are_terms(parts):

@@ -84,7 +84,8 @@ class Driver(Listener):
         if not obs.run.running:
             return
         if not self._sent:
-            obs.set_totals(has_epochs=any(p.passes for t in update.turns for p in t.parts[:1]))
+            fed = any(part.passes for turn in update.turns for part in turn.parts[:1])
+            obs.set_totals(has_epochs=fed or self.loop.feed.epoch is not None)
             self._share_evaluations()
         self._sent += 1
         self._note_times()
@@ -110,10 +111,10 @@ class Driver(Listener):
         if self.obs.run.shared:
             self._unshared.append((name, sums))
         else:
-            self._publish([sums])
+            self.publish(means([sums]))
 
-    def _publish(self, shares: list[Sums]) -> None:
-        if values := means(shares):
+    def publish(self, values: dict[str, float]) -> None:
+        if values:
             self._note_times()
             self.send(self.obs.publish, **values)
 
@@ -130,7 +131,7 @@ class Driver(Listener):
                 seen[name] += 1
                 merged.setdefault((name, seen[name]), []).append(sums)
         for shares in merged.values():
-            self._publish(shares)
+            self.publish(means(shares))
 
     def group_ends(self) -> None:
         if self.obs.run.shared:

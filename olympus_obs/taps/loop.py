@@ -234,23 +234,26 @@ class Loop:
         backward = Backward(tensors, has_gradient)
         self.backwards += 1
         self._awaits_backward = False
-        backward.passes, starting = self.feed.claim(self._summed_up(backward))
+        backward.passes, backward.size = self._claim(self._summed_up(backward))
+        if not (self._depth and self._closure_calls):
+            self.updates.before_backward(backward, self.census)
+        self.tell("backward_begins", backward)
+        return backward
+
+    def _claim(self, known: LoaderPass | None) -> tuple[list[LoaderPass], int]:
+        """The passes that feed the training under way, and the size of a batch that is new."""
+        passes, starting = self.feed.claim(known)
         if len(self._evaluations):
             self._end_evaluations(everything=True)
         if starting is not None:
             self._end_epoch()
             self.feed.epoch = starting
             self.tell("epoch_begins", starting)
-        if backward.passes:
-            self._evaluations.latest = first = backward.passes[0]
-            backward.size = first.sizes.popleft() if first.sizes else 0
-            self.waited += self._unclaimed.pop(first, 0.0)
-        else:
-            self._evaluations.latest = None
-        if not (self._depth and self._closure_calls):
-            self.updates.before_backward(backward, self.census)
-        self.tell("backward_begins", backward)
-        return backward
+        self._evaluations.latest = first = passes[0] if passes else None
+        if first is None:
+            return passes, 0
+        self.waited += self._unclaimed.pop(first, 0.0)
+        return passes, first.sizes.popleft() if first.sizes else 0
 
     def _summed_up(self, backward: Backward) -> LoaderPass | None:
         """The pass whose losses this one adds up, in a loop that steps once an epoch."""
@@ -275,6 +278,8 @@ class Loop:
             return
         self._closure_calls = 0
         self._meet(optimizer)
+        if not self.backwards and not has_closure:  # As with `torch.autograd.grad`.
+            self.splits.training.update(pass_.source for pass_ in self._claim(None)[0])
         self.tell("step_begins", optimizer, has_closure)
 
     def _meet(self, optimizer: Optimizer) -> None:

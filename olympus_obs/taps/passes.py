@@ -198,5 +198,7 @@ class Feed:
         """Scripts take a batch to look at, as in `next(iter(loader))`, and train on others."""
         if pass_ is latest or pass_.trains or pass_.complete or latest.abandoned:
             return False
+        if pass_.scored_plainly and latest.trains:  # One batch of an evaluation that goes on later.
+            return True
         is_expected = pass_.source == self._source != latest.source
         return pass_.abandoned or (pass_.passed_over and pass_.taken == 1 and not is_expected)

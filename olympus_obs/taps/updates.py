@@ -91,6 +91,7 @@ class Updates:
             cleared = self._probe_had_gradient and probe.grad is None
             if self.parts and cleared and len(self._last_step) < 2:
                 self.wasted += len(self.parts)
+                backward.size = backward.size or self.parts[0].size  # It has the same batch.
                 self.parts, self._whole = [], False
         if len(self.parts) == _MOST_PARTS:
             self.parts, self._whole = [], False

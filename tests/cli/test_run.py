@@ -3,8 +3,11 @@
 import json
 import re
 import signal
+import sys
 
 import pytest
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import olympus_obs as oo
 from olympus_obs.cli.main import main
@@ -13,13 +16,11 @@ from tests.support import ROOT, python
 
 TRAINING = """
 import argparse, os, random, signal, sys
-assert "torch" not in sys.modules
+torch_came_first = "torch" in sys.modules
 parser = argparse.ArgumentParser()
 for name in ("--end", "--dir", "--hf-token", "--tokenizer"):
     parser.add_argument(name)
 args = parser.parse_args()
-if args.end == "own list":
-    from olympus_obs import ObserverList, Loss, Validation
 import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
@@ -31,30 +32,29 @@ model = torch.nn.Sequential(torch.nn.Dropout(0.1), torch.nn.Linear(4, 3))
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 loader = DataLoader(data, 4, shuffle=True, num_workers=1)
 os.chdir("/")
-if args.end == "own list":
-    obs = ObserverList(Loss(), Validation(DataLoader(data[:9]), loss_fn=cross_entropy), task=model)
-    for _ in obs.epochs(2):
-        for x, y in obs.batches(loader):
-            optimizer.zero_grad()
-            (loss := cross_entropy(model(x), y)).backward()
-            optimizer.step()
-            obs.record(loss=loss)
-    print(obs.value()["loss"])
-    sys.exit()
 for epoch in range(2):
     for step, (x, y) in enumerate(loader):
         cross_entropy(model(x), y).backward()
         if (epoch, step) == (1, 6):
             print(torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]).item())
         optimizer.step()
-print(model[1].weight.tolist(), torch.rand(1), random.random(), flush=True)
+print(model[1].weight.tolist(), torch.rand(1), random.random(), torch_came_first, flush=True)
 if args.end == "error":
     cross_entropy(model(x), y + 5)
 os.kill(os.getpid(), getattr(signal, args.end))
 """
 
+PARTS = """
+import sys, torch, olympus_obs as oo
+from torch.nn.functional import cross_entropy
+from tests.taps.loops import *
+model = network()
+optimizer = sgd(model)
+"""
+
 PLAIN = """
-import atexit, sys
+import atexit, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
 atexit.register(lambda: print(sys.modules["__main__"].atexit.__name__))
 print(sys.argv, sys.path[0], __name__, __spec__, sorted(globals()), "torch" in sys.modules)
 print(sys.stdout.encoding)
@@ -68,12 +68,37 @@ def run(folder, text, *args, ours=("--dir", "run")):
     return python(*command, "code/train.py", *args, cwd=folder, check=False)
 
 
+@pytest.fixture
+def run_here(tmp_path, monkeypatch, capsys, small_heap):
+    """In this process, which has paid for importing torch already. Returns what was printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for name in ("argv", "excepthook"):
+        monkeypatch.setattr(sys, name, getattr(sys, name))
+
+    def run_here(text, *ours):
+        (tmp_path / "train.py").write_text(PARTS + text)
+        assert main(["run", "--dir", "run", *ours, "train.py"]) == 0
+        return capsys.readouterr()
+
+    return run_here
+
+
 def info_of(folder):
     return json.loads((folder / "run.json").read_text())
 
 
 @pytest.mark.parametrize(
-    "ending", ["", "sys.exit(3)", "sys.exit('why')", "raise OSError(2, 'gone', 'file')", "x = ("]
+    "ending",
+    [
+        "",
+        "sys.exit(3)",
+        "sys.exit('why')",
+        "raise OSError(2, 'gone', 'file')",
+        "x = (",
+        "signal.raise_signal(signal.SIGINT)",
+    ],
 )
 def test_a_script_that_never_trains_runs_as_under_python(tmp_path, ending):
     text = "\ufeff" + (PLAIN + ending).replace("\n", "\r\n")
@@ -101,23 +126,76 @@ def test_a_script_is_logged_and_judged_and_fails_as_under_python(tmp_path):
     assert rows[2]["gradient_norm"] == pytest.approx(float(bare.stdout.split()[0]))
 
 
-@pytest.mark.parametrize(("name", "status"), [("SIGINT", "stopped"), ("SIGTERM", "running")])
-def test_a_signal_ends_it_and_leaves_a_readable_folder(tmp_path, name, status):
-    done = run(tmp_path, TRAINING, "--end", name, ours=("--no-health", "--dir", "run"))
-    assert done.returncode == -getattr(signal, name)
-    assert "gradients-not-cleared" not in done.stderr
-    assert (info_of(tmp_path / "run")["status"], len(oo.read_log(tmp_path / "run"))) == (status, 4)
-    assert main(["show", str(tmp_path / "run")]) == 0
+def test_sigterm_ends_it_and_leaves_a_readable_folder(tmp_path):
+    done = run(tmp_path, TRAINING, "--end", "SIGTERM", ours=("--no-health", "--dir", "run"))
+    assert done.returncode == -signal.SIGTERM and "gradients-not-cleared" not in done.stderr
+    folder = tmp_path / "run"
+    assert (info_of(folder)["status"], len(oo.read_log(folder))) == ("running", 4)
+    assert main(["show", str(folder)]) == 0
 
 
-def test_a_script_with_its_own_list_and_a_configuration(tmp_path):
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("KeyboardInterrupt", "stopped"), ("SystemExit", "complete"), ("SystemExit(1)", "failed")],
+)
+def test_the_folder_says_how_the_script_ended(run_here, tmp_path, ending, status):
+    backward = sys.modules["torch.autograd"].backward
+    with pytest.raises((KeyboardInterrupt, SystemExit)):
+        run_here(f"fit(model, epochs=1)\nraise {ending}")
+    assert (info_of(tmp_path / "run")["status"], len(oo.read_log("run"))) == (status, 2)
+    assert sys.modules["torch.autograd"].backward is backward
+
+
+OWN_LIST = """
+obs = oo.ObserverList(oo.Loss(), oo.Validation(loader(9), loss_fn=cross_entropy), task=model)
+for _ in obs.epochs(2):
+    for x, y in obs.batches(loader()):
+        obs.record(loss=update(optimizer, cross_entropy(model(x), y)))
+print(obs.value()["loss"])
+"""
+
+
+def test_a_script_with_its_own_list_and_a_configuration(run_here, tmp_path):
     (tmp_path / "more.yaml").write_text("observers: [{type: Accuracy, top_k: 3}]")
-    ours = ("--config", "more.yaml", "--dir", "run")
-    done = run(tmp_path, TRAINING.replace("assert", "#"), "--end", "own list", ours=ours)
-    assert (done.returncode, info_of(tmp_path / "run")["status"]) == (0, "complete")
-    last = oo.read_log(tmp_path / "run")[-1]
-    assert (last["loss"], last["top3_accuracy"]) == (pytest.approx(float(done.stdout)), 1)
-    assert "validation" not in done.stderr
+    out, err = run_here(OWN_LIST, "--config", "more.yaml")
+    last = oo.read_log("run")[-1]
+    assert (last["loss"], last["top3_accuracy"]) == (pytest.approx(float(out)), 1)
+    assert info_of(tmp_path / "run")["status"] == "complete" and "validation" not in err
+
+
+def test_the_last_updates_get_a_row_without_an_earlier_norm(run_here):
+    out, _ = run_here("print(*epoch(model, optimizer, [dataset().tensors] * 13)[10:])")
+    first, last = oo.read_log("run")
+    mean = pytest.approx(sum(map(float, out.split())) / 3)
+    assert (last["kind"], last["global_step"], last["loss"]) == ("step", 13, mean)
+    assert "gradient_norm" in first and "gradient_norm" not in last
+
+
+def test_an_epochs_row_has_the_norm_of_its_last_update(run_here):
+    out, _ = run_here(
+        "fit(model, epochs=1)\n"
+        "print(torch.cat([each.grad.flatten() for each in model.parameters()]).norm().item())"
+    )
+    assert oo.read_log("run")[-1]["gradient_norm"] == pytest.approx(float(out))
+
+
+def test_the_report_has_the_best_evaluation(run_here):
+    out, err = run_here(
+        "for optimizer.param_groups[0]['lr'] in (0.1, 50):\n"
+        "    epoch(model, optimizer, loader())\n"
+        "    print(*evaluate(model, loader(8, seed=1)))"
+    )
+    best, last = map(float, out.split())
+    assert best < last and f"{best:.4f}  validation, epoch 1, step 13" in err
+
+
+def test_ranks_that_the_script_starts_itself_are_not_waited_for(run_here):
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        _, err = run_here("fit(model, epochs=1)")
+    finally:
+        dist.destroy_process_group()
+    assert "values are rank 0's alone" in err and len(oo.read_log("run")) == 2
 
 
 def test_under_torchrun(tmp_path):

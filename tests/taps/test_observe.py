@@ -322,6 +322,10 @@ def test_each_update_is_one_batch_with_its_loss(train):
     )
 
 
+def test_a_batch_whose_first_gradients_are_thrown_away_counts_once():
+    assert observed(with_an_attack)[0].clock.samples == 100
+
+
 def test_padded_sequences_are_weighed_by_their_tokens():
     model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5))
     tokens, labels = torch.randint(5, (2, 10, 7))
@@ -400,6 +404,45 @@ def test_a_batch_that_is_only_looked_at_is_no_training(at, when):
     _, notes, _ = observed(train)
     assert (notes.epochs, notes.of("batch_size")) == ([13, 26], ([8] * 12 + [4]) * 2)
     assert ["validation_loss" in values for _, values in notes.results] == [True, True]
+
+
+def test_an_evaluation_may_take_one_batch_at_a_time():
+    model = network()
+    optimizer = sgd(model)
+
+    def train():
+        held_out, losses = iter(loader(seed=1)), []
+        for batch in loader(24):
+            epoch(model, optimizer, [batch])
+            losses += evaluate(model, [next(held_out)])
+        return losses
+
+    _, notes, losses = observed(train)
+    assert [values["validation_loss"] for _, values in notes.results] == approx(losses)
+
+
+def test_training_with_no_backward_pass_is_no_evaluation():
+    model = nn.Linear(6, 3, bias=False)
+    optimizer = sgd(model)
+
+    def train():
+        for x, y in loader():
+            (model.weight.grad,) = torch.autograd.grad(F.cross_entropy(model(x), y), model.weight)
+            optimizer.step()
+
+    _, notes, _ = observed(train)
+    assert (notes.epochs, notes.results, notes.of("loss")) == ([13], [], [])
+
+
+def test_a_loss_with_several_cross_entropies_has_no_accuracy():
+    def loss_fn(scores, y):
+        heads = torch.stack([F.cross_entropy(scores * times, y) for times in (1, 2)])
+        return heads.mean() + F.cross_entropy(scores, y * 0)
+
+    seen = []
+    note = oo.Callback(on_end_batch=lambda task, step, input, context: seen.extend(context))
+    observed(lambda: fit(network(), epochs=1, loss_fn=loss_fn), note)
+    assert "loss" in seen and "predictions" not in seen
 
 
 def by(sampler):
