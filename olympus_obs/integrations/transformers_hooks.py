@@ -21,7 +21,13 @@ from ..observers.saving import describe, joined_ranks
 from ..problems import warn
 from .driver import Driver
 
-_TIMINGS = ("_runtime", "_per_second", "_time")
+_TIMINGS = (
+    "_runtime",
+    "_samples_per_second",
+    "_steps_per_second",
+    "_model_preparation_time",
+    "_jit_compilation_time",
+)
 
 
 def _calling_trainer() -> tuple[Trainer, str | None]:

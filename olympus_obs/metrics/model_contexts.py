@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..hooks.batch import TARGET_NAMES
+from ..hooks.batch import TARGET_NAMES, default_targets
 from ..looking.alignment import (
     Alignment,
     alignments_by_value,
@@ -123,7 +123,7 @@ class ModelContexts:
     def _predict(self, batch: Any) -> tuple[Any, Any]:
         """The predictions that the model makes without the targets, and those targets."""
         if isinstance(batch, tuple | list) and len(batch) > 1:
-            output, targets = self._model(batch[0]), batch[1]
+            output, targets = self._model(batch[0]), default_targets(batch)
         elif key := target_key(batch):
             inputs = {name: item for name, item in batch.items() if name != key}
             output = self._model(*inputs.values()) if len(inputs) == 1 else self._model(**inputs)

@@ -49,7 +49,6 @@ def test_accumulation_counts_updates():
     ("output", "metric", "values"),
     [
         (2.0, oo.Loss, {"loss": 2.0}),
-        (None, oo.Loss, {}),
         ((torch.eye(2), torch.tensor([0, 0])), oo.Accuracy, {"accuracy": 0.5}),
     ],
 )
@@ -58,6 +57,14 @@ def test_the_usual_outputs(output, metric, values):
     attach_ignite(engine, obs)
     engine.run(iter(range(3)))
     assert (obs.value(), obs.clock.global_step, obs.clock.epoch) == (values, 3, 1)
+
+
+def test_no_output_counts_as_a_step_and_the_loss_says_that_it_got_nothing():
+    engine, obs = Engine(lambda engine, batch: None), oo.ObserverList(oo.Loss())
+    attach_ignite(engine, obs)
+    with pytest.warns(oo.ObserverWarning, match="Loss got no input"):
+        engine.run(iter(range(3)))
+    assert (obs.value(), obs.clock.global_step, obs.clock.epoch) == ({}, 3, 1)
 
 
 def test_an_unclear_output_fails_the_run():

@@ -41,8 +41,9 @@ def test_it_can_be_detached():
 def test_a_stop_leaves_the_loop_and_saves(tmp_path):
     model, optimizer, loader = setup()
     obs = observers(oo.Checkpointer(tmp_path, {"model": model}), stop_at="batch 2 step 2")
-    with attach_optimizer(optimizer, obs):
-        their_epoch(model, optimizer, loader)
+    seen = {}
+    with attach_optimizer(optimizer, obs, context=lambda: seen):
+        their_epoch(model, optimizer, loader, seen)
     assert (events(obs)[-1], obs["Diary"].status) == ("batch 2 step 2", "stopped")
     saved = torch.load(obs["Checkpointer"].latest_path)["objects"]["model"]
     assert torch.equal(saved["weight"], model.weight)
@@ -71,7 +72,7 @@ def test_a_step_that_calls_its_base_class_counts_once():
 def test_accelerates_micro_batches_are_no_steps():
     accelerator, obs = Accelerator(cpu=True, gradient_accumulation_steps=3), observers()
     model, optimizer, loader = accelerator.prepare(*setup())
-    with attach_optimizer(optimizer, obs):
+    with pytest.warns(oo.ObserverWarning, match="got no input"), attach_optimizer(optimizer, obs):
         for batch in loader:
             with accelerator.accumulate(model):
                 their_epoch(model, optimizer, [batch])

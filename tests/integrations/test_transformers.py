@@ -10,6 +10,8 @@ import olympus_obs as oo
 from tests import tiny_models as tiny
 from tests.support import ROOT, untimed_log
 
+pytestmark = pytest.mark.usefixtures("small_heap")  # The Trainer collects garbage for each run.
+
 
 class Killed(Exception):
     pass
@@ -99,6 +101,14 @@ def test_evaluations_are_published_and_stop_the_trainer(tmp_path, strategy, step
     values = obs.value()
     trainer.evaluate(tiny.rows()[5:], metric_key_prefix="test")
     assert obs.value() == values
+
+
+def test_only_the_trainers_own_timings_are_left_out(tmp_path):
+    obs = oo.ObserverList()
+    trainer = trainer_for(tmp_path, obs, kind="classifier", max_steps=1, eval_strategy="epoch")
+    trainer.compute_metrics = lambda _: {"answer_time": 3.0}
+    trainer.train()
+    assert obs.value().keys() == {"eval_loss", "eval_answer_time"}
 
 
 @pytest.mark.parametrize(
