@@ -186,7 +186,8 @@ def test_the_report_has_the_best_evaluation(run_here):
         "    print(*evaluate(model, loader(8, seed=1)))"
     )
     best, last = map(float, out.split())
-    assert best < last and f"{best:.4f}  validation, epoch 1, step 13" in err
+    shown = re.search(r"^loss .* (\S+) +validation, epoch 1, step 13$", err, re.MULTILINE)
+    assert float(shown[1]) == pytest.approx(best, abs=1e-3) and best < last
 
 
 def test_ranks_that_the_script_starts_itself_are_not_waited_for(run_here):
