@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from ..hooks.observer import Observer, name_of, schedule_of
@@ -10,6 +11,20 @@ from ..hooks.schedule import checked_choice
 from ..hooks.view import Measurement
 from ..metrics.evaluate import Evaluator
 from ..problems import warn
+
+# No identifier, so that a subclass may have a `state.scores`. Without one, it is saved as that.
+_COUNT = "own scores"
+
+
+def check_monitor(owner: str, monitor: Any, strict: Any) -> None:
+    if not isinstance(monitor, str | None):
+        raise TypeError(f"{owner}: monitor must be a value's name, not {monitor!r}.")
+    warn_if_text(owner, "strict", strict)
+
+
+def warn_if_text(owner: str, option: str, flag: Any) -> None:
+    if isinstance(flag, str):
+        warn(f"{owner}: {option}={flag!r} is text, so it counts as {bool(flag)}.")
 
 
 class Monitor(Observer, every={"epoch": 1}, same_on_ranks=("monitor",)):
@@ -42,13 +57,24 @@ class Monitor(Observer, every={"epoch": 1}, same_on_ranks=("monitor",)):
 
     def watch(self, monitor: str | None, mode: str | None, strict: bool) -> None:
         """Takes the constructor's `monitor`, `mode` and `strict`, for a class with other bases."""
-        if not isinstance(monitor, str | None):
-            raise TypeError(f"{name_of(self)}: monitor must be a value's name, not {monitor!r}.")
+        check_monitor(name_of(self), monitor, strict)
         self.monitor, self.strict = monitor, strict
         self.mode = checked_choice(name_of(self), "mode", mode, ("min", "max", None))
-        self.state.scores = 0
+        vars(self.state)[_COUNT] = 0
         self.state.looked_at = None
         self.__awaits_validation = False
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        if "scores" not in state:
+            state["scores"] = state.pop(_COUNT)
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        state = dict(state_dict)
+        if _COUNT not in state and "scores" in state:
+            state[_COUNT] = state.pop("scores")
+        super().load_state_dict(state)
 
     def on_score(self, score: float) -> None:
         """Override this to act on a new `score`."""
@@ -70,7 +96,7 @@ class Monitor(Observer, every={"epoch": 1}, same_on_ranks=("monitor",)):
 
     def beats(self, score: float, best: float | None, margin: float = 0.0) -> bool:
         """Whether `score` is finite, and better than `best` by more than `margin`."""
-        sign = self.sign()
+        sign = Monitor.sign(self)  # A subclass may have a `sign` of its own.
         return math.isfinite(score) and (best is None or sign * score < sign * best - margin)
 
     def on_measurement(self, task: Any, measurement: Measurement) -> None:
@@ -103,11 +129,11 @@ class Monitor(Observer, every={"epoch": 1}, same_on_ranks=("monitor",)):
             return
         if not isinstance(score, int | float):
             raise TypeError(f"{name_of(self)} monitors {self.monitor!r}, which is not a number.")
-        self.state.scores += 1
+        vars(self.state)[_COUNT] += 1
         self.on_score(float(score))
 
     def on_safe_point(self, task: Any, resumable: bool) -> None:
-        if self.state.scores or self.monitor is None or not self.strict:
+        if vars(self.state)[_COUNT] or self.monitor is None or not self.strict:
             return
         observers, clock = self.observers, self.observers.clock
         if any(isinstance(each, Evaluator) and each.is_pending() for each in observers):
@@ -123,7 +149,7 @@ class Monitor(Observer, every={"epoch": 1}, same_on_ranks=("monitor",)):
             )
 
     def on_close_run(self, task: Any, status: str) -> None:
-        unused = self.monitor is not None and not self.state.scores
+        unused = self.monitor is not None and not vars(self.state)[_COUNT]
         if unused and self.strict and status == "complete" and self.observers.clock.position:
             warn(
                 f"{name_of(self)} never had a measurement of {self.monitor!r}. Available: "

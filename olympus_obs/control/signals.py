@@ -28,7 +28,7 @@ def checked_signal(given: int | str) -> signal.Signals:
 
 class Signals:
     def __init__(self, signals: Iterable[int | str] | int | str) -> None:
-        if isinstance(signals, str | int):
+        if isinstance(signals, str | int) and not isinstance(signals, bool):
             signals = [signals]
         if not isinstance(signals, Iterable):
             raise TypeError(

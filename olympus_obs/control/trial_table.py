@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..hooks.observer import Observer, schedule_of
-from ..hooks.schedule import checked_choice
+from ..hooks.schedule import checked_choice, checked_count
 from ..runs.folder import local_folder
 from ..runs.formatting import format_duration, format_value, printable
 from ..runs.info import flat_parameters, jsonable
 from ..runs.tables import table
 from ..runs.trials import read_trials, write_trial
-from .monitor import Monitor
+from .monitor import Monitor, check_monitor
 
 Row = dict[str, Any]
 
@@ -49,7 +49,8 @@ class TrialTable(Observer, every={"epoch": 1, "trial": 1}):
         strict: bool = True,
     ) -> None:
         super().__init__()
-        self.monitor, self.strict = monitor, strict
+        check_monitor("TrialTable", monitor, strict)
+        self.monitor, self.strict = monitor, bool(strict)
         self.mode = checked_choice("TrialTable", "mode", mode, ("min", "max", None))
         self.directory = None if directory is None else local_folder("TrialTable", directory)
         self._rows: dict[str, Row] = {}
@@ -84,6 +85,7 @@ class TrialTable(Observer, every={"epoch": 1, "trial": 1}):
         self, pprint: bool = True, print_fun: Callable[[str], object] = print, *, top: int = 20
     ) -> list[Row]:
         """Returns all rows, ranked. If `pprint` is true, `print_fun` gets the `top` ones."""
+        top = checked_count("TrialTable.report()", "top", top, least=0)
         ranked = self._ranked()
         if pprint:
             print_fun(self._table(ranked, top, "simple"))

@@ -389,7 +389,7 @@ def test_ctrl_c_in_a_save_is_a_keyboard_interrupt(tmp_path, monkeypatch, write):
     [
         *({"keep_every": 0}, {"keep_every": "10"}, {"keep_last": None}, {"on_change": True}),
         *({"trainable_only": "yes"}, {"signals": None}, {"monitor": ["loss"]}),
-        {"resume": "s3://bucket/run.pt"},
+        *({"resume": "s3://bucket/run.pt"}, {"signals": True}),
     ],
     ids=str,
 )

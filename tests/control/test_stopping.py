@@ -100,3 +100,25 @@ def test_nan_guard(loss):
         feed(obs, {"loss": loss})
     feed(obs, {"loss": 1}).end_epoch(1)
     assert obs.value() == {}
+
+
+def test_a_decision_of_ones_own_may_use_any_name(tmp_path):
+    class History(oo.extend.Monitor):
+        def __init__(self):
+            super().__init__("score", "max")
+            self.sign, self.state.scores = "+", []
+
+        def on_score(self, score):
+            self.state.scores.append((score, self.beats(score, 1.5)))
+
+    for scores in ([1], [1, 2]):
+        epochs_run(scores, history := History(), oo.Checkpointer(tmp_path, {}))
+    assert history.state.scores == [(1, False), (2, True)]
+
+
+@pytest.mark.parametrize("kind", [oo.EarlyStopping, oo.TrialTable])
+def test_a_wrong_monitor_and_a_flag_in_text_are_named(kind):
+    with pytest.raises(TypeError, match="monitor must be a value's name"):
+        kind(["loss"])
+    with pytest.warns(oo.ObserverWarning, match="strict='false' is text, so it counts as True"):
+        kind("loss", strict="false")
