@@ -13,10 +13,20 @@ from ..problems import warn
 from ..runs.formatting import printable
 from ..runs.info import changes_between
 from .objects import Objects
-from .settings import built_with, decisions_of, differing, script_settings
+from .settings import (
+    built_with,
+    decisions_of,
+    differing,
+    group_settings,
+    is_scheduled,
+    script_settings,
+)
 
 _SCRIPT = "the new one is in force"
 _CHECKPOINT = "the old one stays in force, from the checkpoint"
+_LOOP = "the checkpoint's value is restored, and stays in force only until the loop sets another"
+_CLASS = "the new one is in force, but gets the state and settings of the old, which may not fit"
+_ORDER = "the new order is in force, so the saved state now goes to other parameters"
 _PARAMETER = "the new one is in force, except in objects that the checkpoint restores"
 _ANEW = "the new one is in force, and best scores and patience start anew"
 
@@ -40,6 +50,17 @@ def _training(flags: Mapping[str, bool], changed: Mapping[str, Any]) -> str:
     return f"{sum(flags.values())} of {len(flags)}" + f", with {names}" * bool(only)
 
 
+def _has_own_batches(loader: Mapping[str, Any]) -> bool:
+    return loader["batch_size"] is None and loader.get("samples") is not None
+
+
+def _first_out_of_order(name: str, old: list[Any], new: list[Any]) -> dict[str, Change]:
+    for index, (was, now) in enumerate(zip(old, new, strict=False)):
+        if was and now and was != now:
+            return {f"{name}.params.{index}": Change(was, now, _ORDER)}
+    return {}
+
+
 class ScriptChanges:
     """Loaders are first seen when a pass opens, so the one warning may wait until then."""
 
@@ -61,7 +82,8 @@ class ScriptChanges:
 
     def note_start(self, observers: Host) -> None:
         self._forget_the_run()
-        self._built, self._script = built_with(self._objects), script_settings(observers)
+        self._built = built_with(self._objects)
+        self._script = script_settings(self._objects, observers)
 
     def remember_objects(self) -> None:
         for name, settings in self._built.items():
@@ -73,21 +95,38 @@ class ScriptChanges:
 
     def compare(self, path: Path, contents: Mapping[str, Any], observers: Host) -> None:
         """Before anything is touched. With "raise", it raises for what is known by now."""
-        if (saved := contents.get("settings")) is None:
+        if "settings" not in contents:
             return
         ranks, self._source = observers.ranks, path
         self._same_ranks = len(contents["ranks"]) == ranks.size
-        self._found, self._anew = ranks.on_first("comparing settings", lambda: self._compare(saved))
+        self._found, self._anew = ranks.on_first(
+            "comparing settings", lambda: self._compare(contents)
+        )
+        if not self._same_ranks:  # It is for the record. The list has a warning of its own.
+            self._found["ranks"] = Change(len(contents["ranks"]), ranks.size, _SCRIPT)
+            self._said.add("ranks")
         self.loaders = dict(contents["ranks"][ranks.rank if self._same_ranks else 0]["loaders"])
         self._unchecked = set(self.loaders)
         if self._on_change == "raise":
             self.say(observers)
 
-    def _compare(self, saved: Mapping[str, Any]) -> tuple[dict[str, Change], list[str]]:
-        script = self._script
+    def _compare(self, contents: Mapping[str, Any]) -> tuple[dict[str, Change], list[str]]:
+        """The changes, and the names of the decisions whose scores start anew."""
+        saved, script = contents["settings"], self._script
         found = _noting(_PARAMETER, changes_between(saved["parameters"], script["parameters"]))
         for name, old in saved["objects"].items():
-            found |= self._compare_object(name, old) if name in self._built else {}
+            if name in self._built:
+                found |= self._compare_object(name, old, contents["objects"][name])
+        found |= _noting(_CLASS, differing(saved["classes"], script["classes"]))
+        found |= _noting(_SCRIPT, differing(saved["functions"], script["functions"]))
+        for name, old in saved["order"].items():
+            found |= _first_out_of_order(name, old, script["order"].get(name, []))
+        of_decisions, anew = self._compare_decisions(saved)
+        return found | of_decisions, anew
+
+    def _compare_decisions(self, saved: Mapping[str, Any]) -> tuple[dict[str, Change], list[str]]:
+        script = self._script
+        found: dict[str, Change] = {}
         anew, decisions = [], script["decisions"]
         sets = {
             label: differing(old, script["validations"].get(label, {}))
@@ -107,17 +146,24 @@ class ScriptChanges:
                 anew += [name] if own or data else []
         return found, anew
 
-    def _compare_object(self, name: str, old: dict[str, Any]) -> dict[str, Change]:
+    def _compare_object(self, name: str, old: dict[str, Any], state: Any) -> dict[str, Change]:
+        objects, new = self._objects, self._built[name]
+        unscheduled = name in objects.optimizers and not is_scheduled(objects, name)
+        at_save = group_settings(name, state["param_groups"]) if unscheduled else {}
+        set_by_loop = differing(old, at_save)
         with suppress(TypeError):
-            if _AS_BUILT.get(self._objects.by_name[name]) == old:
-                self._built[name] = old
-        new = self._built[name]
+            if _AS_BUILT.get(objects.by_name[name]) == old:  # What no loop moves was set by hand.
+                new = old | {key: new[key] for key in (at_save.keys() & new) - set_by_loop.keys()}
         pairs = differing(old, new)
-        if name not in self._objects.modules:
-            self._built[name] = new | old
-            return _noting(_CHECKPOINT, pairs)
-        change = Change(_training(old, pairs), _training(new, pairs), _SCRIPT)
-        return {f"{name}.trainable": change} if pairs else {}
+        if name in objects.modules:
+            self._built[name] = new
+            change = Change(_training(old, pairs), _training(new, pairs), _SCRIPT)
+            return {f"{name}.trainable": change} if pairs else {}
+        self._built[name] = new | old
+        return {
+            key: Change(was, now, _LOOP if key in set_by_loop else _CHECKPOINT)
+            for key, (was, now) in pairs.items()
+        }
 
     def take_effect(self, observers: Host) -> None:
         """Once the checkpoint is loaded."""
@@ -137,9 +183,11 @@ class ScriptChanges:
         varies = bool(before and before["varies"])
         if before and index in self._unchecked:
             self._unchecked.remove(index)
-            if not self._same_ranks:
-                pairs.pop("length", None)
-            # A loop that has changed its loader between epochs may be doing so again.
+            if not self._same_ranks:  # Each rank has another share of the data.
+                pairs = {key: pair for key, pair in pairs.items() if key == "batch_size"}
+            # A loop that has changed its loader between epochs may be doing so again, and a batch
+            # sampler of the user's may cut the same samples into more or fewer batches.
+            varies = varies or (pairs.keys() == {"length"} and _has_own_batches(loader))
             if pairs and (not varies or (clock.has_epochs and before["epoch"] == clock.epoch)):
                 self._found |= _noting(_SCRIPT, pairs, f"loader{index + 1 if index else ''}.")
                 self._post(observers)

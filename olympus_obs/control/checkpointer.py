@@ -18,7 +18,7 @@ from .changes import ScriptChanges
 from .export import export
 from .loading import Loading
 from .loop_changes import LoopChanges
-from .monitor import Monitor
+from .monitor import Monitor, warn_if_text
 from .objects import Objects, why_unsavable
 from .saver import Saver, trial_text
 from .signals import Signals
@@ -80,9 +80,7 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
     ) -> None:
         super().__init__(directory)
         self.watch(monitor, mode, strict)
-        for option, given in (("strict", strict), ("background", background)):
-            if isinstance(given, str):
-                warn(f"Checkpointer: {option}={given!r} is text, so it counts as {bool(given)}.")
+        warn_if_text("Checkpointer", "background", background)
         keep_last = checked_count("Checkpointer", "keep_last", keep_last)
         self.keep_best = checked_count("Checkpointer", "keep_best", keep_best, least=0)
         if keep_every is not None:
@@ -93,10 +91,8 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         self.resume, self.background = checked_resume(resume), background
         self.keep_every, self.trainable_only = keep_every, trainable_only
         self._objects = Objects(objects)
-        self._changes, self._script = (
-            LoopChanges(self._objects),
-            ScriptChanges(self._objects, on_change),
-        )
+        self._changes = LoopChanges(self._objects)
+        self._script = ScriptChanges(self._objects, on_change)
         self._loading = Loading(self._objects, self._changes)
         self._store = CheckpointStore(self.directory, keep_last, keep_every)
         self._saver = Saver(self._objects, self._changes, self._script, self._store, keep_every)
@@ -106,7 +102,9 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         self._reset()
 
     def _reset(self) -> None:
-        self._due = self._ending = self._trained = self._asked = False
+        self._due = self._ending = False
+        self._trained = False  # Whether the end has to look for changes since the last save.
+        self._asked_if_savable = False
         self._score: float | None = None
         self._measured_at: int | None = None
         self._unsaved = UnsavedObjects()
@@ -170,7 +168,7 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         If a model is sharded, all ranks must call it, and each gets its own part.
         """
         path = self._existing(best=True)
-        ranks = self._ranks if self._objects.sharded_parameters() else Ranks(False)
+        ranks = self._ranks if self._objects.any_sharded() else Ranks(False)
         contents = read_whole(path, ranks)
         self._loading.check(path, contents, ranks)
         self._loading.load_weights(path, contents, ranks.rank)
@@ -187,7 +185,9 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
             best: Whether to take it from the best checkpoint and not from the newest.
         """
         target = checked_path("export()'s path", path)
-        if (writes := self._ranks.rank == 0) or self._objects.sharded_parameters():
+        if not isinstance(name, str):
+            raise TypeError(f"Checkpointer: export() needs one object's name, not {name!r}.")
+        if (writes := self._ranks.rank == 0) or self._objects.any_sharded():
             export(self._existing(best), name, self._objects, target, writes)
         return target
 
@@ -311,8 +311,8 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         observers, clock, before = self.observers, self.observers.clock, self.state.best
         observers.sync("a checkpoint")
         self._script.say(observers)
-        self._unsaved.report(observers)
         states, finite = self._saver.take_states(observers, self.folder)
+        self._unsaved.report(observers)  # Only now has FSDP2 put its shards back in the model.
         mark = NOT_FINITE if not finite else "" if resumable else UNRESUMABLE
         path = self._files / self._saver.next_name(clock, mark)
         score, self._score = self._score, None
@@ -343,8 +343,8 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         super().on_enter_loop(task)
         self._signals.catch(self.observers)
         self._unsaved.watch(self.observers)
-        if not self._asked:  # On every rank, since an object's state_dict() may communicate.
-            self._asked = True
+        if not self._asked_if_savable:  # On every rank, since a state_dict() may communicate.
+            self._asked_if_savable = True
             for reason in (*self._objects.unsavable(), *why_unsavable(self.observers.state_dict)):
                 warn(f"The first checkpoint will fail. {reason}")
 

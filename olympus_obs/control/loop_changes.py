@@ -13,7 +13,6 @@ from typing import Any
 
 from ..packing import pack
 from .objects import Objects
-from .weights import parameters_of
 
 
 class LoopChanges:
@@ -28,12 +27,8 @@ class LoopChanges:
         self._built: dict[str, int] = {}
         self._top: dict[str, Any] = {}
 
-    def _parameters(self) -> dict[tuple[str, str], Any]:
-        modules = self._objects.modules.items()
-        return {(name, k): p for name, module in modules for k, p in parameters_of(module).items()}
-
     def _layout(self) -> dict[str, Any]:
-        flags = {key: p.requires_grad for key, p in self._parameters().items()}
+        flags = {key: p.requires_grad for key, p in self._objects.parameters().items()}
         return {
             "trainable": {
                 k: flag for k, flag in flags.items() if self._trainable.get(k) is not flag
@@ -42,7 +37,7 @@ class LoopChanges:
         }
 
     def note_start(self) -> None:
-        self._trainable = {key: p.requires_grad for key, p in self._parameters().items()}
+        self._trainable = {key: p.requires_grad for key, p in self._objects.parameters().items()}
         self._built = self._layout()["groups"]
         self.note_top()
 
@@ -54,7 +49,7 @@ class LoopChanges:
                 self._top["schedulers"][name] = pack(self._objects.state(name), name, host=True)
 
     def state_dict(self, in_epoch: bool) -> dict[str, Any]:
-        names = {id(parameter): key for key, parameter in self._parameters().items()}
+        names = {id(parameter): key for key, parameter in self._objects.parameters().items()}
         added = {
             name: [
                 [names.get(id(parameter)) for parameter in group["params"]]
@@ -81,7 +76,7 @@ class LoopChanges:
         built = saved["built"][name]
         if len(here) < built or here != there[: len(here)]:
             return problem
-        known = self._parameters()
+        known = self._objects.parameters()
         missing = saved["added"][name][len(here) - built :]
         if all(key in known for group in missing for key in group):
             return None
@@ -98,7 +93,7 @@ class LoopChanges:
             return dict(states)
         top = saved["top"] or {"layout": saved["layout"], "schedulers": {}}
         layout = top["layout"] if to_top else saved["layout"]
-        parameters = self._parameters()
+        parameters = self._objects.parameters()
         for key, flag in (top["layout"]["trainable"] | saved["layout"]["trainable"]).items():
             if key in parameters:
                 self._trainable[key] = not flag
@@ -115,7 +110,7 @@ class LoopChanges:
         self, saved: Mapping[str, Any], states: Mapping[str, Any], counts: Mapping[str, int]
     ) -> None:
         """Until each optimizer has its count."""
-        parameters = self._parameters()
+        parameters = self._objects.parameters()
         for name, optimizer in self._objects.optimizers.items():
             for index in range(len(optimizer.param_groups), counts.get(name, 0)):
                 settings = dict(states[name]["param_groups"][index])

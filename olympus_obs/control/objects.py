@@ -81,9 +81,20 @@ class Objects:
     def _of_type(self, kind: Any) -> dict[str, Any]:
         return {name: thing for name, thing in self.by_name.items() if isinstance(thing, kind)}
 
+    def parameters(self) -> dict[tuple[str, str], nn.Parameter]:
+        """Those of all modules, by the object's name and the parameter's key."""
+        modules = self.modules.items()
+        return {(name, k): p for name, module in modules for k, p in parameters_of(module).items()}
+
     def sharded_parameters(self) -> list[tuple[str, Any]]:
         modules = self.modules.items()
         return [(n, p) for n, module in modules for p in module.parameters() if is_sharded(p)]
+
+    def any_sharded(self) -> bool:
+        """After a forward pass, FSDP2 may have whole parameters in the place of its shards."""
+        kinds = {type(part) for module in self.modules.values() for part in module.modules()}
+        by_fsdp = any(base.__name__ == "FSDPModule" for kind in kinds for base in kind.__mro__)
+        return by_fsdp or bool(self.sharded_parameters())
 
     def check_ranks(self, ranks: Ranks) -> None:
         for name, parameter in {
@@ -127,11 +138,7 @@ class Objects:
         from .shards import split_sharded
 
         first: dict[int, tuple[str, str]] = {}
-        ties = {
-            (name, key): first.setdefault(id(parameter), (name, key))
-            for name, module in self.modules.items()
-            for key, parameter in parameters_of(module).items()
-        }
+        ties = {key: first.setdefault(id(p), key) for key, p in self.parameters().items()}
         return split_sharded(states, ties)
 
     def own_parts(self, states: Mapping[str, Any]) -> dict[str, Any]:
@@ -187,8 +194,9 @@ class Objects:
             if checksum_of(live[key]) != checksum:
                 raise ValueError(
                     f"{source} was saved with trainable_only, and left out {key} of {name!r}, "
-                    "which has other values here. Nothing was changed. Build the model from the "
-                    "same pretrained weights, or with the same seed, as when training began."
+                    "which has other values here: it was built otherwise, or has been trained "
+                    "since. Nothing was changed. Build the model afresh, from the same pretrained "
+                    "weights, or with the same seed, as when training began."
                 )
         return {key: live[key] for key in checksums}
 

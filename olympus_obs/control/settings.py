@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
+
+from torch.optim import Optimizer
 
 from ..hooks.host import Host
 from ..hooks.observer import name_of
 from ..metrics.validation import Validation
 from ..runs.info import jsonable, run_parameters
 from .monitor import Monitor
-from .objects import Objects
+from .objects import Objects, tensors_in
 from .weights import parameters_of
 
 _NO_SETTINGS = {"params", "param_names", "initial_lr", "last_epoch", "base_lrs"}
@@ -38,24 +42,93 @@ def _flat(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, _plain(sorted(value.elements()) if isinstance(value, Counter) else value)
 
 
+def group_settings(name: str, groups: list[dict[str, Any]]) -> dict[str, Any]:
+    return dict(_flat(name, groups))
+
+
 def built_with(objects: Objects) -> dict[str, dict[str, Any]]:
     """By object: an optimizer's or scheduler's settings, or which parameters of a model train."""
     found: dict[str, dict[str, Any]] = {}
-    for name, optimizer in objects.optimizers.items():
-        # A scheduler has moved the rate already, and noted the one that it was given.
-        groups = [g | {"lr": g.get("initial_lr", g.get("lr"))} for g in optimizer.param_groups]
-        found[name] = dict(_flat(name, groups))
-    for name in objects.schedulers:
-        found[name] = {}
-        with suppress(Exception):  # The save reports it.
-            found[name] = dict(_flat(name, objects.state(name)))
-    for name, settings in found.items():
-        thing = objects.by_name[name]
-        inner = getattr(thing, "optimizer", thing) if name in objects.optimizers else thing
-        settings[f"{name}.type"] = type(getattr(inner, "scheduler", inner)).__name__
-    for name, module in objects.modules.items():
-        found[name] = {key: p.requires_grad for key, p in parameters_of(module).items()}
+    for name, thing in objects.by_name.items():
+        if name in objects.modules:
+            found[name] = {key: p.requires_grad for key, p in parameters_of(thing).items()}
+        elif name in objects.optimizers:
+            # A scheduler has moved the rate already, and noted the one that it was given.
+            groups = [g | {"lr": g.get("initial_lr", g.get("lr"))} for g in thing.param_groups]
+            found[name] = group_settings(name, groups)
+        elif _steps_an_optimizer(thing):
+            with suppress(Exception):  # The save reports it.
+                state = objects.state(name)
+                if name in objects.schedulers or not tensors_in(state):
+                    found[name] = dict(_flat(name, state))
     return found
+
+
+def _steps_an_optimizer(thing: Any) -> bool:
+    """Schedulers need not derive from torch's: those of timm and many users do not."""
+    return isinstance(getattr(thing, "optimizer", None), Optimizer) and hasattr(thing, "step")
+
+
+def is_scheduled(objects: Objects, name: str) -> bool:
+    """Whether a scheduler in `objects` moves the settings of the optimizer `name`."""
+    optimizer = objects.by_name[name]
+    others = (thing for key, thing in objects.by_name.items() if key not in objects.optimizers)
+    own = optimizer, getattr(optimizer, "optimizer", None)  # Accelerate wraps it.
+    return any(_steps_an_optimizer(thing) and thing.optimizer in own for thing in others)
+
+
+def classes_of(objects: Objects) -> dict[str, str]:
+    """Those of the optimizers and schedulers, without Accelerate's wrappers."""
+    inner = {name: getattr(each, "optimizer", each) for name, each in objects.optimizers.items()}
+    inner |= {name: _bare_scheduler(objects, name) for name in objects.schedulers}
+    return {f"{name}.type": type(thing).__name__ for name, thing in inner.items()}
+
+
+def _bare_scheduler(objects: Objects, name: str) -> Any:
+    return getattr(objects.by_name[name], "scheduler", objects.by_name[name])
+
+
+def rate_functions(objects: Objects) -> dict[str, Any]:
+    """What is in no state dict: a `LambdaLR`'s function, as in the schedulers of transformers."""
+    found = {}
+    for name in objects.schedulers:
+        functions = list(dict.fromkeys(_functions_in(_bare_scheduler(objects, name))))
+        for index, function in enumerate(functions):
+            label = f"{name}.lr_lambda{index + 1 if index else ''}"
+            with suppress(TypeError, ValueError):  # Not written in Python, or not ready to call.
+                found[label] = getattr(getattr(function, "func", function), "__name__", None)
+                found |= {f"{label}.{key}": value for key, value in _numbers_of(function).items()}
+    return dict(_plain(found))
+
+
+def _functions_in(scheduler: Any) -> Iterator[Any]:
+    for function in getattr(scheduler, "lr_lambdas", ()):
+        if inspect.isfunction(function) or isinstance(function, partial):
+            yield function
+    for part in getattr(scheduler, "_schedulers", ()):
+        yield from _functions_in(part)
+
+
+def _numbers_of(function: Any) -> dict[str, Any]:
+    """Those that it was given or refers to, also as `args.warmup`. It is not called."""
+    plain = getattr(function, "func", function)
+    seen = inspect.getclosurevars(plain)
+    values = {name: each.default for name, each in inspect.signature(function).parameters.items()}
+    values |= {**seen.globals, **seen.nonlocals}
+    for name, value in list(values.items()):
+        if not inspect.ismodule(value):
+            attributes = getattr(value, "__dict__", {})
+            values |= {f"{name}.{key}": attributes.get(key) for key in plain.__code__.co_names}
+    return {name: value for name, value in values.items() if isinstance(value, int | float)}
+
+
+def parameter_order(objects: Objects) -> dict[str, list[str | None]]:
+    """By optimizer, the names of what it updates. Its state dict knows them only by position."""
+    names = {id(p): ".".join(key) for key, p in objects.parameters().items()}
+    return {
+        name: [names.get(id(p)) for group in optimizer.param_groups for p in group["params"]]
+        for name, optimizer in objects.optimizers.items()
+    }
 
 
 def decisions_of(observers: Host) -> dict[str, Monitor]:
@@ -79,8 +152,8 @@ def _validation_sets(observers: Host) -> dict[str, dict[str, Any]]:
     return sets
 
 
-def script_settings(observers: Host) -> dict[str, Any]:
-    """All but the objects and the training loaders."""
+def script_settings(objects: Objects, observers: Host) -> dict[str, Any]:
+    """All that a checkpoint does not restore, but for the training loaders."""
     trial, sets = observers.run.trial, _validation_sets(observers)
     decisions = {}
     for name, decision in decisions_of(observers).items():
@@ -90,7 +163,12 @@ def script_settings(observers: Host) -> dict[str, Any]:
         source = max(labels, key=len, default=None)
         decisions[name] = {"monitor": decision.monitor, "mode": mode, "validation": source}
     parameters = run_parameters(observers.parameters, trial and trial.parameters)
-    return dict(_plain({"parameters": parameters, "decisions": decisions, "validations": sets}))
+    return {
+        **_plain({"parameters": parameters, "decisions": decisions, "validations": sets}),
+        "classes": classes_of(objects),
+        "functions": rate_functions(objects),
+        "order": parameter_order(objects),
+    }
 
 
 def differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, list[Any]]:

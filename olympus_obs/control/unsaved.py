@@ -26,6 +26,7 @@ class _Use:
     scaler: Any
     #: Whether it stepped in a later batch too, unlike one that is made for an inner loop.
     lasting: bool = False
+    checked: bool = False
 
 
 def _calling_scaler() -> Any:
@@ -90,27 +91,29 @@ def _missing(uses: Mapping[Optimizer, _Use], objects: Iterable[Any]) -> Iterator
 
 
 class UnsavedObjects:
-    """It watches all optimizers of the loop's thread, and only until the first save."""
+    """It watches all optimizers of the loop's thread, and checks each once, at a save."""
 
     def __init__(self) -> None:
         self._uses: weakref.WeakKeyDictionary[Optimizer, _Use] = weakref.WeakKeyDictionary()
         self._remove: Any = None
-        self._done = False
+        self._said: set[str] = set()
 
     def watch(self, observers: Host) -> None:
-        if self._done or self._remove is not None:
+        if self._remove is not None or observers.ranks.rank:
             return
         uses, host, thread = self._uses, weakref.ref(observers), threading.get_ident()
 
         def note(optimizer: Optimizer, *_: Any) -> None:
-            if torch.compiler.is_compiling() or threading.get_ident() != thread:
+            if torch.compiler.is_compiling():
+                return
+            if ((use := uses.get(optimizer)) and use.lasting) or threading.get_ident() != thread:
                 return
             if (observers := host()) is None or observers.run.in_hook:
                 return
-            if (use := uses.get(optimizer)) is None:
+            if use is None:
                 uses[optimizer] = _Use(observers.clock.batches, _calling_scaler())
-            elif use.first_batch != observers.clock.batches:
-                use.lasting = True
+            else:
+                use.lasting = use.first_batch != observers.clock.batches
 
         self._remove = weakref.finalize(self, register_optimizer_step_post_hook(note).remove)
 
@@ -120,19 +123,20 @@ class UnsavedObjects:
             self._remove = None
 
     def report(self, observers: Host) -> None:
-        if self._done or not observers.clock.position:
+        # The only optimizer of a run's first update is no inner one.
+        only = len(self._uses) == 1 and observers.clock.global_step <= 1
+        uses = {
+            o: use for o, use in self._uses.items() if (use.lasting or only) and not use.checked
+        }
+        if not uses:
             return
-        self.pause()
-        self._done = True
-        one_batch = observers.clock.batches <= 1
-        uses = {optimizer: use for optimizer, use in self._uses.items() if use.lasting or one_batch}
-        self._uses.clear()
-        if not uses or observers.ranks.rank:
-            return
+        for use in uses.values():
+            use.checked = True
         objects: list[Any] = []
         observers.broadcast_event("list_saved_objects", observers.task, objects)
-        if missing := list(_missing(uses, objects)):
+        if missing := [m for m in dict.fromkeys(_missing(uses, objects)) if m not in self._said]:
+            self._said.update(missing)
             warn(
-                f"The Checkpointer's objects lack {'; '.join(dict.fromkeys(missing))}. A resume "
-                "would start that afresh and give another run. Add it to objects."
+                f"The Checkpointer's objects lack {'; '.join(missing)}. A resume would start that "
+                "afresh and give another run. Add it to objects, and start the run afresh."
             )

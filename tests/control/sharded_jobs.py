@@ -238,6 +238,20 @@ def a_plain_checkpoint_goes_on_sharded(root):
     job.train(3)
 
 
+def a_forward_pass_that_leaves_whole_parameters_misleads_nothing(root):
+    def look(job, step=None):
+        with torch.no_grad():
+            job.model(torch.ones(2, 4))
+
+    job = Job(root, trainable_only=True)
+    job.model.last.set_reshard_after_forward(False)
+    look(job.train(2, look))
+    assert not any(isinstance(p, DTensor) for p in job.model.parameters())
+    path = job.checkpointer.export(root / "weights.pt")
+    dist.barrier()
+    assert torch.equal(torch.load(path)["first.weight"], Net().first.weight)
+
+
 def left_for_other_numbers_of_ranks(root):
     state = Job(root).train(3).state()
     on_first(lambda: (root / "state.json").write_text(json.dumps(state)))
@@ -250,6 +264,7 @@ CHECKS = [
     *(one_ranks_infinite_shard_displaces_nothing, sigterm_to_one_rank_saves_on_all),
     *(a_plain_checkpoint_goes_on_sharded, left_for_other_numbers_of_ranks),
     validation_on_uneven_shards_is_exact_and_resumes,
+    a_forward_pass_that_leaves_whole_parameters_misleads_nothing,
 ]
 
 if __name__ == "__main__":

@@ -3,10 +3,12 @@
 import contextlib
 import json
 import warnings
+from argparse import Namespace
 from functools import partial
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.optim import optimizer as optimizers
@@ -103,6 +105,129 @@ def test_raise_touches_nothing(tmp_path):
         Script(tmp_path, on_change="raise").train(batch_size=lambda epoch: 4)
 
 
+def cosine(steps):
+    return lambda optimizer: transformers.get_cosine_schedule_with_warmup(optimizer, 2, steps)
+
+
+def from_arguments(steps):
+    args = Namespace(steps=steps, unused=steps)
+    return partial(lr_scheduler.LambdaLR, lr_lambda=lambda step: step / args.steps)
+
+
+def nested(steps):
+    def schedule(optimizer):
+        decay = lr_scheduler.LambdaLR(optimizer, lambda step: step / steps)
+        return lr_scheduler.SequentialLR(optimizer, [lr_scheduler.LinearLR(optimizer), decay], [2])
+
+    return schedule
+
+
+class Noam:
+    """Like timm's schedulers, it does not derive from torch's."""
+
+    def __init__(self, optimizer, warmup):
+        self.optimizer, self.warmup, self.count = optimizer, warmup, 0
+
+    def step(self):
+        self.count += 1
+        self.optimizer.param_groups[0]["lr"] = self.count / self.warmup
+
+    def state_dict(self):
+        return {"warmup": self.warmup, "count": self.count}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "name", "winner"),
+    [
+        (cosine, "scheduler.lr_lambda.num_training_steps", "new"),
+        (from_arguments, "scheduler.lr_lambda.args.steps", "new"),
+        (nested, "scheduler.lr_lambda.steps", "new"),
+        (lambda steps: partial(Noam, warmup=steps), "scheduler.warmup", "old"),
+    ],
+)
+def test_the_schedule_that_is_said_to_be_in_force_is(tmp_path, schedule, name, winner):
+    def rate(script):
+        return script.optimizer.param_groups[0]["lr"]
+
+    Script(tmp_path, schedule=schedule(10)).train(1)
+    script = Script(tmp_path, schedule=schedule(20))
+    (text,) = said(script.train)
+    assert f"{name}: was 10, is 20; the {winner} one" in text
+    assert info(tmp_path)["resumes"][0]["changed"] == {name: [10, 20]}
+    whole = Script(tmp_path / "whole", schedule=schedule({"old": 10, "new": 20}[winner])).train()
+    assert rate(script) == rate(whole)
+
+
+def test_another_class_is_in_force_once(tmp_path):
+    Script(tmp_path).train(1)
+    exponential = partial(lr_scheduler.ExponentialLR, gamma=0.1)
+    (text,) = said(Script(tmp_path, schedule=exponential).train)
+    assert "scheduler.type: was 'StepLR', is 'ExponentialLR'; the new one is in force" in text
+    assert said(lambda: Script(tmp_path, schedule=exponential).train(3)) == []
+
+
+def steps_of(directory, count, objects, body):
+    obs = oo.ObserverList(oo.Checkpointer(directory, objects).every(global_step=1))
+    return said(lambda: [body(step) for step in obs.steps(count)])
+
+
+def test_a_rate_that_the_loop_sets_is_not_said_to_stay(tmp_path):
+    def train(count, lr):
+        optimizer = torch.optim.SGD([torch.zeros(1)], lr)
+        return steps_of(
+            tmp_path,
+            count,
+            {"sgd": optimizer},
+            lambda n: optimizer.param_groups[0].update(lr=lr / n),
+        )
+
+    train(2, 0.01)
+    (text,) = train(3, 0.005)
+    assert "sgd.lr: was 0.01, is 0.005; the checkpoint's value is restored" in text
+    assert "only until the loop sets another" in text
+
+
+def test_a_rate_set_by_hand_between_two_lists_is_said_to_be_overruled(tmp_path):
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.01)
+    steps_of(tmp_path, 1, {"sgd": optimizer}, id)
+    optimizer.param_groups[0]["lr"] = 0.005
+    (text,) = steps_of(tmp_path, 2, {"sgd": optimizer}, id)
+    assert "sgd.lr: was 0.01, is 0.005; the old one stays" in text
+    assert optimizer.param_groups[0]["lr"] == 0.01
+
+
+def test_parameters_in_another_order_are_named(tmp_path):
+    def train(count, order):
+        model = nn.ParameterDict({name: torch.zeros(1) for name in "abc"})
+        optimizer = torch.optim.Adam([model[name] for name in order])
+        return steps_of(tmp_path, count, {"model": model, "adam": optimizer}, id)
+
+    train(1, "abc")
+    (text,) = train(2, "acb")
+    assert "adam.params.1: was 'model.b', is 'model.c'" in text
+
+
+@pytest.mark.parametrize("first", [1, 3])
+def test_an_optimizer_that_had_hardly_stepped_at_the_first_save_is_named_later(tmp_path, first):
+    def body(step):
+        inner = torch.optim.Adagrad([torch.zeros(1)])
+        for optimizer in (inner, saved, *[late] * (step >= first)):
+            optimizer.step()
+
+    saved, late = torch.optim.SGD([torch.zeros(1)]), torch.optim.Adam([torch.zeros(1)])
+    (text,) = steps_of(tmp_path, 6, {"sgd": saved}, body)
+    assert "objects lack the optimizer Adam. A resume" in text
+
+
+def test_the_only_optimizer_is_named_by_the_first_save(tmp_path):
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    (text,) = steps_of(tmp_path, 1, {}, lambda step: optimizer.step())
+    assert "objects lack the optimizer SGD. A resume" in text
+
+
 def warmed_up(optimizer):
     parts = lr_scheduler.LinearLR(optimizer), lr_scheduler.CosineAnnealingLR(optimizer, 9)
     return lr_scheduler.SequentialLR(optimizer, list(parts), [2])
@@ -117,6 +242,9 @@ def warmed_up(optimizer):
         partial(lr_scheduler.LambdaLR, lr_lambda=lambda step: step / 9),
         partial(lr_scheduler.ReduceLROnPlateau, patience=0),
         warmed_up,
+        cosine(9),
+        from_arguments(9),
+        partial(Noam, warmup=9),
     ],
 )
 def test_an_unchanged_script_resumes_in_silence(tmp_path, schedule):

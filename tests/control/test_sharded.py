@@ -58,6 +58,12 @@ def test_a_plain_model_goes_on_without_a_process_group(saved):
     assert _resumed(0, saved, sharded=False) == (json.loads((saved / "state.json").read_text()), 4)
 
 
+def test_another_number_of_ranks_is_on_record(saved):
+    with pytest.warns(oo.ObserverWarning, match="saved by 2 ranks") as caught:
+        job = Job(saved, sharded=False, on_change="raise").train(3)
+    assert (job.obs.run.annotations["changed"], len(caught)) == ({"ranks": [2, 1]}, 1)
+
+
 @pytest.mark.parametrize("where", ["metadata", "item"])
 def test_loading_shards_runs_no_code(saved, where):
     class Trap:
