@@ -1,11 +1,16 @@
 """A small training job in which every source of randomness matters."""
 
+import itertools
+import json
 import random
+from contextlib import contextmanager
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, Dataset
 
 import olympus_obs as oo
@@ -14,6 +19,24 @@ from tests.support import untimed, untimed_log
 
 class Killed(BaseException):
     """Stands in for the end of the process."""
+
+
+@contextmanager
+def killed_at(update):
+    """For a script that the test cannot edit. It ends just before that step of any optimizer."""
+
+    def count(*_):
+        if next(updates) == update:
+            raise Killed
+
+    updates = itertools.count(1)
+    with register_optimizer_step_pre_hook(count), pytest.raises(Killed):
+        yield
+
+
+def resumes_of(directory):
+    resumes = json.loads((directory / "run.json").read_text())["resumes"]
+    return [(each["global_step"], each["changed"], each["replay"]) for each in resumes]
 
 
 class Noisy(Dataset):
@@ -69,7 +92,8 @@ class Job:
                 writers=[oo.CSVWriter()],
             ),
             oo.Validation(validation, loss_fn=F.cross_entropy).every(global_step=4, epoch=1),
-            *(oo.Loss(), oo.Accuracy(), oo.F1(3), oo.AUROC(), oo.Speed(), oo.NaNGuard()),
+            *(oo.Loss(), oo.Accuracy(), oo.F1(3), oo.AUROC(softmax=False), oo.Speed()),
+            oo.NaNGuard(),
             oo.LearningRate(self.optimizer),
             task=self.model,
         )

@@ -17,6 +17,7 @@ import torch
 
 import olympus_obs as oo
 from tests.cli.sample_runs import write_pair
+from tests.jobs import killed_at, resumes_of
 from tests.support import ENVIRONMENT, ROOT, python, untimed_log
 
 EXAMPLES = ROOT / "docs/examples"
@@ -88,8 +89,11 @@ def final_state(directory):
 
 
 def test_digits(folder, capsys):
+    with killed_at(60):
+        run_example("digits.py", "--epochs", 10)
     run_example("digits.py", "--epochs", 10)
-    assert float(re.search(r"validation_accuracy +(\S+)", capsys.readouterr().out)[1]) > 0.9
+    assert resumes_of(folder / "runs/digits") == [(45, {}, "equal")]
+    assert float(re.search(r"\naccuracy +\S+ +(\S+)", capsys.readouterr().out)[1]) > 0.9
 
 
 def test_fashion_mnist_reads_idx_files_and_checks_itself(folder, capsys):
@@ -98,7 +102,10 @@ def test_fashion_mnist_reads_idx_files_and_checks_itself(folder, capsys):
         (folder / f"{split}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + pixels))
         labels = bytes(8) + bytes(range(10)) * 15
         (folder / f"{split}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(labels))
+    with killed_at(3):
+        run_example("fashion_mnist.py", folder)
     run_example("fashion_mnist.py", folder)
+    assert resumes_of(folder / "runs/fashion") == [(2, {}, "unchecked")]
     assert "All 150 images at once" in capsys.readouterr().out
 
 
@@ -115,12 +122,17 @@ def test_the_language_model_resumes_exactly(folder, monkeypatch):
     for run in ("broken", "whole"):
         run_example("language_model.py", "--run", run, "--steps", 30)
     assert next(updates) == 26 + 10 + 30
+    assert [changed for _, changed, _ in resumes_of(folder / "broken")] == [{}]
     assert final_state(folder / "broken") == final_state(folder / "whole")
 
 
 @pytest.mark.parametrize(("name", "status"), [("grid", "stopped"), ("optuna", "pruned")])
 def test_searches(folder, capsys, name, status):
+    if name == "grid":  # The other one's study is in memory, so it has nothing to resume.
+        with killed_at(40):
+            run_example("grid_search.py")
     run_example(f"{name}_search.py")
+    assert name != "grid" or resumes_of(folder / "runs/grid/trial-0") == [(23, {}, "equal")]
     printed = capsys.readouterr().out
     assert re.match(r"trial +lr +width +best validation_loss", printed)
     assert status in printed
@@ -152,7 +164,8 @@ def test_torchrun_restarts_a_job_whose_rank_was_killed(folder):
         time.sleep(0.01)
     ranks = subprocess.check_output(["pgrep", "-P", str(job.pid)]).split()
     os.kill(int(ranks[-1]), signal.SIGKILL)
-    assert "Resuming after" in finish(job)
+    errors = finish(job)
+    assert ("Resuming after" in errors, "ObserverWarning" in errors) == (True, False)
     finish(start("whole"))
     assert final_state(folder / "killed") == final_state(folder / "whole")
     assert json.loads((folder / "killed/run.json").read_text())["status"] == "complete"
