@@ -111,6 +111,7 @@ def test_rows_that_a_kill_kept_back_are_sent_at_the_resume(client, tmp_path):
     killed.write(log_row(tmp_path, 1, loss=1))
     killed.flush()
     killed.write(log_row(tmp_path, 2, loss=2))
+    killed._process.release()  # Starting another process takes seconds.
     resumed.open(tmp_path, INFO, 2)
     resumed.write(log_row(tmp_path, 3, loss=3))
     resumed.close("complete")
@@ -235,7 +236,7 @@ def test_no_row_is_lost_when_the_clients_process_is_killed(client, tmp_path):
     writer = oo.MLflowWriter()
     writer.open(tmp_path, INFO, 0)
     writer.write(log_row(tmp_path, 1, loss=1))
-    writer._client._process._child.kill()
+    writer._process._child.kill()
     with pytest.raises(RuntimeError, match="has ended"):
         writer.flush()
     writer.close("complete")

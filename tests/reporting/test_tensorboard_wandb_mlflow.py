@@ -11,7 +11,7 @@ import olympus_obs as oo
 
 # In a process of its own, so that each library is first imported after the seeds are set.
 TRAINING = """
-import hashlib, json, pathlib, pickle, random
+import hashlib, json, pathlib, pickle, random, sys
 import numpy as np, torch
 import olympus_obs as oo
 
@@ -42,6 +42,7 @@ cases = {
     "remote": lambda: {"out_dir": "memory://runs"},
 }
 results = {name: train(f"runs/{name}", options) for name, options in cases.items()}
+assert "mlflow" not in sys.modules
 pathlib.Path("results.json").write_text(json.dumps(results))
 """
 
