@@ -47,7 +47,8 @@ def say(text: str, file: TextIO | None = None) -> None:
     """Prints a line, by default to standard error. A closed pipe does not end the training."""
     stream = file or sys.stderr
     try:
-        print(text, file=stream, flush=True)
+        encoding = getattr(stream, "encoding", None) or "utf-8"  # A pipe on Windows has cp1252.
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
     except BrokenPipeError:
         # The line is still in the buffer. Python would flush it at exit, and end with status 120.
         with suppress(OSError, AttributeError), open(os.devnull, "wb") as nowhere:

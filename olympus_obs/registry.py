@@ -13,7 +13,7 @@ TYPES: dict[str, Callable[[], Any]] = {}
 
 
 def register(cls: T) -> T:
-    """Lets a configuration name this observer or writer class, as `{"type": "ItsName"}`."""
+    """Lets a configuration name the observer or writer class `cls`, as `{"type": "ItsName"}`."""
     if not isinstance(cls, type):
         raise TypeError(f"@register goes on a class, not on {cls!r}.")
     if cls.__name__ in TYPES and (known := TYPES[cls.__name__]()).__module__ != cls.__module__:

@@ -55,8 +55,12 @@ class Logbook:
     def begin(self) -> None:
         """Starts a new run's log. Another run's files are moved out of the way."""
         path = self._folder.path
-        files = [path / name for name in (INFO_FILE, ROWS_FILE, TEXT_FILE, CSV_FILE)]
+        files = [path / name for name in (INFO_FILE, ROWS_FILE, TEXT_FILE)]
         self._folder.set_aside(files + media_after(path, 0))
+        try:
+            self._folder.set_aside([path / CSV_FILE])
+        except PermissionError:  # Windows moves no file that is open.
+            warn(f"The last run's {path / CSV_FILE} cannot be moved. Is it open in a spreadsheet?")
         vars(self._mark).update(BLANK_MARK, id=uuid4().hex)
         self.info = {}
         self._rows.path.touch()
@@ -182,7 +186,7 @@ class Logbook:
         self._durable = True
         for sync, paths in (sync_file, files), (sync_directory, {file.parent for file in files}):
             for path in paths:
-                with suppress(FileNotFoundError):  # Someone has tidied up.
+                with suppress(FileNotFoundError, PermissionError):  # Removed, or open elsewhere.
                     sync(path)
 
     def _note_the_ends(self) -> None:

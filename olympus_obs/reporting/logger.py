@@ -280,7 +280,8 @@ class Logger(
         row: Row = {"kind": kind, "global_step": step, "epoch": epoch, **flat}
         own = self._book.own_values(flat)
         if step == clock.global_step:  # Another rank's value may arrive when these have moved on.
-            counts = clock.samples, clock.tokens or None, round(clock.seconds, 6)
+            samples = clock.samples or (None if clock.batches else 0)  # Sizes may be unknown.
+            counts = samples, clock.tokens or None, round(clock.seconds, 6)
             for name, count in zip(PROGRESS_KEYS, counts, strict=True):
                 if count is not None and name not in own and name not in run.measured:
                     row[name] = count

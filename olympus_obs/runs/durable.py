@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -41,11 +41,11 @@ def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def _where_offered() -> Iterator[None]:
+def _where_offered(refusals: Container[int | None] = NOT_OFFERED) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in NOT_OFFERED:
+        if error.errno not in refusals:
             raise
 
 
@@ -71,8 +71,9 @@ def sync_directory(directory: Path) -> None:
     """Puts the names of new and renamed files on the disk."""
     if os.name != "posix":  # Windows cannot open a directory.
         return
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        sync_descriptor(descriptor)
-    finally:
-        os.close(descriptor)
+    with _where_offered({errno.EACCES, errno.EBADF}):  # Some systems open or sync no directory.
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            sync_descriptor(descriptor)
+        finally:
+            os.close(descriptor)

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import math
 import re
+import time
 from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from ..problems import warn
 from .durable import replacing
 
 INFO_FILE = "run.json"
@@ -100,8 +102,18 @@ def _comparable(value: Any) -> Any:
 
 def write_info(directory: Path, info: Mapping[str, Any], *, sync: bool = False) -> None:
     text = json.dumps(jsonable({"version": FORMAT_VERSION, **info}), indent=2) + "\n"
-    with replacing(directory / INFO_FILE, sync=sync) as file:
-        file.write(text.encode())
+    for pause in (0, 0.02, 0.2):
+        time.sleep(pause)
+        try:
+            with replacing(directory / INFO_FILE, sync=sync) as file:
+                file.write(text.encode())
+            return
+        except PermissionError as error:  # Windows replaces no file that a reader has open.
+            reason = error.strerror
+    warn(
+        f"{directory / INFO_FILE} cannot be replaced ({reason}), so it is out of date until it is "
+        "next written. Does another program have it open?"
+    )
 
 
 def amend_info(directory: Path, run_id: str | None, changes: Mapping[str, Any]) -> None:

@@ -50,6 +50,7 @@ class Journal:
         written = 0
         try:
             file = self._current()
+            self._last = data  # First, or after Ctrl-C the line would seem another program's.
             while written < len(data):
                 written += file.write(data[written:])
         except OSError as error:
@@ -57,7 +58,6 @@ class Journal:
                 file.truncate(file.tell() - written)
             raise naming(self.path, error) from error
         self._size += written
-        self._last = data
 
     def checksum(self) -> int | None:
         """Of the last line that was appended or kept. `find` knows the line again by it."""
@@ -89,6 +89,7 @@ class Journal:
                 return self._file
         except OSError:  # It was removed, here or on another host.
             self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.recode()
         with self.path.open("a+b") as file:
             if file.tell() and not _ends_with(file, b"\n"):  # An editor dropped the last newline.
                 file.write(b"\n")
@@ -171,4 +172,5 @@ class Journal:
                 with (aside() / self.path.name).open("wb") as tail:
                     shutil.copyfileobj(file, tail)
                 file.truncate(size)
+        self._current()  # From here on, a change by another program is noticed.
         return kept

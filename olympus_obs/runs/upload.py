@@ -110,7 +110,7 @@ class Destination:
         if not self._keep_local:
             for file in sorted(files, key=lambda file: file.count("/")):
                 if not file.startswith(_CHECKPOINTS):  # A resume and `load_best` need these.
-                    (directory / file).unlink()
+                    _remove(directory / file)
         if displaced:
             warn(
                 f"The copy of {name} in out_dir had lines that the logs in {directory} lack. "
@@ -225,6 +225,13 @@ class _Copy:
         with self.open(file) as remote:
             if not _begins(source, remote) or source.read(1):
                 raise OSError(f"{target} differs from what was written. The original is kept.")
+
+
+def _remove(path: Path) -> None:
+    try:
+        path.unlink()
+    except PermissionError:  # Windows removes no file that is open.
+        warn(f"{path} was copied, but cannot be removed. Does another program have it open?")
 
 
 def _make_folder(fs: Any, path: str) -> None:

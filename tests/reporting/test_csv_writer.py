@@ -1,6 +1,7 @@
 import csv
 import errno
 import os
+from pathlib import Path
 
 import pytest
 
@@ -44,4 +45,40 @@ def test_a_file_that_is_open_in_a_spreadsheet_catches_up(tmp_path, monkeypatch):
             if step == 3:
                 obs.publish(late=1)
     assert len(caught) == 1
+    assert matches_the_log(tmp_path)
+
+
+@pytest.mark.parametrize("last_step", [2, 4], ids=["at the end", "during the run"])
+@pytest.mark.parametrize(
+    "touch",
+    [
+        lambda path: path.unlink(),
+        lambda path: path.write_bytes(path.read_bytes().replace(b",", b";")),
+        lambda path: path.write_bytes(path.read_bytes() + b"total,,,3\r\n"),
+    ],
+    ids=["removed", "semicolons", "a row added"],
+)
+def test_a_file_that_a_spreadsheet_saved_is_written_anew(tmp_path, touch, last_step):
+    with oo.ObserverList(oo.Loss(), oo.Logger(tmp_path, 1, writers=[oo.CSVWriter()])) as obs:
+        for step in range(1, last_step + 1):
+            obs.end_batch(step, None, {"loss": step})
+            if step == 2:
+                touch(tmp_path / "metrics.csv")
+    assert matches_the_log(tmp_path)
+
+
+def test_the_last_runs_file_may_be_open_in_a_spreadsheet(tmp_path, monkeypatch):
+    def rename(path, target, rename=Path.rename):
+        if path.name == "metrics.csv":
+            raise PermissionError(errno.EACCES, "Access is denied")
+        rename(path, target)
+
+    def run(steps):
+        list(oo.ObserverList(oo.Logger(tmp_path, 1, writers=[oo.CSVWriter()])).steps(steps))
+
+    run(2)
+    monkeypatch.setattr(Path, "rename", rename)
+    with pytest.warns(oo.ObserverWarning, match="open in a spreadsheet"):
+        run(3)
+    assert [len(oo.read_log(tmp_path / name)) for name in ("previous/1", "")] == [2, 3]
     assert matches_the_log(tmp_path)

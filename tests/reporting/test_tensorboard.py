@@ -1,4 +1,3 @@
-import gc
 import html
 import io
 import math
@@ -162,7 +161,6 @@ def test_failed_trials_that_are_dropped_leave_no_thread_or_file(tmp_path, shared
                 obs.record(loss=uid + 0 / (step - 3))
     threads = set(threading.enumerate()) - before
     del obs, lists
-    gc.collect()
     for thread in threads:
         thread.join(10)
     assert not any(thread.is_alive() for thread in threads)
@@ -178,6 +176,5 @@ def test_dropping_a_failed_trial_does_not_close_the_writer_for_the_next(tmp_path
     obs = observers(tmp_path / "next", writer=writer)
     for epoch in obs.epochs(2):
         failed = None
-        gc.collect()
         obs.record(loss=epoch)
     assert [loss for _, loss in curve(board(tmp_path / "next"), "epoch/loss")] == [1, 2]

@@ -12,6 +12,7 @@ import pytest
 import olympus_obs as oo
 from olympus_obs.runs.durable import replacing
 from olympus_obs.runs.folder import local_folder
+from olympus_obs.runs.info import read_info
 from olympus_obs.runs.run import UNCONFIRMED, read_standing
 from tests.reporting.counting import train
 
@@ -47,15 +48,35 @@ def test_without_locks_it_runs_and_says_so_once(tmp_path, monkeypatch, code):
     assert steps_in(tmp_path) == list(range(1, 9))
 
 
-def test_a_folder_that_cannot_be_synced_is_saved_to(tmp_path, monkeypatch):
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.EBADF])
+def test_a_folder_that_cannot_be_synced_is_saved_to(tmp_path, monkeypatch, code):
     def fsync(descriptor):
         if stat.S_ISDIR(os.fstat(descriptor).st_mode):
-            failing(errno.EINVAL)()
+            failing(code)()
 
     monkeypatch.setattr(os, "fsync", fsync)
     obs = resumable(tmp_path)
     train(obs)
     assert "step8" in obs["Checkpointer"].latest_path.name
+
+
+def test_run_json_may_be_open_in_another_program(tmp_path, monkeypatch):
+    """Windows refuses to replace it then, be it for an instant or for long."""
+
+    def replace(source, target, replace=os.replace):
+        if refusals and target.name == "run.json":
+            refusals.pop()()
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", replace)
+    obs, refusals = resumable(tmp_path), []
+    for _ in obs.steps(1):
+        obs.record(loss=1)
+        refusals += [failing(errno.EACCES)] * 4
+        with pytest.warns(oo.ObserverWarning, match="run.json cannot be replaced"):
+            obs.annotate(best_checkpoint="best.pt")
+    info = read_info(tmp_path)
+    assert (refusals, info["status"], info["best_checkpoint"]) == ([], "complete", "best.pt")
 
 
 def test_a_sync_that_really_fails_raises(tmp_path, monkeypatch):

@@ -32,8 +32,13 @@ def journal(tmp_path):
         (lambda path: replace(path, b"\xef\xbb\xbfa\r\n"), "abc"),
         (lambda path: replace(path, b"b"), "bc"),
         (lambda path: path.write_bytes(b"a\nc"), "ac"),
+        (lambda path: path.write_text("a\nb\nc\n", "utf-16"), "abc"),
+        (lambda path: path.write_bytes(b"a\rb\rc\r"), "abc"),
     ],
-    ids=["removed", "folder removed", "renamed", "copied", "stale", "stale and edited", "in place"],
+    ids=[
+        *("removed", "folder removed", "renamed", "copied", "stale", "stale and edited"),
+        *("in place", "UTF-16", "carriage returns"),
+    ],
 )
 def test_lines_go_to_the_file_that_has_the_name(journal, touch, kept, more):
     touch(journal.path)
@@ -65,3 +70,10 @@ def test_the_last_line_is_found_again(journal, data, number):
     journal.close()
     journal.path.write_bytes(data)
     assert journal.find(journal.checksum(), near=3) == number
+
+
+def test_a_file_that_is_removed_just_after_a_resume_keeps_its_lines(journal, tmp_path):
+    journal.rewind(2, lambda: tmp_path)
+    journal.path.unlink()
+    journal.append("d\n")
+    assert journal.path.read_text() == "a\nb\nd\n"
