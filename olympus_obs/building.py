@@ -11,6 +11,7 @@ from typing import Any
 from .hooks.observer import Observer
 from .problems import warn
 from .registry import TYPES, nearest, suggestion
+from .runs.formatting import printable
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _UNITS = list(inspect.signature(Observer.every).parameters)[2:]
@@ -24,9 +25,12 @@ def build_list(cls: Any, config: Mapping[str, Any], objects: Mapping[str, Any]) 
             f"from_config takes a mapping with the key 'observers', not a {type(config).__name__}. "
             "To read a file, use load_config()."
         )
-    config = _plain(config)
+    try:
+        config = _plain(config)
+    except RecursionError:
+        raise ValueError("The configuration holds itself, or is nested too deep.") from None
     if "observers" not in config:
-        found = ", ".join(map(str, config)) or "nothing"
+        found = printable(", ".join(map(str, config))) or "nothing"
         raise ValueError(f"The configuration needs the key 'observers', and has {found}.")
     if not isinstance(entries := config["observers"], list):
         raise ValueError("observers must be a list of entries, such as [{type: Loss}].")

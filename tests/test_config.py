@@ -1,8 +1,10 @@
 import json
+import math
 import subprocess
 import sys
 import warnings
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 import yaml
@@ -274,6 +276,8 @@ def test_an_override_of_text_stays_text(load, text):
         *[(0.1, "1", 1.0), (10, "1e3", 1000), (0, "0.5", 0.5), (True, "0", False)],
         *[(None, "007", 7), ("auto", "32", 32), ("epoch", "100", 100), ("HIGH", "5", 5)],
         *[("a.pt", "null", None), ("a.pt", "false", False), (8, "auto", "auto")],
+        *[(1.0, "inf", math.inf), (1.0, "'inf'", "inf"), ("a", "inf", "inf")],
+        *[("a", "[draft] run", "[draft] run"), ("a", "'None'", "None"), (Path("a"), "007", "007")],
     ],
 )
 def test_an_override_has_the_type_that_its_setting_calls_for(old, text, value):
@@ -301,6 +305,24 @@ def test_text_settings_keep_their_spelling_by_declared_type_and_in_a_file(load):
 def test_text_in_place_of_a_number_or_a_flag_warns(load, override):
     with pytest.warns(oo.ObserverWarning, match="puts the text"):
         load("shuffle: true\nlr: 0.1", override)
+
+
+@pytest.mark.parametrize(
+    ("file", "overrides", "message"),
+    [
+        ("sizes: [1]", ["sizes=64,32"], "in place of a list"),
+        ("clip: 1.0", ["clip=None"], "None is written null"),
+        ("clip: None", [], "line 1.*None is written null"),
+    ],
+)
+def test_pythons_spelling_of_a_list_or_of_nothing_warns(load, file, overrides, message):
+    with pytest.warns(oo.ObserverWarning, match=message):
+        load(file, *overrides)
+
+
+def test_a_key_in_an_error_is_no_command_to_the_terminal(load):
+    with pytest.raises(ValueError, match=r"\\x1b\[2J needs a value"):
+        load('"\\e[2J": ???')
 
 
 @pytest.mark.parametrize("blank", ["\xa0", "\u202f", "\u3000", "\u200b"])
@@ -358,7 +380,10 @@ def test_a_syntax_error_comes_with_its_likely_cause(load, name, text, cause):
 
 @pytest.mark.parametrize(
     ("arguments", "name"),
-    [(({"lr": 1},), "path"), ((None, {"lr": 1}), "overrides"), ((None, [1]), "overrides")],
+    [
+        *[(({"lr": 1},), "path"), ((None, {"lr": 1}), "overrides"), ((None, [1]), "overrides")],
+        *[((None, [], "base.yaml"), "defaults"), ((None, [], ["lr=1"]), "defaults")],
+    ],
 )
 def test_an_argument_of_the_wrong_type_is_named(arguments, name):
     with pytest.raises(TypeError, match=f"load_config: {name} is"):

@@ -50,8 +50,7 @@ def as_setting(value: Any, written: Any, examples: list[Any], *, override: bool)
         return [as_setting(item, text, items, override=override) for item, text in pairs]
     if not isinstance(value, int | float) or written.lower() in ("true", "false"):
         return value
-    example = next(filter(_has_a_type, examples), None)
-    if isinstance(example, str):
+    if isinstance(example := typed_example(examples), str | Path):
         return written if override or written != str(value) else value
     if not override or isinstance(value, bool):
         return value
@@ -79,6 +78,11 @@ def is_stand_in(text: str) -> bool:
     """Whether `text` may take the place of a value of any type, as a reference to one does."""
     is_reference = text.startswith("${") and text.find("}") == len(text) - 1
     return is_reference or text.lower() in _STAND_INS
+
+
+def typed_example(examples: list[Any]) -> Any:
+    """The first that settles the setting's type."""
+    return next(filter(_has_a_type, examples), None)
 
 
 def _has_a_type(example: Any) -> bool:

@@ -9,14 +9,15 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..problems import require, warn
 from ..registry import suggestion
-from .kinds import as_setting, below, declared, is_stand_in
+from ..runs.formatting import printable
+from .kinds import as_setting, below, declared, is_stand_in, typed_example
 from .parsing import (
     MAX_DEPTH,
     MAX_NODES,
@@ -57,7 +58,7 @@ def load_config(
         config = oo.load_config("run.yaml", sys.argv[1:], defaults={"lr": 0.1, "epochs": 10})
     """
     omega = require("omegaconf", "config").OmegaConf
-    overrides = _checked_arguments(path, overrides)
+    overrides = _checked_arguments(path, overrides, defaults)
     with _blaming("defaults"):
         schema = omega.create({} if defaults is None else defaults)
         tree = known = omega.to_container(schema, resolve=False)
@@ -78,7 +79,10 @@ def load_config(
     return config
 
 
-def _checked_arguments(path: Any, overrides: Any) -> list[str]:
+def _checked_arguments(path: Any, overrides: Any, defaults: Any) -> list[str]:
+    is_yaml = isinstance(defaults, str) and ":" in defaults  # OmegaConf reads that too.
+    if isinstance(defaults, Sequence | os.PathLike) and not is_yaml:
+        raise TypeError(f"load_config: defaults is a mapping or a dataclass, not {defaults!r:.80}.")
     if not isinstance(path, str | os.PathLike | None):
         raise TypeError(
             f"load_config: path is a file's path or None, not {path!r:.80}. "
@@ -102,11 +106,11 @@ def _blaming(source: str) -> Iterator[None]:
         yield
     except OmegaConfBaseException as error:
         key = f"{error.full_key}: " if error.full_key else ""
-        raise ValueError(f"{source}: {key}{str(error).splitlines()[0]}.") from None
+        raise ValueError(f"{source}: {key}{str(error).splitlines()[0].rstrip('.')}.") from None
     except (ValueError, YAMLError) as error:
         stop = "" if str(error).endswith((".", "?")) else "."
         joint = "," if isinstance(error, LineError) else ":"
-        raise ValueError(f"{source}{joint} {error}{stop}") from None
+        raise ValueError(f"{source}{joint} {printable(str(error))}{stop}") from None
     except RecursionError:
         raise ValueError(f"{source}: {TOO_DEEP}.") from None
 
@@ -160,17 +164,32 @@ def _overridden(tree: Any, override: str, known: Any, examples: list[Any]) -> An
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals or not re.fullmatch(_KEY, key) or key.startswith("-"):
         raise ValueError("write it as key=value, such as optimizer.lr=0.1")
-    # On a command line, `${a}` and `#1` are text, and so is `a: b`.
-    is_yaml = text.startswith(("[", "{", "'", '"')) or re.fullmatch(r"~|(-?[\w.+][\w.+-]*)?", text)
-    value, written = parse_yaml(text, f"The override {override!r}") if is_yaml else (text, text)
     for step in _steps(key):
         index = _key_in(examples[-1], step)
         examples = [below(example, index) for example in examples]
+    value, written = _parsed(text, f"The override {override!r}", typed_example(examples))
     value, old = as_setting(value, written, examples, override=True), examples[-1]
     changed = _with_value(tree, _steps(key), value, known, ())
-    if isinstance(old, int | float) and isinstance(value, str) and not is_stand_in(value):
+    if isinstance(value, str) and is_stand_in(value):
+        return changed
+    if isinstance(old, int | float) and isinstance(value, str):
         warn(f"The override {override!r} puts the text {value!r} in place of {old}.")
+    elif isinstance(old, list) and not isinstance(value, list | None):
+        warn(f"The override {override!r} puts one value in place of a list. Write it as [a,b].")
     return changed
+
+
+def _parsed(text: str, source: str, example: Any) -> tuple[Any, Any]:
+    """An override's value, and that value as it was written."""
+    if type(example) in (int, float) and text in ("inf", "-inf"):
+        return float(text), text
+    # On a command line, `${a}` and `#1` are text, and so is `a: b`.
+    starts = text.startswith(("[", "{", "'", '"'))
+    if not starts and not re.fullmatch(r"~|(-?[\w.+][\w.+-]*)?", text):
+        return text, text
+    if starts and isinstance(example, str) and text[-1] not in "]}'\"":  # As in `[draft] run`.
+        return text, text
+    return parse_yaml(text, source)
 
 
 def _with_value(node: Any, steps: list[str], value: Any, known: Any, place: Place) -> Any:

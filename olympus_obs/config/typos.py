@@ -38,6 +38,7 @@ _IN_JSON = {
 #: In an unquoted value, these stand where YAML needs a space, and so change the structure.
 _FOR_A_SPACE = rf"\A(?:-|[\w.-]+ ?:)?({_BLANK})"
 _SUSPICIOUS = {
+    r"\ANone\Z": "Python's None is written null. If you mean the word, quote it",
     rf"({_BLANK})(?:\Z|#)": _RETYPE,
     rf"\A({_CURLY}).*{_CURLY}\Z": _STRAIGHTEN,
     rf"\A(?:[\d.]+[eE])?({_DASH})[\d.]+\Z": "it has {character}, which is not a minus. Use -",

@@ -18,7 +18,15 @@ from ..runs.folder import RunFolder, new_subfolder
 from ..runs.info import FORMAT_VERSION, INFO_FILE, DamagedInfo, jsonable, read_info, write_info
 from ..runs.journal import Journal
 from ..runs.media import MEDIA_FOLDER, media_after, media_stem
-from ..runs.rows import PROGRESS_KEYS, ROWS_FILE, Row, decode_row, encode_row
+from ..runs.rows import (
+    MAX_LINE_BYTES,
+    POSITION_KEYS,
+    PROGRESS_KEYS,
+    ROWS_FILE,
+    Row,
+    decode_row,
+    encode_row,
+)
 from .bar import print_above_bars
 from .csv_writer import CSV_FILE
 from .replay import Position
@@ -34,6 +42,20 @@ BLANK_MARK = {"id": None, "rows": 0, "lines": 0, "media": 0, "row_crc": None, "l
 @functools.lru_cache(1)
 def _stamp(second: int) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
+
+
+def _readable(row: Row, excess: int) -> Row:
+    """Without its largest values. One line over the readers' limit would spoil the whole log."""
+    sizes = {name: len(encode_row({name: row[name]})) for name in row if name not in POSITION_KEYS}
+    kept, names = dict(row), sorted(sizes, key=sizes.__getitem__)
+    warn(
+        f"A row may take 16 MB, so {names[-1]!r} is left out of the log. Publish a long text as "
+        "oo.Text(s), and many numbers as oo.Image(x) or oo.Histogram(x)."
+    )
+    while excess > 0:
+        del kept[name := names.pop()]
+        excess -= sizes[name] - len("{\n")
+    return kept
 
 
 class Logbook:
@@ -165,7 +187,9 @@ class Logbook:
 
     def write(self, row: Row, line: str) -> None:
         self._folder.check_claim()
-        self._rows.append(encode_row(row))
+        if len(encoded := encode_row(row)) > MAX_LINE_BYTES:
+            encoded = encode_row(row := _readable(row, len(encoded) - MAX_LINE_BYTES))
+        self._rows.append(encoded)
         self._mark.rows += 1
         self.say(line)
         for writer in self._writers:

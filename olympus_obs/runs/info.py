@@ -10,6 +10,7 @@ import time
 from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +21,7 @@ from .durable import replacing
 INFO_FILE = "run.json"
 FORMAT_VERSION = 2
 
+_MAX_DEPTH = 100
 _ADDRESS = re.compile(r" at 0x\w+")
 _SET = re.compile(r"(?:frozenset\()?\{(.*)\}\)?")
 
@@ -28,25 +30,34 @@ class DamagedInfo(ValueError):
     """A `run.json` that cannot be read. A newer format is not damaged, and is a plain error."""
 
 
-def jsonable(value: Any, *, strict: bool = True) -> Any:
+def jsonable(value: Any, *, strict: bool = True, within: tuple[int, ...] = ()) -> Any:
     """Parameters as strict JSON can hold them: what it cannot, becomes text.
 
     The result is the same in every process, since a resume compares it with a saved one.
-    Without `strict`, floats that are not finite stay as they are.
+    Without `strict`, floats that are not finite stay as they are. `within` has the ids of the
+    containers around `value`.
     """
+    if value is None or isinstance(value, bool):
+        return value
+    # A checkpoint holds the result too, and cannot hold a subclass such as an enum's.
+    if isinstance(value, float):
+        return float(value) if not strict or math.isfinite(value) else str(value)
+    if isinstance(value, int | str):
+        return int(value) if isinstance(value, int) else str.__str__(value)
+    if id(value) in within or len(within) > _MAX_DEPTH:
+        return "..."
+    inner = partial(jsonable, strict=strict, within=(*within, id(value)))
     if isinstance(value, Namespace | SimpleNamespace):
         value = vars(value)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {_text(key): jsonable(item, strict=strict) for key, item in value.items()}
+        return {_text(key): inner(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [jsonable(item, strict=strict) for item in value]
+        return [inner(item) for item in value]
     if hasattr(value, "tolist") and not isinstance(value, type):
-        return jsonable(value.tolist(), strict=strict)
-    if isinstance(value, float):
-        return value if not strict or math.isfinite(value) else str(value)
-    return value if value is None or isinstance(value, int | str) else _text(value)
+        return inner(value.tolist())
+    return _text(value)
 
 
 def _text(value: object) -> str:

@@ -14,6 +14,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from .folder import local_folder
 from .info import read_info
 from .journal import UTF16_MARKS
 
@@ -198,6 +199,8 @@ def read_log(directory: str | os.PathLike[str]) -> list[Row]:
     Args:
         directory: The run's folder. Its job may still be running.
     """
-    folder = Path(directory).expanduser()
+    folder = local_folder("read_log", directory)
+    if folder.is_file():
+        raise NotADirectoryError(f"read_log: directory is the run's folder, not the file {folder}.")
     read_info(folder)  # Refuses a newer format.
     return list(iter_rows(folder / ROWS_FILE))

@@ -5,13 +5,15 @@ import json
 import math
 import threading
 from datetime import date
+from http import HTTPMethod, HTTPStatus
 from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 
 import olympus_obs as oo
-from olympus_obs.reporting import writers
+from olympus_obs.reporting import logbook, writers
 from tests.control.test_checkpointer import files_limited_to
 from tests.support import pair, python, untimed
 
@@ -208,13 +210,33 @@ def test_a_fresh_run_keeps_the_old_logs_apart(tmp_path):
 
 
 def test_a_second_process_is_refused(tmp_path):
-    script = "import olympus_obs as oo; oo.ObserverList(oo.Logger('.')).start_train()"
+    # What a Logger does at its start, without the seconds that importing torch takes.
+    script = "from olympus_obs.runs.folder import *; RunFolder.claim(Path('.'), None)"
     with oo.ObserverList(oo.Loss(), oo.Logger(tmp_path, 1)) as obs:
         obs.end_batch(1, None, {"loss": 1})
-        assert (
-            "Another process is running" in python("-c", script, cwd=tmp_path, check=False).stderr
-        )
+        refused = python("-c", script, cwd=tmp_path, check=False)
+        assert "Another process is running" in refused.stderr
+    with FileLock(tmp_path / ".lock"), pytest.raises(RuntimeError, match="Another process"):
+        oo.ObserverList(oo.Logger(tmp_path)).start_train()
     assert logged(tmp_path) == [("step", 1, 1)]
+
+
+def test_no_row_is_longer_than_its_readers_allow(tmp_path, monkeypatch):
+    monkeypatch.setattr(logbook, "MAX_LINE_BYTES", 1000)
+    obs = oo.ObserverList(oo.Logger(tmp_path))
+    obs.start_train()
+    with pytest.warns(oo.ObserverWarning, match="'counts' is left out"):
+        obs.publish(counts=[1] * 600, story="a" * 950, note="a" * 500)
+    assert logged(tmp_path, "counts", "story", "note") == [("result", 0, None, None, "a" * 500)]
+
+
+def test_enums_among_the_parameters_are_logged_and_saved(tmp_path):
+    parameters = {"status": HTTPStatus.OK, "method": HTTPMethod.GET}
+    train(
+        oo.ObserverList(oo.Logger(tmp_path), oo.Checkpointer(tmp_path, {}), parameters=parameters)
+    )
+    stored = json.loads((tmp_path / "run.json").read_text())["parameters"]
+    assert stored == {"status": 200, "method": "GET"}
 
 
 def test_a_full_disk_raises_names_the_file_and_leaves_whole_lines(tmp_path):
@@ -293,7 +315,7 @@ def test_parameters_may_be_a_namespace_or_a_dataclass(tmp_path, parameters):
 
 
 UNENDED = """
-import sys, time, olympus_obs as oo
+import os, sys, time, olympus_obs as oo
 
 class Slow(oo.Writer):
     def write(self, row):
@@ -303,16 +325,19 @@ class Slow(oo.Writer):
     def close(self, status):
         print(status)
 
-obs = oo.ObserverList(oo.Logger(sys.argv[1], 1, writers=[Slow()]))
+logger = oo.Logger(sys.argv[1], 1, writers=[Slow()])
+obs = oo.ObserverList(logger)
+if fails := os.fork():  # One import of torch serves both endings.
+    os.wait()
 for step in range(3):
     obs.end_batch(step)
+assert not fails
 """
 
 
-@pytest.mark.parametrize(("last_line", "status"), [("", "stopped"), ("1 / 0", "failed")])
-def test_writers_get_their_rows_when_the_process_ends_first(tmp_path, last_line, status):
-    printed = python("-c", UNENDED + last_line, tmp_path, check=False).stdout
-    assert printed.split() == ["1", "2", "3", status]
+def test_writers_get_their_rows_when_the_process_ends_first(tmp_path):
+    printed = python("-c", UNENDED, tmp_path, check=False).stdout
+    assert printed.split() == ["1", "2", "3", "stopped", "1", "2", "3", "failed"]
 
 
 def test_findings_are_stored_and_wound_back(tmp_path):

@@ -105,3 +105,11 @@ def test_training_goes_on_when_its_output_has_closed(tmp_path, monkeypatch, clos
 def test_a_path_is_no_file():
     with pytest.raises(TypeError, match="Progress: file"):
         oo.Progress(file="progress.txt")
+
+
+def test_a_line_reaches_a_pipe_whose_encoding_lacks_its_letters():
+    pipe = io.TextIOWrapper(io.BytesIO(), "cp1252")
+    obs = oo.ObserverList(oo.Scalar("λ"), oo.Progress(file=pipe))
+    for _ in obs.epochs(1):
+        obs.record(λ=1.0)
+    assert rb"\u03bb 1.000" in pipe.buffer.getvalue()

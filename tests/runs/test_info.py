@@ -32,3 +32,12 @@ def test_what_version_1_spelt_by_chance_is_no_change():
     stored = {"layers": "{'v', 'q'}", "init": ["<object object at 0x7f00>"], "a": {"lr": 1}}
     given = {"layers": {"q", "v"}, "init": [object()], "a": {"lr": 2}, "new": 3}
     assert changes_between(stored, jsonable(given)) == {"a.lr": [1, 2], "new": [None, 3]}
+
+
+def test_parameters_that_have_no_end_are_cut():
+    shared, circle, deep = [1], {}, []
+    circle |= {"a": shared, "b": shared, "left": circle, "right": circle}
+    assert jsonable(circle) == {"a": [1], "b": [1], "left": "...", "right": "..."}
+    for _ in range(5000):
+        deep = [deep]
+    assert json.dumps(jsonable(deep)).strip("[]") == '"..."'

@@ -26,8 +26,11 @@ ROWS = [row("step", step, 1, loss=1 / step, note="é") for step in range(1, 31)]
 LOG = "".join(map(encode_row, ROWS)).encode()
 
 lookalikes = st.sampled_from(["NaN", "Infinity", "-Infinity", "\\NaN", "\\\\-Infinity", "a NaN"])
-scalars = st.floats() | st.integers() | st.booleans() | st.none() | st.text() | lookalikes
-names = (st.text(max_size=5) | lookalikes).filter(lambda name: name not in POSITION_KEYS)
+# One of each kind. For all of Unicode, Hypothesis would first spend seconds on a table.
+letters = st.sampled_from('aNI "\\{},:\0\t\n\r\x1b\x7f\x85é\u2028\ufeff\U0001f600')
+texts = st.lists(letters, max_size=8).map("".join)
+scalars = st.floats() | st.integers() | st.booleans() | st.none() | texts | lookalikes
+names = (texts | lookalikes).filter(lambda name: name not in POSITION_KEYS)
 
 
 def nested(items):
@@ -157,3 +160,9 @@ def test_a_cursor_notices_a_log_that_was_cut_and_has_regrown(log):
     assert not cursor.is_valid(log)
     log.unlink()
     assert not cursor.is_valid(log)
+
+
+@pytest.mark.parametrize("given", [None, "s3://b/run", __file__])
+def test_what_is_no_runs_folder_is_named(given):
+    with pytest.raises((TypeError, ValueError, OSError), match="read_log: directory"):
+        read_log(given)

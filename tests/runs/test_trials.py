@@ -16,7 +16,7 @@ def trial(directory, parameters):
     return list(obs.epochs(2))
 
 
-@pytest.mark.parametrize("order", permutations(["'q'", "'k, }'", "('v', 1)"]))
+@pytest.mark.parametrize("order", list(permutations(["'q'", "'k, }'", "('v', 1)"])))
 def test_a_trial_with_sets_is_found_in_whatever_order_they_were_stored(tmp_path, order):
     layers = {"q", "k, }", ("v", 1)}
     parameters = {"layers": layers, "in": [frozenset(layers)], "make": partial(len, layers)}
