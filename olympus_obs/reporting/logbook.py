@@ -13,7 +13,7 @@ from typing import Any
 from uuid import uuid4
 
 from ..problems import warn
-from ..runs.durable import naming, sync_directory, sync_file
+from ..runs.durable import errors_naming, sync_directory, sync_file
 from ..runs.folder import RunFolder, new_subfolder
 from ..runs.info import FORMAT_VERSION, INFO_FILE, DamagedInfo, jsonable, read_info, write_info
 from ..runs.journal import Journal
@@ -177,11 +177,9 @@ class Logbook:
         self._folder.check_claim()
         self._mark.media += 1
         stem = self._folder.path / media_stem(name, global_step, self._mark.media)
-        try:
+        with errors_naming(stem):
             stem.parent.mkdir(parents=True, exist_ok=True)
             file = Path(value.to_file(stem))
-        except OSError as error:
-            raise naming(stem, error) from error
         self._unsynced.append(file)
         return f"{MEDIA_FOLDER}/{file.name}"
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ..data.randomness import untouched_random
@@ -143,7 +145,7 @@ class Logger(
         self._name = self.directory.resolve().name + (f"/{trial.uid}" if trial else "")
         description = {"name": self._name, "uid": trial and trial.uid, "parameters": first}
         description |= {"modes": modes, **dict.fromkeys(self._ending()), "resumes": resumes}
-        description |= {"findings": findings} | {n: facts[n] for n in _STORED if n in facts}
+        description |= {"findings": findings} | self._stored(facts)
         book.start(description, self.writers)
         observers.annotate(resumes=resumes)
         if fresh:
@@ -162,9 +164,18 @@ class Logger(
         if name == "changed" and self._resume is not None:
             self._resume.note_changes(value, self.observers)
         elif name in _STORED and self._book is not None:
-            self._book.describe(**{name: value})
+            self._book.describe(**self._stored({name: value}))
         elif name in _STORED and self._has_ended_here():
-            amend_info(self.run_directory, self.state.id, {name: value})
+            amend_info(self.run_directory, self.state.id, self._stored({name: value}))
+
+    def _stored(self, facts: Mapping[str, Any]) -> dict[str, Any]:
+        """Annotations as `run.json` keeps them. A path stays true if the folder is moved."""
+        stored = {name: facts[name] for name in _STORED if name in facts}
+        if best := stored.get("best_checkpoint"):
+            with suppress(ValueError):  # It is on another drive.
+                relative = os.path.relpath(self.run_directory / best, self.run_directory)
+                stored["best_checkpoint"] = Path(relative).as_posix()
+        return stored
 
     def state_dict(self) -> dict[str, Any]:
         if self._book is not None:  # No checkpoint may count on rows that a power cut can take.

@@ -22,6 +22,15 @@ def naming(path: Path, error: OSError) -> OSError:
 
 
 @contextmanager
+def errors_naming(path: Path) -> Iterator[None]:
+    """A network file system reports a full disk or quota as late as a sync or a close."""
+    try:
+        yield
+    except OSError as error:
+        raise naming(path, error) from error
+
+
+@contextmanager
 def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole, and with `sync`, on the disk."""
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
@@ -63,7 +72,8 @@ def sync_descriptor(descriptor: int) -> None:
 
 def sync_file(path: Path) -> None:
     """For a file that is closed already."""
-    with path.open("r+b") as file:  # Windows syncs only what is open for writing.
+    # Windows syncs only what is open for writing.
+    with errors_naming(path), path.open("r+b") as file:
         sync_descriptor(file.fileno())
 
 
@@ -71,7 +81,8 @@ def sync_directory(directory: Path) -> None:
     """Puts the names of new and renamed files on the disk."""
     if os.name != "posix":  # Windows cannot open a directory.
         return
-    with _where_offered({errno.EACCES, errno.EBADF}):  # Some systems open or sync no directory.
+    # Some systems open or sync no directory.
+    with errors_naming(directory), _where_offered({errno.EACCES, errno.EBADF}):
         descriptor = os.open(directory, os.O_RDONLY)
         try:
             sync_descriptor(descriptor)

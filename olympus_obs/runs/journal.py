@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..problems import warn
-from .durable import naming, replacing, sync_descriptor
+from .durable import errors_naming, naming, replacing, sync_descriptor
 
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
@@ -69,15 +69,17 @@ class Journal:
     def sync(self) -> None:
         """Makes the lines outlive a power cut too."""
         if self._file is not None:
-            sync_descriptor(self._current().fileno())
+            with errors_naming(self.path):
+                sync_descriptor(self._current().fileno())
 
     def close(self) -> None:
         if self._file is not None:
-            try:
-                self._current()
-            finally:
-                self._file.close()
-                self._file = None
+            with errors_naming(self.path):
+                try:
+                    self._current()
+                finally:
+                    file, self._file = self._file, None
+                    file.close()
 
     # Following the name
 

@@ -79,6 +79,20 @@ def test_run_json_may_be_open_in_another_program(tmp_path, monkeypatch):
     assert (refusals, info["status"], info["best_checkpoint"]) == ([], "complete", "best.pt")
 
 
+def test_a_quota_that_shows_only_at_a_sync_names_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", failing(errno.EDQUOT))
+    with pytest.raises(OSError, match=r"quota.*metrics\.jsonl"):
+        train(resumable(tmp_path))
+
+
+@pytest.mark.parametrize(("folder", "start"), [("run", ""), ("weights", "../weights/")])
+def test_the_best_checkpoint_is_stored_from_the_runs_folder(tmp_path, folder, start):
+    checkpointer = oo.Checkpointer(tmp_path / folder, {}, monitor="loss")
+    train(oo.ObserverList(oo.Loss(), oo.Logger(tmp_path / "run"), checkpointer))
+    stored = read_info(tmp_path / "run")["best_checkpoint"]
+    assert stored == f"{start}checkpoints/{checkpointer.best_path.name}"
+
+
 def test_a_sync_that_really_fails_raises(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", failing(errno.EIO))
     with pytest.raises(OSError, match="a-file"), replacing(tmp_path / "a-file"):
