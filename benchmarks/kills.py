@@ -2,6 +2,7 @@
 
 Each round starts the job in a new folder, kills it once, and runs it again to its end. A round
 passes if weights, values and logs are equal, the replay check agrees, and nothing warned.
+Only every tenth round may be killed before the first checkpoint, which leaves nothing to resume.
 """
 
 import argparse
@@ -156,7 +157,10 @@ def outcome(directory):
 def one_round(root, background, ranks, duration, expected, number):
     """Where the kill landed, the replay check's verdict, and what went wrong."""
     directory, moments = root / str(number), random.Random(number)
-    while not (where := run(directory, background, ranks, moments.uniform(0, duration))):
+    while True:
+        where = run(directory, background, ranks, moments.uniform(0, duration))
+        if where and (number % 10 == 9 or any(directory.glob("run/checkpoints/*.pt"))):
+            break
         shutil.rmtree(directory)
     run(directory, background, ranks)
     resumes = json.loads((directory / "run/run.json").read_text()).get("resumes", [])
@@ -180,13 +184,13 @@ def import_what_it_needs(directory):
     gc.freeze()
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--background", action="store_true")
     parser.add_argument("--sharded", action="store_true", help="FSDP2 on 2 ranks")
     parser.add_argument("--jobs", type=int, default=2, help="rounds that run at once")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     ranks = 2 if args.sharded else 1
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
@@ -208,8 +212,8 @@ def main():
     for number, found in enumerate(faults):
         for fault in found:
             print(f"Round {number}: {fault}")
-    sys.exit(any(faults))
+    return any(faults)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
