@@ -16,7 +16,7 @@ from ..ranks import Ranks
 from ..runs.checkpoints import read_checkpoint
 from ..runs.formatting import printable
 from .loop_changes import LoopChanges
-from .objects import Objects
+from .objects import Objects, without_accelerate
 from .together import together
 
 
@@ -97,8 +97,8 @@ class Loading:
         self._unfinished = path, rank
         # A loop without batches() does not tell where its top ends, but no step may come first.
         for optimizer in self._objects.optimizers.values():
-            inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate wraps it.
-            self._hooks.append(inner.register_step_pre_hook(lambda *_: self.finish()))
+            hook = without_accelerate(optimizer).register_step_pre_hook(lambda *_: self.finish())
+            self._hooks.append(hook)
 
     @property
     def unfinished(self) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from ..data.randomness import Generator, set_state, state_of, untouched_random
@@ -22,6 +23,7 @@ from .tensors import is_placeholder, is_sharded, map_tensors, shape_of
 from .weights import parameters_of, plain_name, with_names_of, with_plain_names
 
 _UNSUPPORTED = {"ShardedTensor", "FullyShardedDataParallel", "ZeroRedundancyOptimizer"}
+_ACCELERATED = {"AcceleratedOptimizer": "optimizer", "AcceleratedScheduler": "scheduler"}
 
 
 def _unwrapped(thing: Any) -> Any:
@@ -30,6 +32,21 @@ def _unwrapped(thing: Any) -> Any:
         return _unwrapped(thing.module)
     inner = thing._modules.get("_orig_mod") if isinstance(thing, nn.Module) else None
     return thing if inner is None else _unwrapped(inner)
+
+
+def without_accelerate(thing: Any) -> Any:
+    """The optimizer or scheduler inside Accelerate's wrapper; anything else as it is."""
+    inner = _ACCELERATED.get(type(thing).__name__)
+    return thing if inner is None else getattr(thing, inner)
+
+
+def optimizer_moved_by(thing: Any) -> Optimizer | None:
+    """If `thing` is a scheduler. It need not derive from torch's, as those of timm do not."""
+    scheduler = without_accelerate(thing)
+    if isinstance(scheduler, Optimizer | nn.Module) or not hasattr(scheduler, "step"):
+        return None
+    optimizer = without_accelerate(getattr(scheduler, "optimizer", None))
+    return optimizer if isinstance(optimizer, Optimizer) else None
 
 
 def _is_stateful(thing: Any) -> bool:
@@ -69,17 +86,15 @@ class Objects:
             _refuse_unsupported(name, [thing, *inner])
         self.modules: dict[str, nn.Module] = self._of_type(nn.Module)
         self.optimizers: dict[str, Optimizer] = self._of_type(Optimizer)
-        self.schedulers = [
-            name
-            for name, thing in self.by_name.items()
-            if isinstance(getattr(thing, "optimizer", None), Optimizer)
-            and name not in self.optimizers | self.modules
-            and hasattr(getattr(thing, "scheduler", thing), "last_epoch")  # Accelerate wraps it.
-        ]
+        self.schedulers = list(self._of_type(LRScheduler))
         self.generators: list[Generator] = list(self._of_type(Generator).values())
 
     def _of_type(self, kind: Any) -> dict[str, Any]:
-        return {name: thing for name, thing in self.by_name.items() if isinstance(thing, kind)}
+        return {
+            name: thing
+            for name, thing in self.by_name.items()
+            if isinstance(without_accelerate(thing), kind)
+        }
 
     def parameters(self) -> dict[tuple[str, str], nn.Parameter]:
         """Those of all modules, by the object's name and the parameter's key."""

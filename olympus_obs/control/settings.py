@@ -10,14 +10,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from torch.optim import Optimizer
-
 from ..hooks.host import Host
 from ..hooks.observer import name_of
 from ..metrics.validation import Validation
 from ..runs.info import jsonable, run_parameters
 from .monitor import Monitor
-from .objects import Objects, tensors_in
+from .objects import Objects, optimizer_moved_by, tensors_in, without_accelerate
 from .weights import parameters_of
 
 _NO_SETTINGS = {"params", "param_names", "initial_lr", "last_epoch", "base_lrs"}
@@ -56,43 +54,31 @@ def built_with(objects: Objects) -> dict[str, dict[str, Any]]:
             # A scheduler has moved the rate already, and noted the one that it was given.
             groups = [g | {"lr": g.get("initial_lr", g.get("lr"))} for g in thing.param_groups]
             found[name] = group_settings(name, groups)
-        elif _steps_an_optimizer(thing):
+        elif optimizer_moved_by(thing) is not None:
             with suppress(Exception):  # The save reports it.
                 state = objects.state(name)
+                # One of another kind that has tensors is a trainer, which holds more than settings.
                 if name in objects.schedulers or not tensors_in(state):
                     found[name] = dict(_flat(name, state))
     return found
 
 
-def _steps_an_optimizer(thing: Any) -> bool:
-    """Schedulers need not derive from torch's: those of timm and many users do not."""
-    return isinstance(getattr(thing, "optimizer", None), Optimizer) and hasattr(thing, "step")
-
-
 def is_scheduled(objects: Objects, name: str) -> bool:
     """Whether a scheduler in `objects` moves the settings of the optimizer `name`."""
-    optimizer = objects.by_name[name]
-    others = (thing for key, thing in objects.by_name.items() if key not in objects.optimizers)
-    own = optimizer, getattr(optimizer, "optimizer", None)  # Accelerate wraps it.
-    return any(_steps_an_optimizer(thing) and thing.optimizer in own for thing in others)
+    optimizer = without_accelerate(objects.by_name[name])
+    return any(optimizer_moved_by(thing) is optimizer for thing in objects.by_name.values())
 
 
 def classes_of(objects: Objects) -> dict[str, str]:
-    """Those of the optimizers and schedulers, without Accelerate's wrappers."""
-    inner = {name: getattr(each, "optimizer", each) for name, each in objects.optimizers.items()}
-    inner |= {name: _bare_scheduler(objects, name) for name in objects.schedulers}
-    return {f"{name}.type": type(thing).__name__ for name, thing in inner.items()}
-
-
-def _bare_scheduler(objects: Objects, name: str) -> Any:
-    return getattr(objects.by_name[name], "scheduler", objects.by_name[name])
+    names = *objects.optimizers, *objects.schedulers
+    return {f"{n}.type": type(without_accelerate(objects.by_name[n])).__name__ for n in names}
 
 
 def rate_functions(objects: Objects) -> dict[str, Any]:
     """What is in no state dict: a `LambdaLR`'s function, as in the schedulers of transformers."""
     found = {}
     for name in objects.schedulers:
-        functions = list(dict.fromkeys(_functions_in(_bare_scheduler(objects, name))))
+        functions = list(dict.fromkeys(_functions_in(without_accelerate(objects.by_name[name]))))
         for index, function in enumerate(functions):
             label = f"{name}.lr_lambda{index + 1 if index else ''}"
             with suppress(TypeError, ValueError):  # Not written in Python, or not ready to call.

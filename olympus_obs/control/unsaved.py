@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..hooks.host import Host
 from ..problems import warn
+from .objects import optimizer_moved_by
 
 
 @dataclass
@@ -46,7 +47,7 @@ def _schedulers_of(optimizer: Optimizer) -> list[Any]:
     if attributes := [h for h in holders if type(h) is dict and "last_epoch" in h]:
         holders += gc.get_referrers(*attributes)
     kind = torch.optim.lr_scheduler.LRScheduler
-    return [h for h in holders if issubclass(type(h), kind) and h.optimizer is optimizer]
+    return [h for h in holders if issubclass(type(h), kind) and optimizer_moved_by(h) is optimizer]
 
 
 def _covered_by(thing: Any, depth: int = 3) -> Iterator[Any]:
@@ -70,12 +71,7 @@ def _covered_by(thing: Any, depth: int = 3) -> Iterator[Any]:
 
 def _missing(uses: Mapping[Optimizer, _Use], objects: Iterable[Any]) -> Iterator[str]:
     covered = {id(each): each for thing in objects for each in _covered_by(thing)}
-    scheduled = [
-        each.optimizer
-        for each in covered.values()
-        if not isinstance(each, Optimizer | nn.Module) and hasattr(each, "optimizer")
-    ]
-    scheduled += [getattr(each, "optimizer", None) for each in scheduled]
+    scheduled = [optimizer_moved_by(each) for each in covered.values()]
     for optimizer, use in uses.items():
         kind = type(optimizer).__name__
         if id(optimizer) not in covered:

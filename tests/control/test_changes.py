@@ -6,6 +6,7 @@ import warnings
 from argparse import Namespace
 from functools import partial
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -310,3 +311,20 @@ def test_an_object_that_holds_the_others_and_an_inner_optimizer_are_no_fault(tmp
                 optimizer.step()
 
     assert said(train) == []
+    trainer = Trainer(tmp_path)
+    nn.init.ones_(trainer.model.weight)  # Weights are no settings.
+    assert steps_of(tmp_path, 4, {"trainer": trainer}, id) == []
+
+
+def test_accelerates_wrappers_are_seen_through(tmp_path):
+    def train(count, lr, steps):
+        model = nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr)
+        wrapped = accelerate.Accelerator(cpu=True).prepare(optimizer, cosine(steps)(optimizer))
+        objects = {"model": model, "sgd": wrapped[0], "cosine": wrapped[1]}
+        return steps_of(tmp_path, count, objects, lambda _: [each.step() for each in wrapped])
+
+    assert train(3, 0.01, 10) == []
+    (text,) = train(4, 0.005, 20)
+    assert "sgd.lr: was 0.01, is 0.005; the old one stays" in text
+    assert "cosine.lr_lambda.num_training_steps: was 10, is 20; the new one" in text
