@@ -103,6 +103,10 @@ class Logger(
         self._resume: Resume | None = None
         self._oversized: set[str] = set()
 
+    def on_join_list(self, task: Any) -> None:
+        super().on_join_list(task)
+        self._clock, self._run = self.observers.clock, self.observers.run  # Read at every batch.
+
     # The files
 
     def on_start_train(self, task: Any, step: int | None = None) -> None:
@@ -206,18 +210,17 @@ class Logger(
     # The rows
 
     def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
-        observers = self.observers
-        clock = observers.clock
+        clock = self._clock
         if self._customs:
-            customs.add_batch(self._customs, observers, f"{self._reader} batch")
+            customs.add_batch(self._customs, self.observers, f"{self._reader} batch")
         if self.by_epoch and clock.has_epochs:
             due = not clock.batch % self.interval
         else:
-            due = not clock.global_step % self.interval and not observers.run.accumulating
+            due = not clock.global_step % self.interval and not self._run.accumulating
         if due := due or schedule_of(self).throttled:
-            observers.sync("a log row")
+            self.observers.sync("a log row")
         for custom in self._customs:  # After the sync, which brings what other ranks published.
-            custom.measured.end_batch(observers)
+            custom.measured.end_batch(self.observers)
         if due:
             self._log_step()
 
@@ -251,20 +254,20 @@ class Logger(
 
     def _log_short_interval(self) -> None:
         if not self.ignore_last:
-            batches = self.observers.clock.batches > self.state.last_row
+            batches = self._clock.batches > self.state.last_row
             if any(self.observers.ranks.gather("the last interval", batches)):
                 self.observers.sync("a log row")
                 self._log_step()
 
     def _log_step(self) -> None:
-        self.state.last_row = self.observers.clock.batches
+        self.state.last_row = self._clock.batches
         values = self._current(self._reader)
         if self._book is not None:
             self._log("step", values)
 
     def _current(self, reader: str | None) -> dict[str, Any]:
         values = self.observers.read_values(reader)
-        for name in self.observers.run.measured:
+        for name in self._run.measured:
             values.pop(name, None)
         for custom in self._customs:
             if custom.label != custom.key and custom.label in values:
@@ -279,7 +282,7 @@ class Logger(
 
     def _log(self, kind: str, values: Mapping[str, Any], at: Measurement | None = None) -> None:
         assert self._book is not None
-        clock, run, state = self.observers.clock, self.observers.run, self.state
+        clock, run, state = self._clock, self._run, self.state
         step, epoch = (at.global_step, at.epoch) if at else (clock.global_step, clock.current_epoch)
         if step // self.interval_exp_name > state.named_at // self.interval_exp_name:
             state.named_at = step
@@ -293,8 +296,9 @@ class Logger(
         if step == clock.global_step:  # Another rank's value may arrive when these have moved on.
             samples = clock.samples or (None if clock.batches else 0)  # Sizes may be unknown.
             counts = samples, clock.tokens or None, round(clock.seconds, 6)
+            measured = run.measured
             for name, count in zip(PROGRESS_KEYS, counts, strict=True):
-                if count is not None and name not in own and name not in run.measured:
+                if count is not None and name not in own and name not in measured:
                     row[name] = count
         if "eta" not in flat and kind != "result" and (eta := run.timing.eta()):
             flat = {**flat, "eta": eta}

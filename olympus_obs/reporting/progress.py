@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import sys
 from typing import Any, TextIO
@@ -17,7 +18,7 @@ _REDRAW_SECONDS = 0.25
 _LINE_SECONDS = 30.0
 
 
-class Progress(Observer, every={"batch": 1, "epoch": 1}, holds_resources=True):
+class Progress(Observer, every={"batch": 1, "epoch": 1}):
     """One bar in a terminal or notebook. Elsewhere, a line every 30 s and at each epoch's end.
 
     The wrappers supply the totals, so only a loop of plain calls needs to give them.
@@ -50,6 +51,11 @@ class Progress(Observer, every={"batch": 1, "epoch": 1}, holds_resources=True):
         self._next = -math.inf  # When to show next.
         self._entered = False
         self._shown: object = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A bar and an open file cannot be copied. A copy draws its own, on standard error."""
+        file = self.file if isinstance(self.file, io.StringIO) else None
+        return vars(self) | {"_bar": None, "file": file}
 
     def on_join_list(self, task: Any) -> None:
         observers = self.observers

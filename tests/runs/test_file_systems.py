@@ -80,7 +80,11 @@ def test_run_json_may_be_open_in_another_program(tmp_path, monkeypatch):
 
 
 def test_a_quota_that_shows_only_at_a_sync_names_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "fsync", failing(errno.EDQUOT))
+    def fsync(descriptor):
+        if os.path.samestat(os.fstat(descriptor), (tmp_path / "metrics.jsonl").stat()):
+            failing(errno.EDQUOT)()
+
+    monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(OSError, match=r"quota.*metrics\.jsonl"):
         train(resumable(tmp_path))
 
