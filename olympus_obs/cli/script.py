@@ -18,8 +18,8 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
-from .console import remark
 from .script_arguments import ScriptArguments
+from .script_messages import remark
 
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 # Where torchrun, srun and the two kinds of mpirun put a process's rank and the number of ranks.

@@ -14,14 +14,18 @@ from ..runs.info import jsonable
 HIDDEN = "***"
 
 _ALWAYS = {"password", "passwd", "pwd", "passphrase", "secret", "apikey", "credential"}
-_ALWAYS |= {"credentials", "secrets", "authorization", "bearer", "hftoken", "auth"}
+_ALWAYS |= {"credentials", "secrets", "authorization", "bearer", "hftoken", "auth", "pw"}
 _KEYS = {"api", "access", "private", "license", "wandb", "openai", "anthropic", "comet", "aws"}
 _KEYS |= {"hf", "hub", "ssh", "account", "encryption", "signing", "service"}
 # A tokenizer's tokens, and counts of them.
 _WORDS = {"pad", "eos", "bos", "unk", "mask", "sep", "cls", "start", "end", "stop", "special"}
 _WORDS |= {"max", "min", "num", "per", "next", "last", "first", "class", "placeholder", "image"}
 _SECRET_TEXT = re.compile(r"(?<=://)[^/@\s]+(?=@)|\b(?:hf_|sk-|ghp_)[\w-]{20,}")
-_ASSIGNMENT = re.compile(r"([\w.+-]+)=([^&\s]*)")
+_ASSIGNMENT = re.compile(r"([\w.+-]+)=")
+# A name and its value inside a text: a URL's query, JSON, or a header.
+_PAIR = re.compile(
+    r"""(?<![\w.-])([\w.-]+)["']?\s*[=:]\s*("[^"]*"|'[^']*'|(?:Bearer |Basic )?[^&\s,}]*)"""
+)
 
 
 def is_secret(name: str) -> bool:
@@ -30,7 +34,7 @@ def is_secret(name: str) -> bool:
         return True
     if words[-1:] == ["token"]:
         return _WORDS.isdisjoint(words)
-    return words == ["key"] or ("key" in words and not _KEYS.isdisjoint(words))
+    return words in (["key"], ["pass"]) or ("key" in words and not _KEYS.isdisjoint(words))
 
 
 def without_secrets(value: Any) -> Any:
@@ -42,22 +46,28 @@ def without_secrets(value: Any) -> Any:
             if isinstance(item, bool | Mapping) or not is_secret(name)
         }
     if isinstance(value, list):
-        follows = [isinstance(item, str) and _is_secret_flag(item) for item in [None, *value]]
+        follows = [isinstance(item, str) and _names_a_secret(item) for item in [None, *value]]
         return [HIDDEN if follows[i] else without_secrets(item) for i, item in enumerate(value)]
     if not isinstance(value, str):
         return value
     if (whole := _ASSIGNMENT.match(value)) and is_secret(whole[1]):
         return f"{whole[1]}={HIDDEN}"
-    text = _SECRET_TEXT.sub(HIDDEN, value)
-    return re.sub(r"(?<=[?&\s])" + _ASSIGNMENT.pattern, _hide_value, text)
+    return _without_secret_pairs(_SECRET_TEXT.sub(HIDDEN, value))
 
 
-def _hide_value(match: re.Match[str]) -> str:
-    return f"{match[1]}={HIDDEN}" if is_secret(match[1]) else match[0]
+def _without_secret_pairs(text: str) -> str:
+    """A value may hold more pairs, so the search goes on from its start."""
+    position = 0
+    while match := _PAIR.search(text, position):
+        position = match.start(2)
+        if is_secret(match[1]):
+            text = text[:position] + HIDDEN + text[match.end() :]
+    return text
 
 
-def _is_secret_flag(text: str) -> bool:
-    return text.startswith("-") and "=" not in text and is_secret(text)
+def _names_a_secret(text: str) -> bool:
+    """As `--api-key` does, or `WANDB.API_KEY` in a list of names and values."""
+    return bool(re.fullmatch(r"-[\w.-]+|\w+(\.\w+)+|[A-Z_]+", text)) and is_secret(text)
 
 
 class ScriptArguments:

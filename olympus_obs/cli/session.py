@@ -23,7 +23,6 @@ from ..metrics.memory import Memory
 from ..metrics.scalar import Scalar
 from ..metrics.speed import Speed
 from ..observers.observer_list import ObserverList
-from ..problems import say
 from ..reporting.logger import Logger
 from ..taps import patches, private
 from ..taps.backward import Backward
@@ -34,8 +33,8 @@ from ..taps.loop import Deliberate
 from ..taps.losses import Detail, number_of
 from ..taps.passes import LoaderPass
 from ..taps.updates import Update
-from .console import remark
 from .script_arguments import ScriptArguments
+from .script_messages import remark, show
 
 _INTERVAL = 10
 # If the ranks do not all train alike, they give up on each other after this long, and go on.
@@ -250,8 +249,8 @@ class Session(Driver):
             error = error or RuntimeError("Observing had stopped.")
             obs.__exit__(type(error), error, None)
         if obs.ranks.rank == 0 and any(isinstance(each, Logger) for each in obs):
-            say("")
-            obs.report(print_fun=say)
+            show("")
+            obs.report(print_fun=show)
             for note in self._unseen():
                 remark(note)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from types import TracebackType
+from typing import Any
 
 from ..observers.observer_list import ObserverList
 from ..problems import warn
@@ -48,12 +48,7 @@ class observe:
         self._drivers.append(driver)
         return self._obs
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         driver = self._drivers.pop()
         loop = driver.loop
         is_sound = error is None and driver in loop.listeners

@@ -149,7 +149,8 @@ class Feed:
 
     def end_epoch(self) -> None:
         assert self.epoch is not None
-        self.epoch, self._last_length = None, self.epoch.taken
+        self._last_length = self.epoch.taken
+        self.epoch = None
 
     def epoch_is_whole(self) -> bool:
         """A loop may leave every pass after the same number of batches."""

@@ -11,7 +11,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import olympus_obs as oo
 from olympus_obs.cli.main import main
-from olympus_obs.cli.script_arguments import ScriptArguments, is_secret
+from olympus_obs.cli.script_arguments import ScriptArguments, is_secret, without_secrets
 from tests.support import ROOT, python
 
 TRAINING = """
@@ -69,18 +69,18 @@ def run(folder, text, *args, ours=("--dir", "run")):
 
 
 @pytest.fixture
-def run_here(tmp_path, monkeypatch, capsys, small_heap):
+def run_here(tmp_path, monkeypatch, capfd, small_heap):
     """In this process, which has paid for importing torch already. Returns what was printed."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     monkeypatch.setattr(sys, "path", list(sys.path))
-    for name in ("argv", "excepthook"):
+    for name in ("argv", "excepthook", "stderr"):
         monkeypatch.setattr(sys, name, getattr(sys, name))
 
     def run_here(text, *ours):
         (tmp_path / "train.py").write_text(PARTS + text)
         assert main(["run", "--dir", "run", *ours, "train.py"]) == 0
-        return capsys.readouterr()
+        return capfd.readouterr()
 
     return run_here
 
@@ -268,6 +268,25 @@ def test_secrets_are_told_by_their_names():
     secrets = "hf-token password api_key apiKey token wandb-key client_secret HF_TOKEN db.passwd"
     others = "tokenizer max-tokens pad_token sort_key keys max_token tokens_per_step author"
     assert [name for name in f"{secrets} {others}".split() if is_secret(name)] == secrets.split()
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"),
+    [
+        ('{"n": {"api_key": "a b"}, "max_tokens": 1}', '{"n": {"api_key": ***}, "max_tokens": 1}'),
+        ("Authorization: Bearer abc", "Authorization: ***"),
+        ("lr=1,token=abc,tokenizer=bpe", "lr=1,token=***,tokenizer=bpe"),
+        (["WANDB.API_KEY", "abc", "LR", "1"], ["WANDB.API_KEY", "***", "LR", "1"]),
+        (["token", "word"], ["token", "word"]),
+    ],
+)
+def test_a_secret_inside_a_value_is_hidden(given, kept):
+    assert without_secrets(given) == kept
+
+
+def test_a_script_that_sends_its_errors_to_its_output_gets_nothing_of_ours_there(run_here):
+    out, err = run_here("sys.stderr = sys.stdout\nfit(network(nn.Dropout()).eval())")
+    assert out == "" and "olympus-obs: training-in-eval-mode" in err and "complete" in err
 
 
 def test_a_command_line_keeps_no_secret():

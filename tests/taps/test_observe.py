@@ -616,7 +616,7 @@ def test_compiling_is_the_same_with_the_taps_or_without():
         frames = torch._dynamo.utils.counters.pop("frames")["total"]
         return losses, [len(graph.graph.nodes) for graph in graphs], frames
 
-    torch._dynamo.utils.counters.pop("frames", None)
+    train()  # The first compilation in a process has frames of its own, from late imports.
     _, notes, result = observed(train, oo.Health())
     *bare, frames = train()
     assert list(result[:2]) == bare and result[2] <= frames
