@@ -6,7 +6,8 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,16 +50,30 @@ def gradient_squares(optimizer: Optimizer, parameters: list[Tensor] | None = Non
     return squares if scale is None else [s / scale.to(s).reshape(()).square() for s in squares]
 
 
+class _Squares(NamedTuple):
+    """Summands of the squared norms of one step."""
+
+    gradients: list[Tensor]
+    after: list[Tensor]
+    before: list[Tensor]
+    changes: list[Tensor]
+
+
+#: By the parameters that a step had, so that a later step on them replaces an earlier one, and
+#: by the suffix of the values' names.
+_Steps = dict[frozenset[int], dict[str, _Squares]]
+
+
 class _Meter:
-    """Measures the steps of all optimizers since it was last read."""
+    """Measures the optimizers' steps of the latest batch that had any."""
 
     def __init__(self, owner: Gradients) -> None:
         self._owner = weakref.ref(owner)
-        #: By the suffix of the names: summands for the gradients, the weights and their changes.
-        self.squares: dict[str, tuple[list[Tensor], ...]] = {}
+        self.steps: _Steps = {}
+        self._batch = 0
         self._stepping: Optimizer | None = None
         self._before: dict[str, list[tuple[Tensor, Tensor]]] = {}
-        self._has_closure = False
+        self._gradients: dict[str, list[Tensor]] = {}
 
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if is_compiling() or (owner := self._owner()) is None or RunView.any_in_hook():
@@ -67,32 +82,36 @@ class _Meter:
         if self._stepping is not None or not owner.is_due():
             return
         self._stepping = optimizer
-        self._has_closure = (args[1] if len(args) > 1 else kwargs.get("closure")) is not None
+        if (batch := owner.observers.clock.batches) != self._batch:
+            self.steps, self._batch = {}, batch
         for suffix, parameters in owner.divide(_parameters(optimizer)).items():
             self._before[suffix] = [(p, p.detach().clone()) for p in parameters if p.requires_grad]
-        if not self._has_closure:
+        if (args[1] if len(args) > 1 else kwargs.get("closure")) is None:
             self._note_gradients(optimizer)
 
     def _note_gradients(self, optimizer: Optimizer) -> None:
         for suffix, pairs in self._before.items():
-            gradients = self.squares.setdefault(suffix, ([], [], [], []))[0]
-            gradients += gradient_squares(optimizer, [parameter for parameter, _ in pairs])
+            self._gradients[suffix] = gradient_squares(optimizer, [each for each, _ in pairs])
 
     def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if is_compiling() or optimizer is not self._stepping:
             return
-        if self._has_closure:
+        if not self._gradients:  # A closure has only now computed them.
             self._note_gradients(optimizer)
         with torch.no_grad():
-            for suffix, pairs in self._before.items():
-                _, after, before, changes = self.squares[suffix]
-                after += _squares(parameter for parameter, _ in pairs)
-                before += _squares(copy for _, copy in pairs)
-                changes += _squares(copy.sub_(parameter) for parameter, copy in pairs)
+            self.steps[frozenset(map(id, _parameters(optimizer)))] = {
+                suffix: _Squares(
+                    self._gradients[suffix],
+                    _squares(parameter for parameter, _ in pairs),
+                    _squares(copy for _, copy in pairs),
+                    _squares(copy.sub_(parameter) for parameter, copy in pairs),
+                )
+                for suffix, pairs in self._before.items()
+            }
         self.forget_step()
 
     def forget_step(self) -> None:
-        self._stepping, self._before = None, {}
+        self._stepping, self._before, self._gradients = None, {}, {}
 
 
 class Gradients(Observer, every={"batch": 1}, keep_defaults=True):
@@ -101,7 +120,7 @@ class Gradients(Observer, every={"batch": 1}, keep_defaults=True):
     It covers the trainable parameters of every optimizer that steps. The gradients are those that
     the optimizer gets, so after any clipping. `parameter_norm` is that of the updated weights, and
     `update_ratio` is the norm of their change over their norm before it. To measure, it copies the
-    weights, so give a large model a schedule.
+    weights, so give a large model a schedule of `global_step`.
 
     Args:
         by: With "module", each top-level module of the list's `task` has the three values too,
@@ -115,7 +134,7 @@ class Gradients(Observer, every={"batch": 1}, keep_defaults=True):
         super().__init__()
         self.by = by if by is None else checked_choice("Gradients", "by", by, ("module",))
         self.state.values = ()  # Pairs, since torch.distributed.checkpoint loads no new key.
-        self._unread: dict[str, tuple[list[Tensor], ...]] = {}
+        self._unread: _Steps = {}
         self._meter: _Meter | None = None
 
     def on_enter_loop(self, task: Any) -> None:
@@ -124,7 +143,10 @@ class Gradients(Observer, every={"batch": 1}, keep_defaults=True):
         self.on_leave_loop(task)
         meter, hooks = _Meter(self), ExitStack()
         hooks.callback(register_optimizer_step_pre_hook(meter.before_step).remove)
-        hooks.callback(register_optimizer_step_post_hook(meter.after_step).remove)
+        after: Any = register_optimizer_step_post_hook(meter.after_step)
+        hooks.callback(after.remove)
+        # It must come first, since another such hook may end the batch, as that of `observe` does.
+        after.hooks_dict_ref().move_to_end(after.id, last=False)
         self._meter, self._unhook = meter, weakref.finalize(self, hooks.close)
 
     def on_leave_loop(self, task: Any) -> None:
@@ -162,14 +184,19 @@ class Gradients(Observer, every={"batch": 1}, keep_defaults=True):
 
     def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
         if (meter := self._meter) is not None:
-            self._unread, meter.squares = meter.squares or self._unread, {}
+            self._unread, meter.steps = meter.steps or self._unread, {}
             meter.forget_step()
 
     def value(self) -> dict[str, Any]:
         if self._unread:
             values: dict[str, float] = {}
-            for suffix, sums in self._unread.items():
-                gradient, after, before, change = (sum(map(float, each)) ** 0.5 for each in sums)
+            parts: defaultdict[str, list[_Squares]] = defaultdict(list)
+            for step in self._unread.values():
+                for suffix, squares in step.items():
+                    parts[suffix].append(squares)
+            for suffix, steps in parts.items():
+                sums = (sum(map(float, chain(*each))) for each in zip(*steps, strict=True))
+                gradient, after, before, change = (total**0.5 for total in sums)
                 values |= {f"gradient_norm{suffix}": gradient, f"parameter_norm{suffix}": after}
                 if before:
                     values[f"update_ratio{suffix}"] = change / before

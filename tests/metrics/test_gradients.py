@@ -5,7 +5,7 @@ from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 
 import olympus_obs as oo
 from tests.support import through_a_file
-from tests.taps.loops import dataset, network, sgd
+from tests.taps.loops import dataset, network, sgd, update
 
 X, Y = dataset().tensors
 
@@ -55,6 +55,27 @@ def test_a_schedule_and_a_scaler(fused):
         scaler.step(optimizer)
         scaler.update()
     assert obs.value()["gradient_norm"] == pytest.approx(norms[5])
+
+
+@pytest.mark.parametrize("schedule", [{"batch": 1}, {"batch": 3}, {"global_step": 3}])
+@pytest.mark.parametrize(("observed", "steps_a_batch"), [(True, 1), (False, 1), (False, 2)])
+@pytest.mark.usefixtures("small_heap")
+def test_two_optimizers_count_once_each(schedule, observed, steps_a_batch):
+    model = torch.nn.ModuleList([network(), network()])
+    optimizers = list(map(sgd, model))
+    obs = oo.ObserverList(oo.Gradients().every(**schedule))
+    with oo.observe(obs) if observed else obs:
+        for _ in range(6) if observed else obs.steps(6):
+            for _ in range(steps_a_batch):
+                before = flat(model)
+                for part, optimizer in zip(model, optimizers, strict=True):
+                    update(optimizer, F.cross_entropy(part(X), Y))
+    expected = {
+        "gradient_norm": gradient_norm(model),
+        "parameter_norm": flat(model).norm().item(),
+        "update_ratio": ((flat(model) - before).norm() / before.norm()).item(),
+    }
+    assert obs.value() == pytest.approx(expected, rel=1e-5)
 
 
 def test_sparse_gradients():
