@@ -17,10 +17,12 @@ from ..stats.stage import Number
 from ..taps import private
 from ..taps.backward import Backward
 from ..taps.loop import Listener, Loop
-from .models import Trained, names_of, trained_by
+from .models import Trained, describe, trained_by
 
 # Numbers on a device wait for a log's row or an epoch's end. With neither, they wait for this many.
 _MOST_UNREAD = 1000
+#: The model of a short run may be gone by the run's end, so it is looked at after these epochs.
+EARLY_EPOCHS = 3
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -77,8 +79,8 @@ class Examination(Listener):
             self.found.add(code)
             self._record(code, message, self.step if step is None else step)
 
-    def names_of(self, parameters: Sequence[Tensor]) -> list[str]:
-        return names_of(parameters, self.loop.census)
+    def describe(self, parameters: Sequence[Tensor]) -> str:
+        return describe(parameters, self.loop.census)
 
     def trained_by(self, optimizer: Optimizer) -> list[Trained]:
         if (trained := self._trained.get(optimizer)) is None:

@@ -59,8 +59,8 @@ class SameOrder(Check):
             else "Seed torch, or the loader's generator, once and not in each epoch."
         )
         self.report(
-            f"The {pass_.sampler} shuffles, but the epoch of step {self.examination.step} has the "
-            f"same order as the one before. {fix}"
+            f"The {pass_.sampler} shuffles, but at step {self.examination.step} it gives the "
+            f"samples in the same order as in the epoch before. {fix}"
         )
 
 

@@ -6,7 +6,7 @@ import os
 import sys
 import sysconfig
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -41,29 +41,24 @@ class Unhealthy(RuntimeError):
     """A finding of `Health(strict=True)`."""
 
 
-def _user_frame() -> tuple[FrameType | None, int]:
-    """The innermost frame that is in no library, and how far it is above the caller."""
+def user_frames() -> Iterator[tuple[FrameType, int]]:
+    """The frames that are in no library, from the innermost, and how far up each is."""
     frame: FrameType | None = sys._getframe(1)
     level = 1
-    while frame is not None and frame.f_code.co_filename.startswith((*_NOT_THEIRS, "<frozen")):
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith((*_NOT_THEIRS, "<frozen")):
+            yield frame, level
         frame, level = frame.f_back, level + 1
-    return frame, level
 
 
 def user_line() -> str:
     """Such as " (train.py, line 31)"."""
-    if (frame := _user_frame()[0]) is None:
-        return ""
-    return f" ({os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno})"
+    for frame, _ in user_frames():
+        return f" ({os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno})"
+    return ""
 
 
 def warn_of(finding: Finding) -> None:
     """The warning points past torch, which has called the tap, to the user's line."""
-    message = f"{finding.code}: {finding.message}"
-    warnings.warn(message, ObserverWarning, stacklevel=_user_frame()[1])
-
-
-def some_of(names: Sequence[str]) -> str:
-    if len(names) > 3:
-        return f"{', '.join(names[:3])} and {len(names) - 3} more"
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    _, level = next(user_frames(), (None, 1))
+    warnings.warn(f"{finding.code}: {finding.message}", ObserverWarning, stacklevel=level)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import weakref
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.optim import Optimizer
 
 from ..stats.stage import Number
 from ..taps.backward import Backward
@@ -80,18 +82,22 @@ def _suspicion(call: LossCall, scores: Tensor) -> _Suspicion | None:
             f"{f'the output of a {squashed}' if squashed else 'raw scores'}{user_line()}. Give it "
             "the log_softmax of the logits, or give the logits to cross_entropy."
         )
-        return _Suspicion(message, scores.detach().max() > 0.01 if is_compiled else 1.0)
+        return _Suspicion(message, 1.0 if squashed else scores.detach().max() > 0.01)
     return None
 
 
 _STARTING, _ABOVE = 3, 20
-# How many times its start the loss must be. A loss whose targets move, as in reinforcement
-# learning, grows a lot in a sound run.
-_FOR_CLASSES, _FOR_DATA, _FOR_MOVING_TARGETS = 3, 20, 100_000
+# How many times its start the loss must be. In a sound run, a term of a sum may be switched on
+# late, and a loss whose targets move, as in reinforcement learning, grows a lot.
+_FOR_CLASSES, _FOR_ONE_FUNCTION, _FOR_A_SUM, _FOR_MOVING_TARGETS = 3, 20, 1000, 100_000
+# A cross-entropy may also start near 0, so it must be this much worse than that of a blind guess.
+_BEYOND_CHANCE = 2.5
 
 
 @dataclass
 class _Course:
+    #: A weak reference to the one dataset that all its updates were made from, if there is one.
+    dataset: object
     #: The highest of the first few losses, or None if the loss can be below 0.
     start: float | None = 0.0
     count: int = 0
@@ -106,22 +112,41 @@ class Diverging(Check):
 
     def __init__(self, examination: Examination) -> None:
         super().__init__(examination)
-        self._course, self._optimizer = _Course(), 0
+        self._course: _Course | None = None
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._classes = 1
+        # A resumed run does not know where the loss began, so only the widest margin is safe.
+        self._resumed = examination.step > 1
+
+    def loss_called(self, call: LossCall, scores: Tensor, evaluation: Evaluation | None) -> None:
+        if call.classifies:
+            self._classes = scores.shape[1]
 
     def updated(self, update: Update) -> None:
         if (loss := update.losses.get("loss")) is None or self.is_done:
             return
-        if (optimizer := sum(map(id, update.optimizers))) != self._optimizer:
-            self._course, self._optimizer = _Course(), optimizer
-        call = update.turns[0].parts[0].call
-        factor = _FOR_DATA if self.examination.has_epochs else _FOR_MOVING_TARGETS
-        if call is not None and call.classifies:
-            factor = _FOR_CLASSES
-        self.examination.ask(
-            [loss], partial(self._judge, self._course, factor, self.examination.step)
-        )
+        part = update.turns[0].parts[0]
+        sized = [pass_ for pass_ in part.passes if pass_.length is not None]
+        dataset = sized[0].dataset if sized else None
+        optimizers, course = list(map(weakref.ref, update.optimizers)), self._course
+        if course is None or optimizers != self._optimizers:
+            course = self._course = _Course(None if self._resumed else dataset)
+            self._optimizers = optimizers
+            if any(group.get("maximize") for o in update.optimizers for group in o.param_groups):
+                course.start = None
+        if dataset is not course.dataset:
+            course.dataset = None
+        factor, least = _FOR_MOVING_TARGETS, 0.0
+        if part.call is not None and part.call.classifies and part.call.reduction == "mean":
+            factor, least = _FOR_CLASSES, math.log(self._classes) + _BEYOND_CHANCE
+        elif course.dataset is not None:
+            factor = _FOR_A_SUM if part.call is None else _FOR_ONE_FUNCTION
+        judge = partial(self._judge, course, factor, least, self.examination.step)
+        self.examination.ask([loss], judge)
 
-    def _judge(self, course: _Course, factor: int, step: int, losses: list[float]) -> None:
+    def _judge(
+        self, course: _Course, factor: int, least: float, step: int, losses: list[float]
+    ) -> None:
         (loss,) = losses
         if course.start is None or not math.isfinite(loss):
             return
@@ -130,7 +155,7 @@ class Diverging(Check):
             course.start = None
         elif course.count == 1 or (course.count <= _STARTING and loss < course.start * factor):
             course.start = max(course.start, loss)
-        elif loss <= course.start * factor or not course.start:
+        elif loss <= max(course.start * factor, least) or not course.start:
             del course.above[-2:]  # One batch that goes well does not end a divergence.
         else:
             course.left_at = course.left_at if course.above else step

@@ -3,27 +3,63 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, MultiheadAttention, RNNBase
 from torch.optim import Optimizer
 
 from ..taps import private
 from ..taps.census import Census, parameters_of
 
 
-def names_of(parameters: Iterable[Tensor], census: Census) -> list[str]:
-    names: dict[int, str] = {}
+def describe(parameters: Sequence[Tensor], census: Census) -> str:
+    """Such as "fc.weight and fc.bias in Net". It names a few of one model, and counts the rest."""
+    wanted = set(map(id, parameters))
+    text, others = f"a tensor of shape {tuple(parameters[0].shape)}", len(wanted) - 1
     for model in census.models():
-        for name, parameter in model.named_parameters():
-            names.setdefault(id(parameter), name.replace("_orig_mod.", ""))
-    return [names.get(id(each), f"a tensor of shape {tuple(each.shape)}") for each in parameters]
+        names = {id(each): name for name, each in model.named_parameters() if id(each) in wanted}
+        if id(parameters[0]) in names:
+            shown = [name.replace("_orig_mod.", "") for name in names.values()]
+            if len(shown) > 3:
+                shown[2:] = [f"{len(shown) - 2} more"]
+            listed = " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+            # A layer on its own is best known by its sizes.
+            sizes = "" if list(model.children()) else model.extra_repr()
+            text = f"{listed} in {type(model).__name__}{f'({sizes})' if sizes else ''}"
+            others = len(wanted) - len(names)
+            break
+    return f"{text} and {others} more elsewhere" if others else text
+
+
+def meant_to_stay(modules: list[Module], optimized: set[int]) -> set[int]:
+    """The parameters that a loop leaves out of its optimizers on purpose.
+
+    They are those of a module in eval mode, such as a network that gives a perceptual loss, and
+    those of a copy of the trained model, such as a target network.
+    """
+
+    def layout(module: Module) -> tuple[object, ...]:
+        return type(module), *((name, each.shape) for name, each in module.named_parameters())
+
+    numbered = {id(c) for m in modules for name, c in m.named_children() if name.isdigit()}
+    inner = {id(child) for module in modules for child in module.children()}
+    whole = [
+        m for m in modules if id(m) not in numbered and (id(m) not in inner or list(m.children()))
+    ]
+    trained = {layout(m) for m in whole if optimized.issuperset(map(id, m.parameters()))}
+    others = [m for m in whole if optimized.isdisjoint(map(id, m.parameters()))]
+    copies = {id(each) for m in others if layout(m) in trained for each in m.parameters()}
+    return copies | {id(p) for m in modules if not m.training for p in m.parameters(recurse=False)}
 
 
 def _depends_on_mode(module: Module) -> bool:
     if isinstance(module, private.BATCH_NORM):
         return bool(module.track_running_stats)
+    if isinstance(module, RNNBase):
+        return module.dropout > 0 and module.num_layers > 1
+    if isinstance(module, MultiheadAttention):
+        return module.dropout > 0
     return isinstance(module, private.DROPOUT) and module.p > 0
 
 
@@ -36,11 +72,13 @@ class Trained:
     def __init__(self, module: Module, trained: set[int]) -> None:
         self.name = type(module).__name__
         self._parts = weakref.WeakSet(module.modules())
-        # Wrappers have a mode of their own, which says nothing of what they wrap.
+        # The mode of a wrapper says nothing of the model's, nor does that of a batch
+        # normalization, which a loop may switch on alone to adapt its statistics.
         self._owners = [
             weakref.ref(part)
             for part in module.modules()
-            if not trained.isdisjoint(map(id, part.parameters(recurse=False)))
+            if not isinstance(part, private.BATCH_NORM)
+            and not trained.isdisjoint(map(id, part.parameters(recurse=False)))
         ]
         self._sensitive = [weakref.ref(part) for part in module.modules() if _depends_on_mode(part)]
         self._counters = [ref for ref in self._sensitive if isinstance(ref(), private.BATCH_NORM)]

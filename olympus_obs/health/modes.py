@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 
 from torch import Tensor
 from torch.nn import Module
@@ -18,6 +19,8 @@ from .models import Trained
 
 _STEPS_IN_EVAL_MODE = 3
 _LEAST_GAP = 5
+# A dropout that runs this often for one batch is drawing samples, as in Monte Carlo dropout.
+_SAMPLES = 5
 
 
 class TrainingInEvalMode(Check):
@@ -54,11 +57,13 @@ class EvaluatingInTrainMode(Check):
         self._before: dict[Trained, int] = {}
         self._models: list[Trained] = []
         self._dropped: Trained | None = None
+        self._drops: Counter[int] = Counter()  # Of the present batch, by the module's id.
         self._suspects: weakref.WeakKeyDictionary[Evaluation, str] = weakref.WeakKeyDictionary()
         self._last_loose = 0
 
     def _start_anew(self) -> None:
         self._dropped = None
+        self._drops.clear()
         self._before = {model: model.batches_tracked() for model in self._models}
 
     def step_ended(self, optimizer: Optimizer) -> None:
@@ -71,15 +76,18 @@ class EvaluatingInTrainMode(Check):
         self._start_anew()
 
     def fetched(self, pass_: LoaderPass, seconds: float) -> None:
+        self._drops.clear()
         if pass_.taken == 1:
             self._start_anew()
 
     def dropped_out(self, module: Module) -> None:
+        self._drops[id(module)] += 1
         self._dropped = next((model for model in self._models if module in model), self._dropped)
 
     def _message(self) -> str | None:
         moved = (model for model, count in self._before.items() if model.batches_tracked() != count)
-        model = self._dropped or next(moved, None)
+        samples = max(self._drops.values(), default=0) >= _SAMPLES
+        model = (None if samples else self._dropped) or next(moved, None)
         # A loop that switches only the dropout on is sampling from the model on purpose.
         if model is None or not model.is_training():
             return None
@@ -106,7 +114,8 @@ class EvaluatingInTrainMode(Check):
         gap, self._last_loose = step - self._last_loose, step
         if loop.updates.several or call.reduction == "none":
             return False
-        return gap >= _LEAST_GAP or evaluation.calls > 2 or not loop.feed.fresh
+        between_batches = not loop.feed.fresh and loop.feed.epoch is None
+        return gap >= _LEAST_GAP or evaluation.calls > 2 or between_batches
 
     def evaluated(self, evaluation: Evaluation) -> None:
         if message := self._suspects.pop(evaluation, None):

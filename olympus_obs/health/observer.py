@@ -14,15 +14,18 @@ from ..taps.loop import Deliberate
 from .check import Check, Examination
 from .data import DataBound, SameOrder
 from .findings import Finding, Unhealthy, warn_of
-from .gradients import NotCleared, WithoutGradient
+from .finite import NotFinite
+from .gradients import NotCleared, NotClearedByHand, WithoutGradient
 from .losses import Diverging, WrongLossInput
 from .modes import EvaluatingInTrainMode, TrainingInEvalMode
 from .replicas import Replicas
 from .schedulers import NotStepped
-from .weights import Weights
+from .weights import NoBackward, Weights
 
 _CHECKS: tuple[type[Check], ...] = (
     NotCleared,
+    NotClearedByHand,
+    NoBackward,
     Weights,
     WithoutGradient,
     TrainingInEvalMode,
@@ -32,9 +35,10 @@ _CHECKS: tuple[type[Check], ...] = (
     Replicas,
     NotStepped,
     Diverging,
+    NotFinite,
     DataBound,
 )
-CODES = tuple(code for check in _CHECKS for code in check.codes)
+CODES = tuple(dict.fromkeys(code for check in _CHECKS for code in check.codes))
 
 
 class _Watch:

@@ -15,7 +15,6 @@ from ..looking.models import is_sharded
 from ..ranks import IN_PASSING
 from ..taps.census import parameters_of
 from .check import Check, Examination, checksum, is_readable
-from .findings import some_of
 
 _PERIOD = 20
 
@@ -105,6 +104,6 @@ class Replicas(Check):
         if differing and (
             self._differed_at is not None or (at_end and (wrapped or own.step < 2 * _PERIOD))
         ):
-            names = some_of(self.examination.names_of(differing))
+            names = self.examination.describe(differing)
             self.report(f"At step {own.step}, the ranks differ in {names}. {fix}", own.step)
         self._differed_at = own.step if differing else None

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import ast
+import inspect
+import re
+import textwrap
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +15,11 @@ from torch.optim import Optimizer, lr_scheduler, swa_utils
 from ..hooks.host import Host
 from ..taps import private
 from .check import Check, Examination
+from .findings import user_frames
 
 _STEPS = 40
 _BY_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
+_NO_SCHEDULER = re.compile(r"(opt|scaler|env)(?!\w*sch)\w*\.step$", re.IGNORECASE)
 
 
 @dataclass
@@ -33,6 +39,24 @@ def _position(optimizer: Optimizer, schedulers: list[weakref.ref[Any]]) -> list[
     rates = [group.get("lr") for group in optimizer.param_groups]
     counts = [getattr(scheduler(), "last_epoch", None) for scheduler in schedulers]
     return [*counts, *(rate for rate in rates if isinstance(rate, int | float))]
+
+
+def _steps_on_a_condition() -> bool:
+    """Whether the running code has something like `if epoch > 5: scheduler.step()`.
+
+    Nothing that the loop does before that epoch tells it from one that never steps.
+    """
+    for frame, _ in user_frames():
+        try:
+            tree = ast.parse(textwrap.dedent(inspect.getsource(frame)))
+        except (OSError, SyntaxError):  # Typed at a prompt, or a part of a line.
+            continue
+        branches = [node for node in ast.walk(tree) if isinstance(node, ast.If)]
+        for branch in (each for each in branches if "__main__" not in ast.unparse(each.test)):
+            calls = (ast.unparse(n.func) for n in ast.walk(branch) if isinstance(n, ast.Call))
+            if any(call.endswith(".step") and not _NO_SCHEDULER.search(call) for call in calls):
+                return True
+    return False
 
 
 class NotStepped(Check):
@@ -65,7 +89,10 @@ class NotStepped(Check):
         found = [s for s in self.examination.loop.census.schedulers() if s.optimizer is optimizer]
         if any(isinstance(each, swa_utils.SWALR) for each in found):
             return
-        if found or private.had_scheduler(optimizer):
+        # At a rate of 0 no weight moves, which is another finding.
+        if not any(_position(optimizer, [])):
+            return
+        if (found or private.had_scheduler(optimizer)) and not _steps_on_a_condition():
             schedulers = list(map(weakref.ref, found))
             self._unstepped[id(optimizer)] = _Unstepped(
                 schedulers,
@@ -94,6 +121,6 @@ class NotStepped(Check):
     def _report(self, entry: _Unstepped) -> None:
         when = "each optimizer.step()" if entry.by_step else "each epoch or update, as it counts"
         self.report(
-            f"A {entry.name} was built on the optimizer and has not been stepped in {entry.steps} "
+            f"The optimizer's {entry.name} has not been stepped in {entry.steps} "
             f"updates, so the learning rate stays as it is. Call scheduler.step() after {when}."
         )

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import olympus_obs as oo
 from olympus_obs.health.observer import CODES
@@ -67,6 +67,28 @@ def one_of_two_models_cleared():
     by_hand(lambda _, opt, loss: (model[0].zero_grad(), loss.backward(), opt.step()), model)
 
 
+def step_by_hand(model, keep):
+    def body(step, optimizer, loss):
+        loss.backward()
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter -= 0.001 * parameter.grad
+                if keep < 1:
+                    parameter.grad *= keep
+
+    by_hand(body, model, optimizer="none", epochs=1)
+
+
+@mistake("gradients-not-cleared", "Set each .grad to None")
+def never_cleared_with_no_optimizer():
+    step_by_hand(network(), keep=1)
+
+
+@sound
+def momentum_kept_in_the_gradients():
+    step_by_hand(network(), keep=0.9)
+
+
 @sound
 def cleared_in_other_ways():
     def body(step, optimizer, loss):
@@ -116,6 +138,35 @@ def optimizer_of_another_model():
 @mistake("no-update", "rate is 0")
 def rate_of_zero():
     fit(model := network(), sgd(model, 0.0))
+
+
+@mistake("no-update", "rate is 0")
+def warm_up_that_is_never_stepped():
+    scheduler = lr_scheduler.LambdaLR(sgd(model := network()), lambda step: step / 10)
+    fit(model, scheduler.optimizer)
+
+
+@mistake("no-update", "Call loss.backward()")
+def no_backward_pass():
+    by_hand(lambda _, optimizer, loss: optimizer.step(), epochs=1)
+
+
+@mistake("no-update", "cut off")
+def loss_made_anew():
+    by_hand(lambda _, optimizer, loss: update(optimizer, loss.detach().requires_grad_()))
+
+
+@sound
+def a_scheduler_wound_on():
+    scheduler = lr_scheduler.StepLR(optimizer := sgd(network()), 30)
+    for _ in range(60):
+        optimizer.step()
+        scheduler.step()
+
+
+@sound
+def no_reward_yet():
+    by_hand(lambda step, optimizer, loss: update(optimizer, loss * (step > 45)))
 
 
 @sound
@@ -183,11 +234,10 @@ def no_optimizer():
     by_hand(body, model := network(), optimizer="none")
 
 
-@mistake("parameter-not-optimized", "2.bias and 2.weight")
+@mistake("parameter-not-optimized", "2.weight and 2.bias in Sequential")
 def head_replaced_late():
     optimizer = sgd(model := network())
     model[2] = nn.Linear(8, 3)
-    optimizer.param_groups[0]["params"] = list(model[0].parameters())
     fit(model, optimizer)
 
 
@@ -195,6 +245,48 @@ def head_replaced_late():
 def second_model_forgotten():
     encoder, decoder = network(outputs=5), nn.Linear(5, 3)
     fit(lambda x: decoder(encoder(x)), sgd(decoder))
+
+
+@mistake("parameter-not-optimized", "in Linear(in_features=6, out_features=6")
+def layers_in_a_plain_list():
+    layers, model = [nn.Linear(6, 6)], network()
+    fit(lambda x: model(layers[0](x)), sgd(model))
+
+
+@sound
+def a_fixed_network_in_eval_mode():
+    model, judge = network(outputs=6), network(nn.BatchNorm1d(8)).eval()
+    fit(lambda x: judge(model(x)), sgd(model))
+
+
+@sound
+def an_input_is_optimized():
+    model, image = network(), torch.zeros(6, requires_grad=True)
+    fit(lambda x: model(x + image), torch.optim.Adam([image]))
+
+
+@sound
+def weights_that_are_stepped_in_a_wider_type():
+    model = network().bfloat16()
+    wide = nn.ParameterList(each.detach().float() for each in model.parameters())
+    optimizer = sgd(wide, 0.001)
+    for x, y in batches():
+        model.zero_grad()
+        F.cross_entropy(model(x.bfloat16()).float(), y).backward()
+        for narrow, each in zip(model.parameters(), wide, strict=True):
+            each.grad = narrow.grad.float()
+        optimizer.step()
+        for narrow, each in zip(model.parameters(), wide, strict=True):
+            narrow.data.copy_(each)
+
+
+@sound
+def tasks_that_take_turns_by_epoch():
+    model = nn.Module()
+    model.topic, model.mood = nn.Linear(6, 3), nn.Linear(6, 5)
+    optimizer = sgd(model)
+    for part in model.children():
+        epoch(part, optimizer, loader(400))
 
 
 @mistake("parameter-without-gradient", "0.weight and 0.bias")
@@ -274,6 +366,12 @@ def never_in_train_mode():
     fit(network(nn.BatchNorm1d(8)).eval(), epochs=1)
 
 
+@mistake("training-in-eval-mode", "LSTM has dropout")
+def dropout_inside_a_recurrent_network():
+    model = nn.LSTM(6, 3, num_layers=2, dropout=0.5).eval()
+    fit(lambda x: model(x)[0], sgd(model), epochs=1)
+
+
 @sound
 def eval_mode_that_changes_nothing_or_is_for_a_part():
     fit(network(nn.Dropout(0.0)).eval())
@@ -310,6 +408,27 @@ def a_copy_is_evaluated_and_dropout_is_sampled():
     torch.optim.swa_utils.update_bn(loader(), copy.deepcopy(model))
     model.eval()[2].train()
     evaluate(model, loader(seed=1))
+
+
+@sound
+def monte_carlo_dropout_in_train_mode():
+    fit(model := network(nn.Dropout()), epochs=1)
+    evaluate(lambda x: sum(model(x) for _ in range(10)), loader(seed=1))
+
+
+@sound
+def statistics_adapted_to_new_data():
+    fit(model := network(nn.BatchNorm1d(8)), epochs=1)
+    model.eval()[1].train()
+    evaluate(model, loader(seed=1))
+
+
+@sound
+def a_second_look_at_each_batch():
+    optimizer = sgd(model := network(nn.Dropout()))
+    for x, y in batches(2):
+        update(optimizer, F.cross_entropy(model(x), y))
+        evaluate(model, [(x, y)])
 
 
 @mistake("wrong-loss-input", "softmax")
@@ -387,6 +506,27 @@ def schedulers_that_wait_their_turn():
         (first if number < 4 else later).step()
 
 
+@sound
+def a_scheduler_that_starts_late():
+    optimizer = sgd(model := network())
+    scheduler = lr_scheduler.CosineAnnealingLR(optimizer, 10)
+    for number in range(4):
+        epoch(model, optimizer, loader())
+        if number >= 3:
+            scheduler.step()
+
+
+@mistake("scheduler-not-stepped")
+def scheduler_forgotten_with_accumulation():
+    scheduler = lr_scheduler.StepLR(optimizer := sgd(model := network()), 1)
+    for number, (x, y) in enumerate(batches()):
+        F.cross_entropy(model(x), y).backward()
+        if number % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert scheduler.last_epoch == 0
+
+
 @mistake("diverging")
 def rate_raised():
     optimizer = sgd(model := network())
@@ -404,6 +544,51 @@ def regression_that_runs_away():
 @sound
 def a_spike():
     by_hand(lambda step, optimizer, loss: update(optimizer, loss + 1000 * (20 < step < 26)))
+
+
+@sound
+def a_cross_entropy_that_starts_near_zero():
+    """As that of MoCo does, before its queue is full."""
+    optimizer = sgd(model := network(), 0.001)
+    for step, (x, y) in enumerate(batches()):
+        update(optimizer, F.cross_entropy(model(x) + 5 * F.one_hot(y, 3) * (step < 4), y))
+
+
+@sound
+def a_term_that_is_switched_on_late():
+    by_hand(lambda n, opt, loss: update(opt, loss + (n > 20) * (loss.detach() * 100 + 0 * loss)))
+
+
+@sound
+def rollouts_whose_returns_grow():
+    optimizer, (x, _) = sgd(model := network(), 0.001), dataset().tensors
+    for number in range(4):
+        rollout = TensorDataset(x, torch.full((len(x), 3), 1.0 + 30 * number))
+        epoch(model, optimizer, DataLoader(rollout, 8), F.mse_loss)
+
+
+@sound
+def a_loss_that_is_maximized():
+    fit(model := network(), torch.optim.Adam(model.parameters(), 0.1, maximize=True))
+
+
+@mistake("not-finite", "nan at step 1 (")
+def loss_not_finite_behind_a_scaler():
+    scaler = torch.amp.GradScaler("cpu")
+
+    def body(step, optimizer, loss):
+        optimizer.zero_grad()
+        scaler.scale(loss * math.nan).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    by_hand(body, epochs=1)
+
+
+@mistake("not-finite", "By step 2, an update has put NaN or infinity into 2.bias")
+def first_gradient_not_finite():
+    model = network()
+    by_hand(lambda _, opt, loss: update(opt, loss + (model[2].bias * 0).sqrt().sum()), model)
 
 
 @mistake("not-finite", "nan at step 7")

@@ -4,12 +4,14 @@ import copy
 import json
 import math
 import warnings
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import StepLR
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import olympus_obs as oo
@@ -45,6 +47,47 @@ def test_under_the_wrappers_a_finding_is_stored_and_not_repeated_after_a_resume(
     assert (finding["code"], finding["global_step"]) == ("gradients-not-cleared", 3)
     obs.report()
     assert "gradients-not-cleared" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("stop", [11, 13, 24])
+@pytest.mark.parametrize("from_a_file", [False, True])
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+def test_a_sound_loop_that_is_interrupted_gets_no_finding(tmp_path, stop, from_a_file):
+    def build():
+        scheduler = StepLR(optimizer := sgd(model := network(nn.Dropout())), 1)
+        objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+        checkpointer = oo.Checkpointer(tmp_path, objects).every(global_step=stop)
+        health = oo.Health(ignore=["data-bound"], strict=True)
+        return oo.ObserverList(health, checkpointer), loader(shuffle=True), *objects.values()
+
+    def train(obs, data, model, optimizer, scheduler, stop=None):
+        for _ in obs.epochs(5):
+            for x, y in obs.batches(data):
+                if obs.clock.global_step == stop:
+                    raise KeyboardInterrupt
+                update(optimizer, F.cross_entropy(model(x), y))
+            scheduler.step()
+
+    with pytest.raises(KeyboardInterrupt):
+        train(*(parts := build()), stop)
+    train(*(parts := build() if from_a_file else parts))
+    assert parts[0].clock.global_step == 65 and parts[0][0].findings == []
+
+
+def test_it_changes_no_number_and_keeps_no_batch_or_graph():
+    def train(*observers):
+        torch.manual_seed(0)
+        optimizer = sgd(model := network(nn.BatchNorm1d(8), nn.Dropout()))
+        obs, earlier = oo.ObserverList(*observers), []
+        for _ in obs.epochs(3):
+            for x, y in obs.batches(loader(shuffle=True)):
+                assert all(reference() is None for reference in earlier)
+                update(optimizer, loss := F.cross_entropy(scores := model(x), y))
+                earlier = list(map(weakref.ref, (x, y, scores, loss)))
+                del x, y, scores, loss
+        return [*model.state_dict().values(), torch.get_rng_state()]
+
+    assert all(map(torch.equal, train(oo.Health(ignore=["data-bound"]), oo.Gradients()), train()))
 
 
 def test_strict_raises_and_ignore_is_silent():
