@@ -103,7 +103,7 @@ class _Watch(TorchFunctionMode):
         super().__init__()
         self.calls: list[LossCall] = []
         #: What a mask picked, and what was computed from that.
-        self._masked = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._masked = WeakIdKeyDictionary()
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from ..data.loaders import generators_of, length_of
-from ..hooks.batch import Batch, is_floating
+from ..hooks.batch import Batch, arrays_in, is_floating
 from ..hooks.observer import Context, Observer
 from ..hooks.schedule import checked_count
 from ..observers.observer_list import ObserverList
@@ -23,14 +24,16 @@ from .eval_mode import EvalMode
 from .evaluate import Evaluator
 from .loss import Loss
 from .mergeable import MergeableMetric, series_of, value_name
-from .model_contexts import ModelContexts, Needs
+from .model_contexts import ModelContexts
 from .options import check_fits, checked_type
+from .own_loss import Needs
 from .shapes import Misfit
 from .sharding import Shard, in_step, merge_shards, without_padding
 from .step_contexts import StepContexts
 from .wrap import Wrap
 
 Contexts = ModelContexts | StepContexts
+_SMALL = 2**23  # Numbers in a context.
 
 
 class _LossIfAny(Loss):
@@ -232,7 +235,10 @@ class Validation(Evaluator):
                     raise
                 total = min(limits, default=None)
                 observers.broadcast_event("side_work", observers.task, self.label, done, total)
-            del context  # Or two batches' logits would be alive at once.
+            # Two batches' large logits must not be alive at once. Small ones stay, or the C library
+            # would return the batch's memory to the system and fetch it again, a tenth of a pass.
+            if sum(math.prod(array.shape) for array in arrays_in(context)) > _SMALL:
+                del context
         if shared:
             metrics.wait_for_device(read=True)
             point = f"{self.label} of {metrics.ranks.signature}"

@@ -4,6 +4,7 @@ import math
 import re
 import runpy
 import sys
+from functools import partial
 
 import peft
 import pytest
@@ -14,6 +15,7 @@ from torch import nn
 
 import olympus_obs as oo
 from tests import tiny_models as tiny
+from tests.jobs import killed_at, resumes_of
 from tests.support import ROOT
 from tests.tiny_models import collate, rows, uneven
 
@@ -290,7 +292,11 @@ def test_the_lora_example_checks_itself_on_a_local_model(tmp_path, monkeypatch, 
         part.save_pretrained(tmp_path / "model")
     options = ["--model", tmp_path / "model", "--run", tmp_path / "run", "--paragraphs", 8]
     monkeypatch.setattr(sys, "argv", ["lora.py", *map(str, options)])
-    runpy.run_path(str(ROOT / "docs/examples/lora.py"), run_name="__main__")
+    run = partial(runpy.run_path, str(ROOT / "docs/examples/lora.py"), run_name="__main__")
+    with killed_at(4):
+        run()
+    run()
+    assert resumes_of(tmp_path / "run") == [(2, {}, "unchecked")]
     printed = capsys.readouterr().out
     last = [row for row in oo.read_log(tmp_path / "run") if "validation_perplexity" in row][-1]
     directly = float(re.search(r"Computed directly: perplexity ([\d.]+)", printed)[1])

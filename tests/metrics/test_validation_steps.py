@@ -139,6 +139,16 @@ def test_nothing_keeps_the_model_once_the_list_is_dropped():
         gc.enable()
 
 
+def test_large_predictions_are_freed_before_the_next_batch():
+    def step(_):
+        assert not any(earlier() is not None for earlier in made)
+        made.append(weakref.ref(logits := torch.zeros(()).expand(2**12, 2**12)))
+        return {"loss": 1, "predictions": logits}
+
+    made = []
+    assert validated(range(2), oo.Loss(), step=step) == {"loss": 1}
+
+
 def test_another_threads_modules_are_left_alone():
     def step(batch):
         (thread := threading.Thread(target=lambda: sums.append(other(X).sum().item()))).start()
