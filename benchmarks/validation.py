@@ -16,7 +16,7 @@ from timing import check_agreement, prepare, race, show
 from torch import nn
 
 import olympus_obs as oo
-from olympus_obs.metrics.sharding import Shard
+from olympus_obs.validation.sharding import Shard
 
 LOGITS = (8, 512, 50257)
 

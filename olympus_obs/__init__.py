@@ -24,7 +24,6 @@ if _TYPE_CHECKING:
     from .metrics.accuracy import Accuracy
     from .metrics.average import Average
     from .metrics.confusion import F1, ConfusionMatrix, MeanIoU, Precision, Recall
-    from .metrics.evaluate import Evaluate
     from .metrics.gradients import Gradients
     from .metrics.learning_rate import LearningRate
     from .metrics.loss import Loss, Perplexity
@@ -35,7 +34,6 @@ if _TYPE_CHECKING:
     from .metrics.scalar import Scalar
     from .metrics.scalars import Scalars
     from .metrics.speed import Speed
-    from .metrics.validation import Validation
     from .metrics.wrap import Wrap
     from .observers.callback import Callback
     from .observers.observer_list import MetricList, ObserverList
@@ -53,6 +51,8 @@ if _TYPE_CHECKING:
     from .runs.rows import read_log
     from .taps.observe import observe
     from .task import Task
+    from .validation.evaluate import Evaluate
+    from .validation.validation import Validation
 
 __version__ = "0.1.0"
 __all__ = [
@@ -124,7 +124,7 @@ _BUILT_INS = {
     "metrics.accuracy": ("Accuracy",),
     "metrics.average": ("Average",),
     "metrics.confusion": ("F1", "ConfusionMatrix", "MeanIoU", "Precision", "Recall"),
-    "metrics.evaluate": ("Evaluate",),
+    "validation.evaluate": ("Evaluate",),
     "metrics.gradients": ("Gradients",),
     "health.observer": ("Health",),
     "metrics.learning_rate": ("LearningRate",),
@@ -135,7 +135,7 @@ _BUILT_INS = {
     "metrics.scalar": ("Scalar",),
     "metrics.scalars": ("Scalars",),
     "metrics.speed": ("Speed",),
-    "metrics.validation": ("Validation",),
+    "validation.validation": ("Validation",),
     "metrics.wrap": ("Wrap",),
     "observers.callback": ("Callback",),
     "reporting.csv_writer": ("CSVWriter",),

@@ -17,13 +17,13 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from .control.checkpointer import Checkpointer
 from .hooks.observer import Observer
 from .hooks.schedule import checked_count
-from .metrics.criterion import loss_weight
-from .metrics.inference import device_of, moved
 from .metrics.loss import Loss
 from .metrics.options import check_fits
 from .observers.observer_list import ObserverList
 from .reporting.logger import Logger
 from .reporting.progress import Progress
+from .validation.criterion import loss_weight
+from .validation.inference import device_of, moved
 
 
 class Task:

@@ -23,6 +23,7 @@ ROWS = [
     {"bus", "building"},
     {"observers"},
     {"metrics"},
+    {"validation"},
     {"control", "reporting", "taps"},
     {"health"},
     {"config", "task", "integrations", "extend"},
@@ -68,7 +69,7 @@ def nodes_in(*parts, kind):
         yield from ((path.name, node) for node in nodes if isinstance(node, kind))
 
 
-BUILT_IN_PARTS = ("metrics", "control", "reporting", "taps", "health", "integrations")
+BUILT_IN_PARTS = ("metrics", "validation", "control", "reporting", "taps", "health", "integrations")
 
 
 def test_only_its_own_package_changes_the_runs_state():

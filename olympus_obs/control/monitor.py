@@ -9,8 +9,8 @@ from typing import Any
 from ..hooks.observer import Observer, name_of, schedule_of
 from ..hooks.schedule import checked_choice
 from ..hooks.view import Measurement
-from ..metrics.evaluate import Evaluator
 from ..problems import warn
+from ..validation.evaluate import Evaluator
 
 # No identifier, so that a subclass may have a `state.scores`. Without one, it is saved as that.
 _COUNT = "own scores"

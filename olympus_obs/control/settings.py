@@ -12,8 +12,8 @@ from typing import Any
 
 from ..hooks.host import Host
 from ..hooks.observer import name_of
-from ..metrics.validation import Validation
 from ..runs.info import jsonable, run_parameters
+from ..validation.validation import Validation
 from .monitor import Monitor
 from .objects import Objects, optimizer_moved_by, tensors_in, without_accelerate
 from .weights import parameters_of

@@ -14,6 +14,16 @@ from torch import nn
 _PASSED_ON = [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
 
 
+def model_of(task: Any) -> Any:
+    """The task if it can be called, and else its `model`; None if neither can."""
+    unwritten = (nn.Module.forward.__qualname__, "LightningModule.forward")
+    runs = (
+        isinstance(task, nn.Module) and getattr(task.forward, "__qualname__", "") not in unwritten
+    )
+    found = task if runs else getattr(task, "model", task)
+    return found if callable(found) else None
+
+
 def signature_of(model: Any) -> inspect.Signature:
     """That of the model's own `forward`. Raises ValueError if it does not tell.
 

@@ -21,8 +21,8 @@ from torch.optim.optimizer import (
 from ..hooks.observer import Observer, schedule_of
 from ..hooks.schedule import checked_choice
 from ..hooks.view import RunView
+from ..looking.models import model_of
 from ..stats.stage import widest_float
-from . import inference
 
 
 def _squares(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -159,7 +159,7 @@ class Gradients(Observer, every={"batch": 1}, keep_defaults=True):
         return {k: v for k, v in vars(self).items() if k != "_unhook"} | {"_meter": None}
 
     def _model(self) -> Any:
-        model = inference.model_of(self.observers.task)
+        model = model_of(self.observers.task)
         while len(inner := dict(model.named_children()) if model is not None else {}) == 1 and (
             inner.keys() & {"module", "_orig_mod"}
         ):

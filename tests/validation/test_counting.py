@@ -7,7 +7,7 @@ from torch import nn
 from torch.overrides import _get_current_function_mode_stack
 
 import olympus_obs as oo
-from tests.metrics.test_validation_steps import validated
+from tests.validation.test_validation_steps import validated
 
 pytestmark = pytest.mark.filterwarnings("error::olympus_obs.ObserverWarning")
 

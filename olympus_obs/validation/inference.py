@@ -1,4 +1,4 @@
-"""Finding the model, and bringing held-out batches to it."""
+"""Bringing held-out batches to the model."""
 
 from __future__ import annotations
 
@@ -15,15 +15,6 @@ from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
 
 from ..hooks.batch import TARGET_NAMES
-
-
-def model_of(task: Any) -> Any:
-    unwritten = (nn.Module.forward.__qualname__, "LightningModule.forward")
-    runs = (
-        isinstance(task, nn.Module) and getattr(task.forward, "__qualname__", "") not in unwritten
-    )
-    found = task if runs else getattr(task, "model", task)
-    return found if callable(found) else None
 
 
 def device_of(model: Any) -> torch.device | None:

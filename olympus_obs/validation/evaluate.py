@@ -8,10 +8,10 @@ from typing import Any
 
 from ..data.randomness import Generator, untouched_random
 from ..hooks.observer import Observer, schedule_of
+from ..looking.models import model_of
+from ..metrics.options import check_fits, checked_type
 from ..problems import warn
 from .eval_mode import EvalMode
-from .inference import model_of
-from .options import check_fits, checked_type
 
 
 class Evaluator(Observer, every={"epoch": 1}):

@@ -16,10 +16,10 @@ from ..looking.alignment import (
     shift_seen,
 )
 from ..looking.losses import LossCall, source_of
+from ..metrics.next_token import USE_NEXT_TOKEN
 from .counting import LossCounter, Warn
 from .criterion import Criterion, are_classes, loss_weight
 from .inference import target_key
-from .next_token import USE_NEXT_TOKEN
 
 
 class Needs(NamedTuple):

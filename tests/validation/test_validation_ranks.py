@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import olympus_obs as oo
-from olympus_obs.metrics.sharding import Shard
+from olympus_obs.validation.sharding import Shard
 from tests.ranks import on_ranks
 
 

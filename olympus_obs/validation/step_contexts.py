@@ -10,11 +10,11 @@ from torch import Tensor
 from ..hooks.batch import default_targets
 from ..looking.alignment import are_sequences, shift_seen
 from ..looking.losses import LossCall, source_of
+from ..metrics.next_token import USE_NEXT_TOKEN
 from .counting import LossCounter, Warn, items_of
 from .criterion import Criterion, ignored_by, loss_weight
 from .eval_mode import EvalMode
 from .inference import spare_of, target_key
-from .next_token import USE_NEXT_TOKEN
 
 
 class StepContexts:

@@ -15,22 +15,23 @@ from ..data.loaders import generators_of, length_of
 from ..hooks.batch import Batch, arrays_in, is_floating
 from ..hooks.observer import Context, Observer
 from ..hooks.schedule import checked_count
+from ..looking.models import model_of
+from ..metrics.accuracy import Accuracy
+from ..metrics.loss import Loss
+from ..metrics.mergeable import MergeableMetric, series_of, value_name
+from ..metrics.options import check_fits, checked_type
+from ..metrics.shapes import Misfit
+from ..metrics.wrap import Wrap
 from ..observers.observer_list import ObserverList
 from ..problems import warn
 from . import inference
-from .accuracy import Accuracy
 from .criterion import are_classes, ignored_by
 from .eval_mode import EvalMode
 from .evaluate import Evaluator
-from .loss import Loss
-from .mergeable import MergeableMetric, series_of, value_name
 from .model_contexts import ModelContexts
-from .options import check_fits, checked_type
 from .own_loss import Needs
-from .shapes import Misfit
 from .sharding import Shard, in_step, merge_shards, without_padding
 from .step_contexts import StepContexts
-from .wrap import Wrap
 
 Contexts = ModelContexts | StepContexts
 _SMALL = 2**23  # Numbers in a context.
@@ -81,7 +82,9 @@ def _with_loss(metrics: tuple[Observer, ...], loss_fn: Any) -> tuple[Observer, .
 
 def _is_opaque(observer: Observer) -> bool:
     """Whether it runs the user's code on the whole context, and names its values itself."""
-    built_in = type(observer).__module__.startswith(f"{__package__}.")
+    built_in = type(observer).__module__.startswith(
+        ("olympus_obs.metrics.", "olympus_obs.validation.")
+    )
     return not built_in and not isinstance(observer, MergeableMetric)
 
 
@@ -185,7 +188,7 @@ class Validation(Evaluator):
         super().on_enter_loop(task)
 
     def __models(self) -> list[Any]:
-        model = inference.model_of(self.observers.task) if self.model is None else self.model
+        model = model_of(self.observers.task) if self.model is None else self.model
         if model is None and self.step is None:
             raise ValueError(
                 "Validation has no model. Pass model= or step=, or give the list task=model."

@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import olympus_obs as oo
-from olympus_obs.metrics.inference import moved
+from olympus_obs.validation.inference import moved
 from tests import jobs
 
 RANDOM = torch.Generator().manual_seed(0)
@@ -368,7 +368,7 @@ def test_a_copy_waits_unless_it_is_known_to_be_safe(device, loader, expected):
         {"loss_fn": nn.MSELoss},
         {"model": Net},
         {"step": 1},
-        {"name": 1},
+        {"name": ["test"]},
     ],
     ids=lambda option: next(iter(option)),
 )

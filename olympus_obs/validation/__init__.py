@@ -1,0 +1,1 @@
+"""Measuring the model apart from training: `Validation` and `Evaluate`."""
