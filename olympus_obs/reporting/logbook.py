@@ -21,7 +21,6 @@ from ..runs.media import MEDIA_FOLDER, media_after, media_stem
 from ..runs.rows import (
     MAX_LINE_BYTES,
     POSITION_KEYS,
-    PROGRESS_KEYS,
     ROWS_FILE,
     Row,
     decode_row,
@@ -162,15 +161,6 @@ class Logbook:
         self.info |= changes | {"version": FORMAT_VERSION}
         if not self._folder.taken_over:
             write_info(self._folder.path, self.info, sync=self._durable)
-
-    def own_values(self, values: Mapping[str, Any]) -> list[str]:
-        """Which of a row's counts the user has given a value of their own, now or earlier."""
-        own = found if isinstance(found := self.info.get("own_values"), list) else []
-        if not values.keys().isdisjoint(PROGRESS_KEYS):
-            named = [name for name in PROGRESS_KEYS if name in values or name in own]
-            if named != own:
-                self.describe(own_values=(own := named))
-        return own
 
     def store(self, name: str, value: Any, global_step: int) -> str:
         """Writes a value that has `to_file`, and gives what stands for it in a row."""

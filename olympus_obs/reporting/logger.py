@@ -146,6 +146,9 @@ class Logger(
             resumes.append(self._resume.entry())
         findings = [f for f in book.listed("findings") if f["global_step"] <= clock.global_step]
         state.parameters, self._book = parameters, book
+        self._names: set[str] = set()
+        #: Those of a row's counts whose names the user has taken for values of their own.
+        self._own = own if isinstance(own := book.info.get("own_values"), list) else []
         self._name = self.directory.resolve().name + (f"/{trial.uid}" if trial else "")
         description = {"name": self._name, "uid": trial and trial.uid, "parameters": first}
         description |= {"modes": modes, **dict.fromkeys(self._ending()), "resumes": resumes}
@@ -292,11 +295,12 @@ class Logger(
             kept = {k: v for k, v in values.items() if kind != "step" or type(v) is not list}
             flat = flattened(kept, partial(self._store, step))
         row: Row = {"kind": kind, "global_step": step, "epoch": epoch, **flat}
-        own = self._book.own_values(flat)
+        if not self._names.issuperset(flat):
+            self._describe_names(self._book, flat)
         if step == clock.global_step:  # Another rank's value may arrive when these have moved on.
             samples = clock.samples or (None if clock.batches else 0)  # Sizes may be unknown.
             counts = samples, clock.tokens or None, round(clock.seconds, 6)
-            measured = run.measured
+            own, measured = self._own, run.measured
             for name, count in zip(PROGRESS_KEYS, counts, strict=True):
                 if count is not None and name not in own and name not in measured:
                     row[name] = count
@@ -305,6 +309,16 @@ class Logger(
         self._book.write(row, "  ".join([f"{kind:6}", position_of(clock), *value_texts(flat)]))
         if self._resume is not None and not self._resume.check(row, self):
             self._resume = None
+
+    def _describe_names(self, book: Logbook, names: Iterable[str]) -> None:
+        """Tells `run.json` what readers need to know of values that are new in a row."""
+        self._names.update(names)
+        self._own = [name for name in PROGRESS_KEYS if name in self._names or name in self._own]
+        facts = {"modes": self.observers.value_modes(chosen=True), "own_values": self._own}
+        if changes := {
+            key: fact for key, fact in facts.items() if fact and fact != book.info.get(key)
+        }:
+            book.describe(**changes)
 
     def _store(self, step: int, name: str, value: Any) -> str | None:
         assert self._book is not None

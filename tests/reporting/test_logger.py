@@ -360,3 +360,12 @@ def test_findings_are_stored_and_wound_back(tmp_path):
     assert train(obs).run.annotations["folder"] == str(tmp_path)
     assert [resume["global_step"] for resume in obs.run.annotations["resumes"]] == [5]
     assert stored() == findings[:1]
+
+
+def test_the_modes_of_an_observer_that_is_appended_later_are_stored(tmp_path):
+    obs = oo.ObserverList(oo.Logger(tmp_path, 1))
+    obs.end_batch(1)
+    obs.append(oo.Loss())
+    for step in (2, 3):
+        obs.end_batch(step, None, {"loss": 1})
+    assert json.loads((tmp_path / "run.json").read_text())["modes"] == {"loss": "min"}

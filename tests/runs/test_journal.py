@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 
 import pytest
 
@@ -77,3 +78,15 @@ def test_a_file_that_is_removed_just_after_a_resume_keeps_its_lines(journal, tmp
     journal.path.unlink()
     journal.append("d\n")
     assert journal.path.read_text() == "a\nb\nd\n"
+
+
+def test_ctrl_c_just_after_a_write_is_not_blamed_on_another_program(journal):
+    def interrupt(frame, event, function):
+        if event == "c_return" and function.__name__ == "write":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        sys.setprofile(interrupt)  # The error takes it off again.
+        journal.append("d\n")
+    journal.append("e\n")
+    assert journal.path.read_text().split() == [*"abcde"]
