@@ -70,12 +70,9 @@ def _start(run: Run) -> str | None:
 
 
 def _best_file(run: Run) -> Path | None:
-    """The best checkpoint where it is now, in case the run's folder has moved."""
-    if not (written := run.info.get("best_checkpoint")):
-        return None
-    path = Path(str(written))
-    here = run.directory / path.parent.name / path.name
-    return here if here.is_file() else path
+    """`run.json` gives it from the run's folder, so that it holds after a move."""
+    written = run.info.get("best_checkpoint")
+    return run.directory / str(written) if written else None
 
 
 def run_table(run: Run) -> Table:

@@ -161,8 +161,6 @@ def test_a_folder_of_runs_is_shown_as_their_comparison(cli, runs):
 
 
 def test_the_best_checkpoint_is_found_in_a_folder_that_has_moved(cli, runs):
-    describe(runs / "a", best_checkpoint="/scratch/a/checkpoints/5.pt")
-    assert ["best checkpoint", "/scratch/a/checkpoints/5.pt"] in cells(cli("show", runs / "a").out)
-    (here := runs / "a/checkpoints/5.pt").parent.mkdir()
-    here.touch()
-    assert ["best checkpoint", str(here)] in cells(cli("show", runs / "a").out)
+    describe(runs / "a", best_checkpoint="checkpoints/5.pt")
+    moved = (runs / "a").rename(runs / "moved")
+    assert ["best checkpoint", str(moved / "checkpoints/5.pt")] in cells(cli("show", moved).out)
