@@ -16,6 +16,7 @@ from pathlib import Path
 
 import pytest
 
+import olympus_obs as oo
 from tests.support import ROOT, python, untimed_log
 
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -94,6 +95,9 @@ def test_the_tutorial(tmp_path):
         numbers = pytest.approx(list(map(float, re.findall(DECIMAL, shown))), abs=0.0025)
         assert list(map(float, found.groups())) == numbers, f"$ {command}\n{real}"
     assert untimed_log(tmp_path / "runs/killed") == untimed_log(tmp_path / "runs/validated")
+    assert oo.read_runs(tmp_path / "runs/plain")[0]["best_validation_loss"] == pytest.approx(
+        0.4041, abs=0.0025
+    )
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert "lr=0.01 (n=3)" in (tmp_path / "report.html").read_text()
 
