@@ -6,7 +6,6 @@ import os
 import shutil
 import sys
 
-from ..problems import say
 from ..runs.formatting import printable
 
 PROGRAM = "olympus-obs"
@@ -16,11 +15,6 @@ def tell(message: str) -> None:
     """One line on standard error, after the results so far."""
     sys.stdout.flush()
     print(f"{PROGRAM}: {printable(message)}", file=sys.stderr)
-
-
-def remark(message: str) -> None:
-    """The same beside a script, whose standard output is not ours to flush."""
-    say(f"{PROGRAM}: {printable(message)}")
 
 
 def is_terminal() -> bool:
