@@ -41,7 +41,7 @@ def _host_group(group: Any) -> Any:
         return group
     if group not in _HOST_GROUPS:
         store, rank, size = store_of(group), group.rank(), group.size()
-        own = dist.PrefixStore("olympus_obs", store)
+        own = dist.PrefixStore("olympus_obs", store)  # type: ignore[attr-defined]
         gloo, kind = (
             dist.ProcessGroupGloo(own, rank, size, store.timeout),
             dist.ProcessGroup.BackendType.GLOO,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from ..hooks.checks import own_hook
@@ -21,15 +21,15 @@ BATCH_EVENTS = ("start_batch", "new_batch", "end_batch")
 _NEVER = 2**29 - 3  # A prime that is quick to divide by; meeting it merely takes the slow path.
 
 
-def frequency_of(observer: Observer, event: str) -> int:
-    unit = unit_of(event)
-    frequency: int = getattr(observer, FREQUENCIES[unit] if unit else f"frequency_{event}", 1)
-    return frequency
+@cache
+def _frequency_name(event: str) -> str:
+    unit = unit_of(event := event.removeprefix("on_"))
+    return FREQUENCIES[unit] if unit else f"frequency_{event}"
 
 
 def should_run(observer: Observer, name: str, step: int | None) -> bool:
     """Whether the frequency of `observer` makes it due for the event `name` at `step`."""
-    frequency = frequency_of(observer, name.removeprefix("on_"))
+    frequency: int = getattr(observer, _frequency_name(name), 1)
     return frequency == 1 or (frequency > 0 and (step is None or step % frequency == 0))
 
 
@@ -92,7 +92,8 @@ class Dispatcher:
         return calls
 
     def due(self, event: str, number: int | None) -> list[Call]:
-        return [call for call in self.hooks(event) if should_run(call[1].observer, event, number)]
+        calls = self.hooks(event)
+        return calls and [call for call in calls if should_run(call[1].observer, event, number)]
 
     def send(self, event: str, *args: Any) -> None:
         """To all that have the hook."""

@@ -145,7 +145,11 @@ class Loop:
         if not state.steady and not self._prepare_end(step, input, context, implied):
             return
         if sent := state.batch_sent:
-            input = self._take_open_batch(input)
+            input = self.recording.input if input is None else input
+            self.drop_batch()
+            if self._data_seconds is not None:
+                self._watch.add_data(self._data_seconds)
+                self._watch.mark()
         if input is None and context is None:
             targets, size, tokens, update = None, 1, None, True
         else:
@@ -163,15 +167,6 @@ class Loop:
                 self._batch.close()
         if state.unsettled:
             self._lifecycle.settle(BATCH)
-
-    def _take_open_batch(self, input: Any) -> Any:
-        """Its input, unless the batch's end brings another."""
-        input = self.recording.input if input is None else input
-        self.drop_batch()
-        if self._data_seconds is not None:
-            self._watch.add_data(self._data_seconds)
-            self._watch.mark()
-        return input
 
     def drop_batch(self) -> None:
         self._state.drop_batch()

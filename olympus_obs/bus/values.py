@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ..hooks.observer import modes_of
 from ..hooks.view import Oversized
 from ..packing import pack, plain
@@ -19,6 +21,10 @@ def _measurable(value: Any) -> Any:
     """Like `plain`. What no checkpoint could hold, such as a path or a date, becomes text."""
     if type(value) in _PLAIN or hasattr(value, "to_file"):
         return value
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fmMO":
+        if value.dtype.kind != "f":
+            return _measurable(value.tolist())
+        value = value.astype(float, copy=False)  # The items of a longdouble are no floats.
     if hasattr(value, "tolist"):
         floating = "float" in str(getattr(value, "dtype", ""))
         large = floating and math.prod(value.shape) > Oversized.LIMIT

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,14 +28,17 @@ def length_of(loader: Any) -> int | None:
 
 def inside_progress_bar(loader: Any) -> Any:
     """The loader itself, if it comes wrapped in tqdm."""
-    is_bar = any(base.__module__.startswith("tqdm.") for base in type(loader).__mro__)
-    return inside_progress_bar(loader.iterable) if is_bar else loader
+    tqdm = sys.modules.get("tqdm.std")
+    return (
+        inside_progress_bar(loader.iterable) if tqdm and isinstance(loader, tqdm.tqdm) else loader
+    )
 
 
 def batch_size_of(loader: Any) -> Any:
-    owners = (loader, getattr(loader, "batch_sampler", None))
-    sizes = (getattr(owner, "batch_size", None) for owner in owners)
-    return next((size for size in sizes if type(size) is int), None)
+    for owner in (loader, getattr(loader, "batch_sampler", None)):
+        if type(size := getattr(owner, "batch_size", None)) is int:
+            return size
+    return None
 
 
 def description_of(loader: Any) -> dict[str, int | None]:
@@ -73,7 +77,8 @@ def samplers_of(loader: Any) -> list[Any]:
     found: dict[int, Any] = {}
     for name in ("sampler", "batch_sampler"):
         if (inner := getattr(loader, name, None)) is not None and inner is not loader:
-            found |= {id(each): each for each in (inner, *samplers_of(inner))}
+            for each in (inner, *samplers_of(inner)):
+                found[id(each)] = each
     return list(found.values())
 
 

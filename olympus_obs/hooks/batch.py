@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..problems import warn
 from ..state.clock import Clock
@@ -14,7 +15,8 @@ from ..stats.stage import Number, snapshots
 
 #: Where a dict or an object keeps its targets, in the order of looking.
 TARGET_NAMES = ("targets", "target", "labels", "label", "y")
-_ARRAYS = (torch.Tensor, np.ndarray)
+_ARRAYS = (Tensor, np.ndarray)
+_SEQUENCES = (tuple, list)
 _only_results = frozenset({"targets", "batch_size", "tokens", "update"}).isdisjoint
 
 
@@ -37,6 +39,7 @@ class Observed(Leftover):
 
 #: The context of a batch that was given none.
 NO_CONTEXT = Blank()
+_DICTS = (dict, Blank)
 
 
 class BadBatch(Exception):
@@ -112,7 +115,7 @@ class Batch:
     def __getitem__(self, key: str) -> Any:
         """`context[key]`, detached; for `"targets"`, with its default."""
         found = self._item(key)
-        return found.detach() if isinstance(found, torch.Tensor) else found
+        return found.detach() if isinstance(found, Tensor) else found
 
     def __contains__(self, key: str) -> bool:
         return (self.targets if key == "targets" else self.context.get(key)) is not None
@@ -139,7 +142,7 @@ class Batch:
     def number(self, key: str) -> Number:
         """The scalar `context[key]`: a Python number, or a copy on its accelerator."""
         value = self.context.get(key)
-        if isinstance(value, torch.Tensor) and not value.ndim:
+        if isinstance(value, Tensor) and not value.ndim:
             if value.is_cpu:
                 return value.item()
             if (copies := self.shared.get(snapshot)) is None:
@@ -149,21 +152,25 @@ class Batch:
 
     def weight_of(self, key: str) -> Number:
         """What the batch counts for in a mean of `context[key]`."""
-        if isinstance(self.context, Leftover):
+        if type(self.context) is not dict and isinstance(self.context, Leftover):
             return self.context.weight
         if self.tokens is None or key != "loss":
             return self.size
-        return self.number("tokens") if isinstance(self.tokens, torch.Tensor) else self.tokens
+        return self.number("tokens") if isinstance(self.tokens, Tensor) else self.tokens
 
 
-def snapshot(context: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+def snapshot(context: Mapping[str, Any]) -> dict[str, Tensor]:
     """Copies of the context's scalars that are on an accelerator."""
-    tensors = ((k, v) for k, v in context.items() if isinstance(v, torch.Tensor))
+    tensors = ((k, v) for k, v in context.items() if isinstance(v, Tensor))
     return snapshots({key: v for key, v in tensors if not v.is_cpu and v.numel() == 1})
 
 
 def default_targets(input: Any) -> Any:
-    return input[1] if isinstance(input, (tuple, list)) and len(input) > 1 else None
+    """A sequence's second item; or a named tuple's field that is named as targets are."""
+    if not isinstance(input, _SEQUENCES) or len(input) < 2:
+        return None
+    fields = getattr(input, "_fields", ())
+    return next((getattr(input, name) for name in TARGET_NAMES if name in fields), input[1])
 
 
 def _named_targets(input: Any) -> tuple[str, Any] | None:
@@ -189,17 +196,17 @@ def _may_need_a_shift(targets: Any, predictions: Any) -> bool:
 
 
 def is_floating(array: Any) -> bool:
-    return array.is_floating_point() if isinstance(array, torch.Tensor) else array.dtype.kind == "f"
+    return array.is_floating_point() if isinstance(array, Tensor) else array.dtype.kind == "f"
 
 
 def describe(input: Any, context: Any) -> tuple[Any, int, Number | None, bool]:
     """A batch's targets, size and tokens, and whether it stepped the optimizer."""
     # The usual batch, `(x, y)` with results alone, is sized without the calls below.
     if (
-        type(input) in (tuple, list)
+        type(input) in _SEQUENCES
         and len(input) == 2
-        and type(targets := input[1]) is torch.Tensor
-        and (context is None or (type(context) in (dict, Blank) and _only_results(context)))
+        and type(targets := input[1]) is Tensor
+        and (context is None or (type(context) in _DICTS and _only_results(context)))
         and (shape := targets.shape)
     ):
         return targets, shape[0], None, True
@@ -216,7 +223,7 @@ def describe(input: Any, context: Any) -> tuple[Any, int, Number | None, bool]:
     named = _named_targets(input) if targets is None else None
     if size is not None:
         size = int(_count("batch_size", size))
-    elif type(targets) is torch.Tensor and (shape := targets.shape):
+    elif type(targets) is Tensor and (shape := targets.shape):
         size = shape[0]
     else:
         size = _default_size(targets, input, context)
@@ -247,14 +254,14 @@ def as_number(key: str, value: Any) -> Number:
     """A Python number; or, so that nothing waits for a device, a tensor of no dimensions."""
     if isinstance(value, int | float):
         return value if type(value) is int else float(value)
-    if not isinstance(value, torch.Tensor | np.ndarray | np.generic):
+    if not isinstance(value, Tensor | np.ndarray | np.generic):
         raise BadBatch(f"needs {key!r} to be a number, not a {type(value).__name__}.", TypeError)
     if any(length != 1 for length in value.shape):
         raise BadBatch(
             f"needs {key!r} to be a scalar, but it has shape {tuple(value.shape)}. "
             "Reduce it first, with .mean() for example."
         )
-    if isinstance(value, torch.Tensor) and not value.is_cpu:
+    if isinstance(value, Tensor) and not value.is_cpu:
         return value.detach().reshape(()) if value.ndim or value.requires_grad else value
     return as_number(key, value.item())
 
@@ -266,7 +273,7 @@ def _count(key: str, value: Any) -> Number:
         count = as_number(key, value)
     except BadBatch as error:
         raise error.blaming("ObserverList") from None
-    if not isinstance(count, torch.Tensor) and not count >= 0:
+    if not isinstance(count, Tensor) and not count >= 0:
         raise ValueError(f"ObserverList needs {key!r} to be 0 or more, not {count}.")
     return count
 
@@ -277,7 +284,7 @@ def _default_size(targets: Any, input: Any, context: Any) -> int:
     if not isinstance(targets, list | tuple):
         return _leading_size((targets, input), 1)
     # Several targets come as a tensor each, as long as the input. Else there is an item a sample.
-    sizes = {t.shape[:1] for t in targets if isinstance(t, torch.Tensor)}
+    sizes = {t.shape[:1] for t in targets if isinstance(t, Tensor)}
     if len(sizes) == 1 and (size := sizes.pop()) and _leading_size(input, size[0]) == size[0]:
         return size[0]
     return len(targets)
@@ -289,7 +296,7 @@ def _leading_size(value: Any, default: int) -> int:
 
 def arrays_in(value: Any) -> Iterator[Any]:
     """The tensors and NumPy arrays in nested tuples, lists and mappings."""
-    if isinstance(value, torch.Tensor | np.ndarray):
+    if isinstance(value, Tensor | np.ndarray):
         yield value
     elif isinstance(value, Mapping | tuple | list):
         for item in value.values() if isinstance(value, Mapping) else value:
@@ -297,5 +304,5 @@ def arrays_in(value: Any) -> Iterator[Any]:
 
 
 def accelerator_of(value: Any) -> torch.device | None:
-    tensors = (array for array in arrays_in(value) if isinstance(array, torch.Tensor))
+    tensors = (array for array in arrays_in(value) if isinstance(array, Tensor))
     return next((tensor.device for tensor in tensors if not tensor.is_cpu), None)

@@ -10,7 +10,8 @@ import torch
 
 from ..hooks.batch import BadBatch, Batch, is_floating
 from ..hooks.schedule import checked_choice, checked_count
-from ..stats.scalars import Mean, Total
+from ..problems import warn
+from ..stats.scalars import Max, Mean, Total
 from ..stats.series import Window
 from ..stats.stage import on_host
 from ..stats.tally import Tally
@@ -21,6 +22,7 @@ from .packed import LabelCounter
 from .shapes import Pair, Reading, as_tensor, by_piece, moved_last, pair_of
 
 _MACRO_CLASSES = 2**16
+_WHOLE_SHARE = 1.02  # 1, and the rounding of half precision.
 
 
 class Hits(LabelCounter):
@@ -30,6 +32,11 @@ class Hits(LabelCounter):
         self.right = self.counted = 0
         #: Right, counted and faulty targets among the rows that were staged on a device.
         self.on_device = Total()
+
+    def count_bytes(self, predicted: bytes, targets: bytearray, classes: int) -> None:
+        differences = int.from_bytes(predicted) ^ int.from_bytes(targets)
+        self.right += differences.to_bytes(len(targets)).count(0)
+        self.counted += len(targets)
 
     def count(self, rows: Any, kind: tuple[int, bool]) -> None:
         (classes, clean), right = kind, rows[:, 0] == rows[:, 1]
@@ -47,6 +54,7 @@ class HitsAndShares(Hits):
     def __init__(self, ignore_index: int | None) -> None:
         super().__init__(ignore_index)
         self.shares = Mean()
+        self.largest_sum = Max()
 
 
 class HitsByClass(LabelCounter):
@@ -105,6 +113,7 @@ class Accuracy(
             raise ValueError("Accuracy: soft_targets goes with neither a threshold nor 'macro'.")
         self._reading = Reading(keys, class_dim, ignore_index, threshold).checked(self)
         _, self.class_dim, self.ignore_index, self.threshold = self._reading
+        self._warned = False
         name = name or ("accuracy" if top_k == 1 else f"top{top_k}_accuracy")
         super().__init__(name, window=window, mode="max")
 
@@ -116,6 +125,9 @@ class Accuracy(
         reading = self._reading
         if self.soft_targets and (pair := pair_of(batch, reading)).is_elementwise():
             summary.shares.add(self._shares(pair))
+            summary.largest_sum.add(
+                pair.targets.reshape(pair.predictions.shape).sum(pair.class_dim)
+            )
             return None
         if self.top_k == 1:
             rows, kind = labels.labels_of(batch, reading)
@@ -176,6 +188,12 @@ class Accuracy(
             labels.raise_faults(self, more[2])
             right, counted = right + int(more[0]), counted + int(more[1])
         if isinstance(summary, HitsAndShares):
+            if (summary.largest_sum.result() or 0) > _WHOLE_SHARE and not self._warned:
+                self._warned = True
+                warn(
+                    "Accuracy(soft_targets=True) got targets that add up to more than 1 for a "
+                    "sample. For several labels a sample, give a threshold in its place."
+                )
             right += summary.shares.total.read()
             counted += summary.shares.weight.read()
         return right / counted if counted else None

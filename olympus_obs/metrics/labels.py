@@ -22,9 +22,10 @@ ANY_CLASS = 2**62
 
 
 def labels_of(batch: Batch, reading: Reading) -> Labels:
-    labels: Labels | None = batch.shared.get(reading)
+    shared = batch.shared
+    labels: Labels | None = shared.get(reading) if shared else None
     if labels is None:
-        labels = batch.shared[reading] = packed_labels(batch, reading) or any_labels(batch, reading)
+        labels = shared[reading] = packed_labels(batch, reading) or any_labels(batch, reading)
     return labels
 
 

@@ -6,6 +6,7 @@ than the arithmetic of a small batch. A test holds this path to `labels.any_labe
 
 from __future__ import annotations
 
+import sys
 from typing import Any, Self
 
 import numpy as np
@@ -16,8 +17,9 @@ from ..stats.accumulator import Counter
 from .options import KEYS
 from .shapes import Reading
 
-_SMALL = 2**14  # Bytes of scores, up to which the arg-max waits too.
-_FULL = 2**17
+_SMALL = 4096  # Scores in a batch, up to which the arg-max waits too.
+_FULL = 2**16  # Bytes.
+_LOW_BYTES = slice(0 if sys.byteorder == "little" else 7, None, 8)  # Of 64-bit numbers.
 _CLASSES = [bytes(range(classes)) for classes in range(257)]
 _FLOAT, _WHOLE, _UNSIGNED = np.dtype(np.float32), np.dtype(np.int64), np.dtype(np.uint64)
 
@@ -31,31 +33,36 @@ def packed_labels(batch: Batch, reading: Reading) -> tuple[Any, tuple[int, bool]
     if class_dim not in (1, -1) or (ignore_index is not None and ignore_index >= 0):
         return None
     try:
-        scores = scores.numpy(force=True)
+        scores = scores.data.numpy()
         count, classes = scores.shape
-        if classes < 2 or scores.dtype is not _FLOAT or targets.shape != (count,):
+        if classes < 2 or scores.dtype is not _FLOAT:
             return None
-        if scores.nbytes <= _SMALL and classes <= 256 and targets.is_cpu:
-            if (labels := bytearray(targets.tolist())).translate(None, _CLASSES[classes]):
+        if count * classes <= _SMALL and classes <= 256 and targets.is_cpu and targets.ndim == 1:
+            labels = bytearray(targets.tolist())
+            if len(labels) != count or labels.translate(None, _CLASSES[classes]):
                 return None
-            return (scores.tobytes(), labels, (classes, True)), (classes, True)
+            return (scores.tobytes(), labels, classes), (classes, True)
         targets = targets.numpy()
+        if targets.dtype is not _WHOLE or targets.shape != (count,):
+            return None
         unsigned = targets.view(_UNSIGNED)  # A negative target is then too large as well.
-        fits = targets.dtype is _WHOLE and unsigned.item(unsigned.argmax()) < classes
+        if unsigned.item(unsigned.argmax()) >= classes or not scores.flags.c_contiguous:
+            return None
     except (TypeError, ValueError, RuntimeError):  # Other types and shapes, or no byte.
         return None
-    if not (fits and scores.flags.c_contiguous):
-        return None
-    return (scores.argmax(1).tobytes(), targets.tobytes(), (classes, False)), (classes, True)
+    return (scores.argmax(1).tobytes(), targets.tobytes(), -classes), (classes, True)
 
 
 class LabelCounter(Counter):
     """Takes what `packed_labels` gives too."""
 
-    #: The number of classes, and whether `_predictions` are scores and `_targets` single bytes.
-    _layout = (0, False)
-    _predictions: Any = b""
-    _targets: Any = b""
+    __slots__ = ("_layout", "_predictions", "_targets")
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: With scores and single bytes, the number of classes. With 64-bit labels, minus that.
+        self._layout = 0
+        self._predictions, self._targets = bytearray(), bytearray()
 
     def add(self, rows: Any, kind: Any) -> None:
         if type(rows) is not tuple:
@@ -63,30 +70,34 @@ class LabelCounter(Counter):
         predictions, targets, layout = rows
         if layout != self._layout or len(self._predictions) > _FULL:
             self._unpack()
-            self._layout, self._predictions, self._targets = layout, bytearray(), bytearray()
+            self._layout = layout
         self._predictions += predictions
         self._targets += targets
 
     def _unpack(self) -> None:
-        (classes, are_scores), predictions, targets = self._layout, self._predictions, self._targets
+        classes, predictions, targets = self._layout, self._predictions, self._targets
         if not targets:
             return
         self._predictions, self._targets = bytearray(), bytearray()
-        rows = np.empty((2, len(targets) // (1 if are_scores else 8)), _WHOLE)
-        if are_scores:
-            np.frombuffer(predictions, _FLOAT).reshape(-1, classes).argmax(1, out=rows[0])
+        if classes > 0:
+            scores = np.ndarray((len(targets), classes), _FLOAT, predictions)
+            self.count_bytes(scores.argmax(1).tobytes()[_LOW_BYTES], targets, classes)
         else:
-            rows[0] = np.frombuffer(predictions, _WHOLE)
-        rows[1] = np.frombuffer(targets, np.uint8 if are_scores else _WHOLE)
-        super().add(rows.T, (classes, True))
+            rows = np.frombuffer(predictions + targets, _WHOLE).reshape(2, -1)
+            self.count(rows.T, (-classes, True))
+
+    def count_bytes(self, predicted: bytes, targets: bytearray, classes: int) -> None:
+        """Like `count`, for labels of one byte that are all classes and all count."""
+        rows = np.frombuffer(predicted + targets, np.uint8).astype(_WHOLE).reshape(2, -1)
+        self.count(rows.T, (classes, True))
 
     def flush(self) -> None:
         self._unpack()
         super().flush()
 
     def merge(self, other: Self) -> None:
-        if len(other._predictions) > _SMALL // 4:
-            other.flush()  # Or each read would take this arg-max again.
+        if len(other._predictions) > _SMALL:
+            other._unpack()  # Or each read would take this arg-max again.
         super().merge(other)
         if other._targets:
             self.add((other._predictions, other._targets, other._layout), None)

@@ -15,7 +15,7 @@ from ..problems import warn
 from ..stats.ranked import Ranked
 from ..stats.samples import Removable, Samples
 from ..stats.series import Window
-from ..stats.stage import Array, numpy_ready, on_host
+from ..stats.stage import Array, on_host, widest_float
 from .labels import check_classes, counted_among, raise_faults, screened
 from .mergeable import IDENTITY, MergeableMetric, series_of
 from .options import KEYS, checked_type
@@ -156,7 +156,8 @@ class _Ranking(
             scores = pair.class_scores()
             scores = scores.reshape(-1, scores.shape[-1])
             if self.softmax:
-                scores = numpy_ready(as_tensor(scores)).softmax(1)
+                scores = as_tensor(scores)  # In 32 bits, confident scores would all tie at 1.
+                scores = scores.softmax(1, dtype=widest_float(scores.device))
             return scores, pair.targets.reshape(-1)
         shape = tuple(pair.predictions.shape)
         unsaid = self.multilabel is None and self.state.columns is None

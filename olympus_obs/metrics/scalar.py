@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -65,11 +66,13 @@ class Scalar(MergeableMetric[Statistic], same_on_ranks=(IDENTITY, "key", "method
 
     def update(self, summary: Statistic, batch: Batch) -> bool:
         key, given = self.key, batch.context.get(self.key)
-        is_list = isinstance(given, list | tuple)
+        is_list = isinstance(given, list | tuple | deque)
         if not is_list and getattr(given, "ndim", 0) != 1:
             summary.add(batch.number(key), batch.weight_of(key))
             return True
-        if (items := numbers(given, repr(key))).ndim != 1 and items.shape[1:] != (1,):
+        if (
+            items := numbers(list(given) if is_list else given, repr(key))
+        ).ndim != 1 and items.shape[1:] != (1,):
             raise BadBatch(
                 f"needs {key!r} to be a flat list, but it has shape {tuple(items.shape)}."
             )

@@ -17,6 +17,8 @@ from .options import checked_type
 
 
 class Laps(Accumulator):
+    __slots__ = ("batches", "data", "samples", "seconds", "tokens", "updates", "updating")
+
     def __init__(self) -> None:
         self.batches = self.samples = self.updates = 0
         #: `updating` is the seconds of those updates, with their micro-batches in earlier laps.
@@ -119,15 +121,16 @@ class Speed(MergeableMetric[Laps]):
                 series_of(self).clear()
                 self.update(series_of(self).next(clock), batch)
                 return False
-        batches = 1
-        if schedule_of(self).throttled:  # This batch stands for all since the last.
-            batches, mark.batches = clock.batches - mark.batches, clock.batches
-        now = watch.began - watch.paused
-        seconds, updates = now - mark.time, clock.global_step - mark.updates
+        position = clock.earlier_batches + clock.batch
+        batches, mark.batches = position - mark.batches, position
+        if batches != 1 and not schedule_of(self).throttled:
+            batches = 1  # Only under a schedule does a batch stand for all since the last.
+        now, data, step = watch.began - watch.paused, watch.data, clock.global_step
+        seconds, updates = now - mark.time, step - mark.updates
         summary.seconds += seconds
         self.state.this_epoch += seconds
-        summary.data += watch.data - mark.data
-        mark.time, mark.data, mark.updates = now, watch.data, clock.global_step
+        summary.data += data - mark.data
+        mark.time, mark.data, mark.updates = now, data, step
         if updates < batches:
             mark.accumulates = True
         if updates:

@@ -73,8 +73,8 @@ class Body:
         self._input = recording.input if self._group is None else None
         if len(recorded) == 1:
             recording.set_context(Blank(update=False))
-        self._loop.close_batch()
         self._closed += 1
+        self._loop.close_batch()
         if not _RESULTS.isdisjoint(recorded):
             self._weight += self._clock.own_samples - samples
 
@@ -114,7 +114,8 @@ class Body:
     def finish(self, outer: int) -> None:
         state = self._state
         state.enter_body(outer)
-        self.forget_micro_batches()
+        if self._closed or self._group is not None:
+            self.forget_micro_batches()
         if state.batch_sent:
             self._loop.close_batch()
         elif state.unsettled:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar, overload
@@ -28,6 +28,7 @@ from ..hooks.host import Link
 from ..hooks.observer import Context, Observer
 from ..hooks.schedule import checked_choice, checked_count, checked_number
 from ..hooks.view import RunView
+from ..problems import say
 from ..ranks import Ranks
 from ..runs.tables import costs_table
 from ..state.clock import Clock
@@ -277,13 +278,13 @@ class ObserverList:
 
     def epochs(self, n: int) -> Iterator[int]:
         """Epochs 1 to `n`, without those that a checkpoint has done."""
-        return self._kept_alive_by(self._wrappers.epochs(checked_count("epochs()", "n", n, 0)))
+        return self._wrappers.epochs(self, checked_count("epochs()", "n", n, 0))
 
     def batches(self, loader: Iterable[T], *, limit: int | None = None) -> Iterator[T]:
         """The batches of `loader`, from where a checkpoint left them, up to `limit` in all."""
         check_loader("batches()", loader)
         limit = None if limit is None else checked_count("batches()", "limit", limit, 0)
-        batches = self._kept_alive_by(self._wrappers.batches(loader, limit))
+        batches = self._wrappers.batches(self, loader, limit)
         if (length := length_of(loader)) is None:
             return batches
         return SizedBatches(batches, length if limit is None else min(length, limit))
@@ -311,11 +312,7 @@ class ObserverList:
             accumulate = checked_count("steps()", "accumulate", accumulate)
             if loader is None:
                 raise TypeError("steps(): accumulate needs a loader to take its batches from.")
-        return self._kept_alive_by(self._wrappers.steps(n, loader, accumulate))
-
-    def _kept_alive_by(self, wrapper: Iterator[T]) -> Generator[T, None, None]:
-        """This frame holds the list, which nothing else may, until the loop is over."""
-        yield from wrapper
+        return self._wrappers.steps(self, n, loader, accumulate)
 
     def record(self, /, **context: Any) -> None:
         """Adds to the `context` of the batch under way, which is sent when its body is over."""
@@ -371,7 +368,7 @@ class ObserverList:
     ) -> dict[str, Any]:
         """Returns `value()`. If `pprint` is true, rank 0 also hands the report to `print_fun`."""
         if pprint and self.ranks.rank == 0:
-            print_fun(text_report(self))
+            _print_with(print_fun, text_report(self))
         return self.value()
 
     def _repr_html_(self) -> str:
@@ -387,7 +384,7 @@ class ObserverList:
         """Returns `costs()`. If `pprint` is true, `print_fun` gets where the wall time went."""
         if pprint and self.ranks.rank == 0:
             data = self._watch.data if self._watch.shows_data else None
-            print_fun(costs_table(self.costs(), self.clock.seconds, data))
+            _print_with(print_fun, costs_table(self.costs(), self.clock.seconds, data))
         return self.costs()
 
     # State
@@ -479,6 +476,14 @@ class ObserverList:
     def replan(self) -> None:
         """Observers call this themselves, when their schedule or priority changes."""
         self._loop.replan()
+
+
+def _print_with(print_fun: Callable[[str], object], text: str) -> None:
+    if print_fun is print:  # It would end the training if its pipe has closed.
+        return say(text, sys.stdout)
+    if not callable(print_fun):
+        raise TypeError(f"print_fun must be a function, not {print_fun!r}. Or pass pprint=False.")
+    print_fun(text)
 
 
 MetricList = ObserverList

@@ -24,6 +24,8 @@ _IF_HELD = "If a break left a wrapper that a variable still holds, del that vari
 
 
 class Wrappers:
+    """Each takes the list as `owner` only to hold it, since the loop may have no other hold."""
+
     # A wrapper may be closed as the interpreter exits, when modules are being taken apart.
     _is_exiting = staticmethod(sys.is_finalizing)
 
@@ -41,6 +43,8 @@ class Wrappers:
         self._state, self._clock, self._loop, self._lifecycle = state, state.clock, loop, lifecycle
         self._dispatcher, self._watch, self._position = dispatcher, dispatcher.watch, position
         self._body, self._updates, self._ranks = body, updates, ranks
+        # A resumed epoch that the loop cut short, with the batches before and after the resume.
+        self._doubted: tuple[int, int, int] | None = None
 
     def _break_out(self, outer: int) -> None:
         """A `break` and an exception look alike from here, so neither sends nor saves."""
@@ -65,7 +69,7 @@ class Wrappers:
 
     # epochs()
 
-    def epochs(self, count: int) -> Generator[int, None, None]:
+    def epochs(self, owner: object, count: int) -> Generator[int, None, None]:
         state, clock, loop, position = self._state, self._clock, self._loop, self._position
         steps = clock.max_steps if clock.has_epochs else None
         clock.set_totals(max_epochs=count, max_steps=steps, has_epochs=True)
@@ -94,7 +98,7 @@ class Wrappers:
         state.enter_body(BATCH)  # The whole body is over, so no save may point into it.
         self._body.forget_micro_batches()
         self._loop.close_batch()
-        if state.cut_short and self._position.skipped and not state.halted:
+        if not state.halted:
             self._warn_if_cut_elsewhere(epoch)
         state.leave_epoch_body()
         if state.running and clock.epoch == epoch:  # The body called end_epoch().
@@ -104,12 +108,19 @@ class Wrappers:
 
     def _warn_if_cut_elsewhere(self, epoch: int) -> None:
         """A loop that counts its own batches starts from 0 again after a resume."""
-        clock = self._clock
-        if clock.epoch == epoch or epoch == 1 or clock.batch * clock.epoch != clock.earlier_batches:
+        clock, position, doubted = self._clock, self._position, self._doubted
+        self._doubted = None
+        if self._state.cut_short and position.skipped:
+            doubted = epoch, position.skipped, position.taken
+            if clock.epoch == 0 and clock.max_epochs != 1:  # Only the next epoch can show it.
+                self._doubted = doubted
+                return
+        is_usual = 0 < clock.epoch < epoch and clock.batch * clock.epoch == clock.earlier_batches
+        if doubted and not is_usual:
             warn(
-                f"Epoch {epoch} was resumed after {self._position.skipped} batches, and then the "
-                f"loop cut it short after {self._position.taken}. If islice or enumerate counts "
-                "those batches, it began again at the resume, and the epoch was too long. "
+                f"Epoch {doubted[0]} was resumed after {doubted[1]} batches, and then the loop cut "
+                f"it short after {doubted[2]}. If islice or enumerate counts those batches, it "
+                "began again at the resume, and the epoch was too long. "
                 "batches(loader, limit=n) counts from the epoch's start."
             )
 
@@ -138,7 +149,9 @@ class Wrappers:
             # The model is about to move on, and no run could resume from inside this body.
             self._dispatcher.send("safe_point", False)
 
-    def batches(self, loader: Iterable[T], limit: int | None) -> Generator[T, None, None]:
+    def batches(
+        self, owner: object, loader: Iterable[T], limit: int | None
+    ) -> Generator[T, None, None]:
         state, clock, position, updates = self._state, self._clock, self._position, self._updates
         self._begin_batches()
         outer = state.body
@@ -150,7 +163,7 @@ class Wrappers:
             for input in self._pass_over(loader, clock.epoch, limit):
                 state.enter_body(BATCH)
                 self._loop.start_batch(clock.batch + 1, input)
-                if accumulates := clock.batches > clock.global_step:
+                if accumulates := clock.earlier_batches + clock.batch > clock.global_step:
                     updates.start_body()
                 try:
                     yield input
@@ -189,7 +202,7 @@ class Wrappers:
             asked = max(asked, watch.now)  # Skipping to a checkpoint is no wait for data.
             watch.add_data(0.0)
             for input in inputs:
-                watch.add_data(timer() - asked)
+                watch.data += timer() - asked
                 yield input
                 asked = timer()
         except Exception:
@@ -213,7 +226,7 @@ class Wrappers:
     # steps()
 
     def steps(
-        self, count: int, loader: Iterable[Any] | None, accumulate: int | None
+        self, owner: object, count: int, loader: Iterable[Any] | None, accumulate: int | None
     ) -> Generator[Any, None, None]:
         state, clock, position, body = self._state, self._clock, self._position, self._body
         if state.body != OUTSIDE:

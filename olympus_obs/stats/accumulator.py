@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from torch import Tensor
@@ -31,24 +31,30 @@ class Accumulator:
         summary = Accumulator(errors=Mean(), worst=Max(), batches=0)
     """
 
+    # Summaries that each step adds to have slots, since Python reads those quickest.
+    _slots: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._slots = tuple(n for base in cls.__mro__ for n in vars(base).get("__slots__", ()))
+
     def __init__(self, **fields: Any) -> None:
         vars(self).update(fields)
 
     def merge(self, other: Self) -> None:
         """Takes in `other`, whose batches came later. `other` keeps its meaning."""
-        own, others = self.__dict__, other.__dict__
-        for name, field in own.items():
+        for name in (*self._slots, *self.__dict__):
             if name[0] == "_":
                 continue
-            if isinstance(field, Accumulator):
-                field.merge(others[name])
+            if isinstance(field := getattr(self, name), Accumulator):
+                field.merge(getattr(other, name))
             else:
-                own[name] = field + others[name]
+                setattr(self, name, field + getattr(other, name))
 
     def stages(self) -> Iterator[Stage]:
         """All that may hold tensors on a device."""
-        for field in vars(self).values():
-            if isinstance(field, Accumulator):
+        for name in (*self._slots, *self.__dict__):
+            if isinstance(field := getattr(self, name), Accumulator):
                 yield from field.stages()
             elif isinstance(field, Stage):
                 yield field
@@ -75,7 +81,8 @@ class Accumulator:
 
 
 def fields_of(accumulator: Accumulator) -> dict[str, Any]:
-    return {name: field for name, field in vars(accumulator).items() if name[0] != "_"}
+    names = *accumulator._slots, *vars(accumulator)
+    return {name: getattr(accumulator, name) for name in names if name[0] != "_"}
 
 
 class Counter(Accumulator):
@@ -109,11 +116,11 @@ class Counter(Accumulator):
                 self.count(rows, self._kind)
 
     def merge(self, other: Self) -> None:
-        stage = other._stage
-        if not stage.on_device and (len(stage.chunks) > 1 or stage.rows > _WORTH_REDUCING):
-            other.flush()  # Or each read would count these rows again.
-        for rows in other._stage.chunks:
-            self.add(rows, other._kind)
+        if (stage := other._stage).chunks:
+            if not stage.on_device and (len(stage.chunks) > 1 or stage.rows > _WORTH_REDUCING):
+                other.flush()  # Or each read would count these rows again.
+            for rows in other._stage.chunks:
+                self.add(rows, other._kind)
         super().merge(other)
 
     def state_dict(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +12,8 @@ from .accumulator import Accumulator, Reduction
 from .halves import Halves
 from .samples import Removable, Samples
 from .stage import Array, as_numbers, check_shapes, on_host, widest_float
+
+_REALS = (float, int)
 
 
 def widened(values: Any) -> Any:
@@ -56,8 +58,10 @@ class Total(Reduction):
         by_class.read()
     """
 
+    __slots__ = ("_calls", "host")
+
     def __init__(self) -> None:
-        self.host = 0
+        self.host, self._calls = 0, None
 
     def add(self, value: Any, scale: Any = 1) -> None:
         """Adds `value` times the number `scale`. With scale 0 nothing is added, even a NaN."""
@@ -67,6 +71,17 @@ class Total(Reduction):
             self.fold(_plus, _ready(value), _ready(scale))
 
     combined = staticmethod(_sum)
+
+    def merge(self, other: Self) -> None:
+        # Each row of a log merges several plain numbers, for which the general way is slow.
+        if (
+            self._calls is other._calls is None
+            and type(self.host) in _REALS
+            and type(other.host) in _REALS
+        ):
+            self.host += other.host
+        else:
+            super().merge(other)
 
 
 class Statistic(Accumulator):
@@ -90,6 +105,8 @@ class Mean(Statistic):
         mean.add(5.0, weight=2)
         assert mean.result() == 3.5
     """
+
+    __slots__ = ("total", "weight")
 
     def __init__(self) -> None:
         self.total = Total()

@@ -123,6 +123,11 @@ def test_islice_is_told_of_the_limit(tmp_path):
         trace(tmp_path, epochs_over(lambda obs: islice(obs.batches(range(10)), 5)), [9])
 
 
+def test_in_the_first_epoch_it_is_told_once_the_next_shows_the_usual_length(tmp_path):
+    with pytest.warns(oo.ObserverWarning, match=r"Epoch 1 was resumed after 3 .* after 8"):
+        trace(tmp_path, epochs_over(lambda obs: islice(obs.batches(range(10)), 5)), [4])
+
+
 def test_tqdm_on_either_side(tmp_path):
     def bar(iterable):
         return tqdm(iterable, file=io.StringIO())

@@ -57,17 +57,36 @@ def test_top_k_is_what_repeated_argmax_gives(rows, target, k):
     assert value == {f"top{k}_accuracy": np.mean([within(row) for row in rows])}
 
 
+@pytest.mark.parametrize("metric", [oo.Accuracy(), oo.ConfusionMatrix(400)])
 @given(st.lists(st.tuples(tables, st.sampled_from([1, 100])), min_size=1, max_size=4))
-def test_the_tuned_path_agrees_with_the_plain_one(batches):
+def test_the_tuned_path_agrees_with_the_plain_one(metric, batches):
     batch, reading = Batch(oo.ObserverList().clock), Reading(("predictions", "targets"))
-    metric = oo.ConfusionMatrix(400)
     tuned, plain = metric.empty(), metric.empty()
     for rows, wider in batches:
         context = pair(torch.tensor(rows).repeat(1, wider), torch.arange(len(rows)) % 4)
         batch.open(None, context, *describe(None, context)[:3])
         tuned.add(*labels.packed_labels(batch, reading))
         plain.add(*labels.any_labels(batch, reading))
-    assert np.array_equal(metric.counts(tuned), metric.counts(plain))
+    assert np.array_equal(metric.compute(tuned), metric.compute(plain))
+
+
+@pytest.mark.parametrize("classes", [3, 256, 3000])
+@pytest.mark.parametrize("target", [-1, -256, 3000, 2**32 + 1, 2**56])
+def test_the_tuned_path_lets_no_other_target_pass_for_a_class(classes, target):
+    with pytest.raises(ValueError, match=f"Accuracy got the target {target}"):
+        value_of(oo.Accuracy(), pair(torch.zeros(2, classes), [0, target]))
+
+
+def test_a_named_tuples_labels_win_over_its_second_item():
+    batch = namedtuple("Batch", "x mask labels")(None, torch.ones(3).long(), torch.arange(3))
+    obs = oo.ObserverList(oo.Accuracy())
+    obs.end_batch(1, batch, {"predictions": torch.eye(3)})
+    assert obs.value() == {"accuracy": 1.0}
+
+
+def test_soft_targets_that_are_no_shares_are_warned_of():
+    with pytest.warns(oo.ObserverWarning, match="add up to more than 1"):
+        value_of(oo.Accuracy(soft_targets=True), pair(torch.eye(3), torch.ones(3, 3)))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

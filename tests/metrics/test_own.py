@@ -1,9 +1,11 @@
 """A user's own metric is as good as a built-in."""
 
 import copy
+import dataclasses
 import gc
 import warnings
 import weakref
+from collections import deque
 
 import numpy as np
 import pytest
@@ -206,6 +208,31 @@ def test_names_may_be_labels_from_a_tensor():
     metric = made_of(lambda: extend.ByName(extend.Sum), update, compute)
     batches = {"x": torch.tensor([1, 1, 2])}, {"x": np.array([1]), "weight": 10}
     assert value_of(metric, *batches) == {"made_1": 12, "made_2": 1}
+
+
+def test_fields_in_slots_merge_and_resume():
+    @dataclasses.dataclass(slots=True)
+    class Count(extend.Accumulator):
+        total: int = 0
+
+    def update(self, summary, batch):
+        summary.total += batch["x"]
+
+    first, second = (
+        oo.ObserverList(made_of(Count, update, lambda _, s: s.total, window=2)) for _ in range(2)
+    )
+    second.load_state_dict(through_a_file(feed(first, {"x": 1}, {"x": 2}).state_dict()))
+    assert feed(second, {"x": 4}).value() == {"made": 6}
+
+
+def test_a_deque_is_a_list_of_items():
+    assert value_of(oo.Scalar("x"), {"x": deque([1, 2])}, {"x": deque([6])}) == {"x": 3}
+
+
+def test_a_softmax_keeps_confident_scores_apart():
+    logits = torch.tensor([[0.0, 20], [0, 25], [25, 0], [20, 0]])
+    metric = oo.AUROC(softmax=True, average=None)
+    assert value_of(metric, pair(logits, [0, 1, 0, 0])) == {"auroc": [1, 1]}
 
 
 def test_a_number_may_be_a_name():

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import pickle
 import queue
 import threading
@@ -10,6 +11,7 @@ import weakref
 from datetime import date
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -165,7 +167,21 @@ def test_what_no_checkpoint_could_hold_is_published_as_text(tmp_path):
     obs = oo.ObserverList(oo.Checkpointer(tmp_path, {}))
     for _ in obs.steps(1):
         obs.publish(path=Path("a"), days=[{"first": date(2020, 1, 2)}])
-    assert obs.value() == {"path": "a", "days": [{"first": "2020-01-02"}]}
+        obs.publish(year=np.datetime64("2020"), wide=np.longdouble(1))
+    days = {"days": [{"first": "2020-01-02"}], "year": "2020-01-01"}
+    assert obs.value() == {"path": "a", "wide": 1.0, **days}
+
+
+def test_a_report_into_a_closed_pipe_does_not_end_the_training(monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    obs = oo.ObserverList(oo.Loss())
+    with open(writing, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", pipe)
+        for step in obs.steps(2):
+            obs.record(loss=step)
+            obs.report()
+    assert obs.value() == {"loss": 1.5}
 
 
 def test_a_tensor_in_state_goes_back_to_its_device(tmp_path, monkeypatch):
