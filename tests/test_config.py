@@ -382,7 +382,7 @@ def test_a_syntax_error_comes_with_its_likely_cause(load, name, text, cause):
     ("arguments", "name"),
     [
         *[(({"lr": 1},), "path"), ((None, {"lr": 1}), "overrides"), ((None, [1]), "overrides")],
-        *[((None, [], "base.yaml"), "defaults"), ((None, [], ["lr=1"]), "defaults")],
+        ((None, [], "base.yaml"), "defaults"),
     ],
 )
 def test_an_argument_of_the_wrong_type_is_named(arguments, name):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -81,7 +81,7 @@ def load_config(
 
 def _checked_arguments(path: Any, overrides: Any, defaults: Any) -> list[str]:
     is_yaml = isinstance(defaults, str) and ":" in defaults  # OmegaConf reads that too.
-    if isinstance(defaults, Sequence | os.PathLike) and not is_yaml:
+    if isinstance(defaults, str | os.PathLike) and not is_yaml:
         raise TypeError(f"load_config: defaults is a mapping or a dataclass, not {defaults!r:.80}.")
     if not isinstance(path, str | os.PathLike | None):
         raise TypeError(

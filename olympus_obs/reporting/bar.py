@@ -65,5 +65,6 @@ class Bar:
 def print_above_bars(line: str) -> None:
     from tqdm import tqdm
 
-    with tqdm.external_write_mode():
+    # Making tqdm's lock would fix the start method of multiprocessing for the whole process.
+    with tqdm.external_write_mode(nolock=True):
         say(line, sys.stdout)
