@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 
 from ..data.loaders import generators_of, length_of
-from ..hooks.batch import Batch, arrays_in, is_floating
+from ..hooks.batch import Batch, is_floating
 from ..hooks.observer import Context, Observer
 from ..hooks.schedule import checked_count
 from ..looking.models import model_of
@@ -240,7 +239,7 @@ class Validation(Evaluator):
                 observers.broadcast_event("side_work", observers.task, self.label, done, total)
             # Two batches' large logits must not be alive at once. Small ones stay, or the C library
             # would return the batch's memory to the system and fetch it again, a tenth of a pass.
-            if sum(math.prod(array.shape) for array in arrays_in(context)) > _SMALL:
+            if sum(v.numel() for v in context.values() if isinstance(v, torch.Tensor)) > _SMALL:
                 del context
         if shared:
             metrics.wait_for_device(read=True)
