@@ -190,6 +190,7 @@ class ScriptChanges:
             varies = varies or (pairs.keys() == {"length"} and _has_own_batches(loader))
             if pairs and (not varies or (clock.has_epochs and before["epoch"] == clock.epoch)):
                 self._found |= _noting(_SCRIPT, pairs, f"loader{index + 1 if index else ''}.")
+                self.say(observers)  # A change that is refused is not recorded.
                 self._post(observers)
         else:
             varies = varies or bool(pairs)

@@ -117,7 +117,7 @@ def _or_blank(value: float | None) -> float | str:
     return "" if value is None else value
 
 
-class _Recorder(Monitor, holds_resources=True):
+class _Recorder(Monitor):
     """A table's part in one list. Its state is that list's trial, and resumes with it."""
 
     def __init__(self, table: TrialTable) -> None:

@@ -104,6 +104,7 @@ def test_raise_touches_nothing(tmp_path):
     assert (files(), script.optimizer.state, script.obs.clock.global_step) == (before, {}, 0)
     with pytest.raises(ValueError, match=r"loader\.batch_size"):
         Script(tmp_path, on_change="raise").train(batch_size=lambda epoch: 4)
+    assert info(tmp_path)["resumes"][0]["changed"] == {}
 
 
 def cosine(steps):
@@ -259,6 +260,24 @@ def test_a_loop_that_varies_its_loader_is_no_change(tmp_path):
     for epochs in (2, 3):
         Script(tmp_path).train(epochs, lambda epoch: 2**epoch)
     assert info(tmp_path)["resumes"][0]["changed"] == {}
+
+
+def epochs_over(directory, count, loader):
+    obs = oo.ObserverList(oo.Checkpointer(directory, {}))
+    return said(lambda: [list(obs.batches(loader(epoch))) for epoch in obs.epochs(count)])
+
+
+def test_a_sampler_that_cuts_each_epoch_otherwise_is_no_change(tmp_path):
+    def buckets(epoch):
+        return DataLoader(torch.ones(8), batch_sampler=torch.arange(8).tensor_split(epoch + 1))
+
+    assert epochs_over(tmp_path, 1, buckets) + epochs_over(tmp_path, 2, buckets) == []
+
+
+def test_other_samples_in_as_many_batches_are_a_change(tmp_path):
+    epochs_over(tmp_path, 1, lambda epoch: DataLoader(range(8), 4))
+    (text,) = epochs_over(tmp_path, 2, lambda epoch: DataLoader(range(7), 4))
+    assert "loader.samples: was 8, is 7" in text
 
 
 @pytest.mark.parametrize(
