@@ -396,3 +396,8 @@ def test_ctrl_c_in_a_save_is_a_keyboard_interrupt(tmp_path, monkeypatch, write):
 def test_a_wrong_option_is_named(tmp_path, option):
     with pytest.raises((TypeError, ValueError), match=f"Checkpointer: {next(iter(option))} must"):
         oo.Checkpointer(tmp_path, {}, **option)
+
+
+def test_a_url_as_the_directory_is_told_of_out_dir():
+    with pytest.raises(ValueError, match=r"Checkpointer: directory must be a local.*out_dir"):
+        oo.Checkpointer("s3://b/run", {})

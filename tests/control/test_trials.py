@@ -1,3 +1,4 @@
+import copy
 import math
 import subprocess
 import sys
@@ -228,3 +229,12 @@ def test_a_study_with_several_objectives_is_refused_at_once():
     trial = optuna.create_study(directions=["minimize", "maximize"]).ask()
     with pytest.raises(ValueError, match="2 objectives"):
         oo.OptunaPruning(trial, "loss")
+
+
+def test_a_started_list_with_a_table_is_copied_whole():
+    obs = oo.ObserverList(oo.Loss(), oo.TrialTable("loss"))
+    obs.new_trial({"lr": 0.1}, "a")
+    obs.end_batch(1, None, {"loss": 1.0})
+    twin = copy.deepcopy(obs)
+    twin.end_batch(2, None, {"loss": 3.0})
+    assert (obs.value()["loss"], twin.value()["loss"]) == (1, 2)
