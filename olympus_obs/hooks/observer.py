@@ -319,7 +319,10 @@ class Observer:
         """`task` has started or resumed, or a loop that was left goes on."""
 
     def on_leave_loop(self, task: Any) -> None:
-        """The run of `task` is over, or left its wrappers: let go of terminal, locks, signals."""
+        """The run of `task` is over, or left its wrappers: let go of terminal, locks, signals.
+
+        It may come twice in a row, or with no `on_enter_loop` before it.
+        """
 
     def on_close_run(self, task: Any, status: str) -> None:
         """Nothing more of `task` will be trained or saved, and the run has this `status`.

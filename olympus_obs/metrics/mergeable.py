@@ -100,7 +100,10 @@ class MergeableMetric(
         raise NotImplementedError(f"{type(self).__name__} must define update(summary, batch).")
 
     def compute(self, summary: A) -> Any:
-        """The value of `summary`, a dict of values, or None where there is none."""
+        """The value of `summary`, or a dict of values. It must not change the summary.
+
+        It is also called on an empty summary, and gives None where there is no value.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define compute(summary).")
 
     def on_join_list(self, task: Any) -> None:

@@ -209,7 +209,10 @@ class AveragePrecision(_Ranking):
     area = Ranked.average_precision
 
     def on_read_interval(self, task: Any, reader: str) -> dict[str, Any]:
-        """Each new score changes every term, so a long window at each row would be quadratic."""
+        """The `reader` of `task` gets a long window's value only once enough of it is new.
+
+        Each new score changes every term of the sum, so a value in each row would be quadratic.
+        """
         series, clock = series_of(self), self.observers.clock
         if series.window != "epoch" and clock.global_step != clock.max_steps:
             read_at = vars(self.state).setdefault("read_at", {})

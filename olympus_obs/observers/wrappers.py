@@ -75,7 +75,7 @@ class Wrappers:
         clock.set_totals(max_epochs=count, max_steps=steps, has_epochs=True)
         self._begin()
         self._set_out(clock.epoch, count, "epochs")
-        outer = state.body
+        outer, self._doubted = state.body, None
         try:
             while clock.epoch < count and state.running and not state.halted:
                 epoch = clock.epoch + 1
