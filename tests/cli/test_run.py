@@ -179,7 +179,7 @@ def test_an_epochs_row_has_the_norm_of_its_last_update(run_here):
     assert oo.read_log("run")[-1]["gradient_norm"] == pytest.approx(float(out))
 
 
-def test_the_report_has_the_best_evaluation(run_here):
+def test_the_report_and_the_folder_know_the_best_evaluation(run_here, tmp_path):
     out, err = run_here(
         "for optimizer.param_groups[0]['lr'] in (0.1, 50):\n"
         "    epoch(model, optimizer, loader())\n"
@@ -188,6 +188,9 @@ def test_the_report_has_the_best_evaluation(run_here):
     best, last = map(float, out.split())
     shown = re.search(r"^loss .* (\S+) +validation, epoch 1, step 13$", err, re.MULTILINE)
     assert float(shown[1]) == pytest.approx(best, abs=1e-3) and best < last
+    better = {"loss": "min", "accuracy": "max"}
+    modes = better | {f"validation_{name}": mode for name, mode in better.items()}
+    assert info_of(tmp_path / "run")["modes"] == modes
 
 
 def test_ranks_that_the_script_starts_itself_are_not_waited_for(run_here):
