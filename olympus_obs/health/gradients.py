@@ -47,6 +47,8 @@ class _Steps:
     count: int = 0
     reused: set[int] = field(default_factory=set)
     used: list[_Used] = field(default_factory=list)
+    #: Whether a gradient has outlived its step. Most loops drop theirs, and need no measuring.
+    keeps: bool = False
 
 
 class NotCleared(Check):
@@ -61,7 +63,9 @@ class NotCleared(Check):
 
     def backward_begins(self, backward: Backward) -> None:
         for steps in self._watched:
-            steps.used = [u for u in steps.used if u.still_there() is not None]
+            kept = [used for used in steps.used if used.still_there() is not None]
+            steps.keeps = steps.keeps or bool(kept)
+            steps.used = [used for used in kept if used.sizes]
             for used in steps.used:
                 if len(used.sizes) < _MOST_PASSES and (gradient := used.still_there()) is not None:
                     used.sizes.append(_size(gradient))
@@ -73,13 +77,16 @@ class NotCleared(Check):
         if place > _LOOKED_AT or self.is_done:
             return
         for used in steps.used:
-            if (gradient := used.still_there()) is not None:
+            gradient = used.still_there()
+            steps.keeps = steps.keeps or gradient is not None
+            if gradient is not None and used.sizes:
                 sizes = used.sizes if len(used.sizes) > 1 else [*used.sizes, _size(gradient)]
                 where = self.examination.step, user_line()
                 self.examination.ask(sizes, partial(self._judge, steps, steps.count, used, *where))
         if not place:
             steps.reused = set()
-        steps.used = _probes(optimizer) if place < _LOOKED_AT else []
+        measured = steps.keeps or steps.count == 1
+        steps.used = _probes(optimizer, measured) if place < (_LOOKED_AT if measured else 2) else []
         self._watched = [each for each in self._steps.values() if each.used]
 
     def _judge(
@@ -138,12 +145,12 @@ class NotClearedByHand(Check):
             )
 
 
-def _probes(optimizer: Optimizer) -> list[_Used]:
+def _probes(optimizer: Optimizer, measured: bool) -> list[_Used]:
     """A small gradient from each end, since a loop may clear only one of two models."""
     having = [each for each in parameters_of(optimizer) if each.grad is not None]
     ends = [min(end, key=Tensor.numel) for end in (having[:2], having[2:][-2:]) if end]
     return [
-        _Used(weakref.ref(each), weakref.ref(each.grad), [_size(each.grad)])
+        _Used(weakref.ref(each), weakref.ref(each.grad), [_size(each.grad)] if measured else [])
         for each in ends
         if each.grad is not None and is_readable(each.grad)
     ]

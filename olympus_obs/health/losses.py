@@ -103,6 +103,8 @@ class _Course:
     count: int = 0
     above: list[float] = field(default_factory=list)
     left_at: int = 0
+    #: A loss below this needs no judging, which spares nearly every step the work.
+    calm: float = 0.0
 
 
 class Diverging(Check):
@@ -123,13 +125,17 @@ class Diverging(Check):
             self._classes = scores.shape[1]
 
     def updated(self, update: Update) -> None:
-        if (loss := update.losses.get("loss")) is None or self.is_done:
+        if (loss := update.losses.get("loss")) is None:
+            return
+        optimizers, course = list(map(weakref.ref, update.optimizers)), self._course
+        if optimizers != self._optimizers:
+            course = None
+        elif course is not None and isinstance(loss, float) and 0 <= loss < course.calm:
             return
         part = update.turns[0].parts[0]
         sized = [pass_ for pass_ in part.passes if pass_.length is not None]
         dataset = sized[0].dataset if sized else None
-        optimizers, course = list(map(weakref.ref, update.optimizers)), self._course
-        if course is None or optimizers != self._optimizers:
+        if course is None:
             course = self._course = _Course(None if self._resumed else dataset)
             self._optimizers = optimizers
             if any(group.get("maximize") for o in update.optimizers for group in o.param_groups):
@@ -157,7 +163,9 @@ class Diverging(Check):
             course.start = max(course.start, loss)
         elif loss <= max(course.start * factor, least) or not course.start:
             del course.above[-2:]  # One batch that goes well does not end a divergence.
+            course.calm = 0.0 if course.above else course.start * _FOR_CLASSES
         else:
+            course.calm = 0.0
             course.left_at = course.left_at if course.above else step
             course.above.append(loss)
             if len(course.above) == _ABOVE:

@@ -82,6 +82,7 @@ class Trained:
         ]
         self._sensitive = [weakref.ref(part) for part in module.modules() if _depends_on_mode(part)]
         self._counters = [ref for ref in self._sensitive if isinstance(ref(), private.BATCH_NORM)]
+        self.tracks_batches = bool(self._counters)
 
     def __contains__(self, module: Module) -> bool:
         return module in self._parts

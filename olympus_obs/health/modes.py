@@ -53,7 +53,7 @@ class EvaluatingInTrainMode(Check):
     def __init__(self, examination: Examination) -> None:
         super().__init__(examination)
         self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        # For each trained model, its `batches_tracked` before the forward passes in question.
+        # For each model with batch normalization, its `batches_tracked` before the forward passes in question.
         self._before: dict[Trained, int] = {}
         self._models: list[Trained] = []
         self._dropped: Trained | None = None
@@ -64,12 +64,14 @@ class EvaluatingInTrainMode(Check):
     def _start_anew(self) -> None:
         self._dropped = None
         self._drops.clear()
-        self._before = {model: model.batches_tracked() for model in self._models}
+        for model in self._before:
+            self._before[model] = model.batches_tracked()
 
     def step_ended(self, optimizer: Optimizer) -> None:
         if optimizer not in self._known:
             self._known.add(optimizer)
             self._models = [m for each in self._known for m in self.examination.trained_by(each)]
+            self._before = {model: 0 for model in self._models if model.tracks_batches}
             self._start_anew()
 
     def backward_begins(self, backward: Backward) -> None:
