@@ -60,7 +60,7 @@ def seconds_a_step(loop, steps):
 @contextlib.contextmanager
 def under_run():
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
-        session = Session(Path(folder), ScriptArguments(["train.py"]), None, True)
+        session = Session(Path(folder), ScriptArguments(["train.py"]), None, True, 1)
         yield
         assert session in session.loop.listeners, "The observing stopped."
         session.close(None)

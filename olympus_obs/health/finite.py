@@ -15,7 +15,7 @@ from ..taps.backward import Backward
 from ..taps.census import parameters_of
 from ..taps.updates import Update
 from .check import EARLY_EPOCHS, Check, Examination, is_readable
-from .findings import user_line
+from .source import user_line
 
 # Behind a GradScaler, a loss that overflows now and then is skipped and does no harm.
 _OVERFLOWS = 10

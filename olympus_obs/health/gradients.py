@@ -17,7 +17,7 @@ from ..taps import private
 from ..taps.backward import Backward
 from ..taps.census import parameters_of
 from .check import Check, Examination, checksum, is_readable
-from .findings import user_line
+from .source import user_line
 
 # Of each so many steps of an optimizer, the first few are looked at.
 _PERIOD, _LOOKED_AT = 32, 5

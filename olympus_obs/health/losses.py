@@ -18,7 +18,7 @@ from ..taps.evaluation import Evaluation
 from ..taps.losses import PASSING, LossCall, kind_of
 from ..taps.updates import Update
 from .check import Check, Examination
-from .findings import user_line
+from .source import user_line
 
 _PERIOD, _LOOKED_AT = 32, 4
 _REARRANGING = (*PASSING, "Transpose", "Permute", "T", "Slice", "Select", "Index", "Alias")

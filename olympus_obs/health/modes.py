@@ -14,8 +14,8 @@ from ..taps.evaluation import Evaluation
 from ..taps.losses import LossCall
 from ..taps.passes import LoaderPass
 from .check import Check, Examination
-from .findings import user_line
 from .models import Trained
+from .source import user_line
 
 _STEPS_IN_EVAL_MODE = 3
 _LEAST_GAP = 5
@@ -53,7 +53,7 @@ class EvaluatingInTrainMode(Check):
     def __init__(self, examination: Examination) -> None:
         super().__init__(examination)
         self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        # For each model with batch normalization, its `batches_tracked` before the forward passes in question.
+        # The models' `batches_tracked` before the forward passes in question.
         self._before: dict[Trained, int] = {}
         self._models: list[Trained] = []
         self._dropped: Trained | None = None

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import ast
-import inspect
-import re
-import textwrap
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +11,10 @@ from torch.optim import Optimizer, lr_scheduler, swa_utils
 from ..hooks.host import Host
 from ..taps import private
 from .check import Check, Examination
-from .findings import user_frames
+from .source import steps_on_a_condition
 
 _STEPS = 40
 _BY_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
-_NO_SCHEDULER = re.compile(r"(opt|scaler|env)(?!\w*sch)\w*\.step$", re.IGNORECASE)
 
 
 @dataclass
@@ -39,24 +34,6 @@ def _position(optimizer: Optimizer, schedulers: list[weakref.ref[Any]]) -> list[
     rates = [group.get("lr") for group in optimizer.param_groups]
     counts = [getattr(scheduler(), "last_epoch", None) for scheduler in schedulers]
     return [*counts, *(rate for rate in rates if isinstance(rate, int | float))]
-
-
-def _steps_on_a_condition() -> bool:
-    """Whether the running code has something like `if epoch > 5: scheduler.step()`.
-
-    Nothing that the loop does before that epoch tells it from one that never steps.
-    """
-    for frame, _ in user_frames():
-        try:
-            tree = ast.parse(textwrap.dedent(inspect.getsource(frame)))
-        except (OSError, SyntaxError):  # Typed at a prompt, or a part of a line.
-            continue
-        branches = [node for node in ast.walk(tree) if isinstance(node, ast.If)]
-        for branch in (each for each in branches if "__main__" not in ast.unparse(each.test)):
-            calls = (ast.unparse(n.func) for n in ast.walk(branch) if isinstance(n, ast.Call))
-            if any(call.endswith(".step") and not _NO_SCHEDULER.search(call) for call in calls):
-                return True
-    return False
 
 
 class NotStepped(Check):
@@ -79,6 +56,10 @@ class NotStepped(Check):
             del self._unstepped[id(optimizer)]
             return
         entry.steps += 1
+        # By its second step, a scheduler that goes by updates has been stepped and costs no look.
+        if entry.steps == 2 and steps_on_a_condition():
+            del self._unstepped[id(optimizer)]
+            return
         # After its first epoch, a scheduler that goes by epochs has had its turn.
         epochs = self.examination.epochs - entry.first_epoch
         if (entry.by_step and entry.steps >= _STEPS) or (epochs >= 2 and not entry.patient):
@@ -92,7 +73,7 @@ class NotStepped(Check):
         # At a rate of 0 no weight moves, which is another finding.
         if not any(_position(optimizer, [])):
             return
-        if (found or private.had_scheduler(optimizer)) and not _steps_on_a_condition():
+        if found or private.had_scheduler(optimizer):
             schedulers = list(map(weakref.ref, found))
             self._unstepped[id(optimizer)] = _Unstepped(
                 schedulers,

@@ -19,8 +19,8 @@ from ..taps.evaluation import Evaluation
 from ..taps.losses import LossCall
 from ..taps.updates import Update
 from .check import EARLY_EPOCHS, Check, Examination, checksum, is_readable
-from .findings import user_line
 from .models import meant_to_stay
+from .source import user_line
 
 _PERIOD = 16
 _STILL, _STILL_AT_END = 30, 8

@@ -516,6 +516,19 @@ def a_scheduler_that_starts_late():
             scheduler.step()
 
 
+def step_after_the_warm_up(scheduler, number):
+    if number >= 3:
+        scheduler.step()
+
+
+@sound
+def a_scheduler_that_a_function_starts_late():
+    scheduler = lr_scheduler.CosineAnnealingLR(optimizer := sgd(model := network()), 10)
+    for number in range(4):
+        epoch(model, optimizer, loader())
+        step_after_the_warm_up(scheduler, number)
+
+
 @mistake("scheduler-not-stepped")
 def scheduler_forgotten_with_accumulation():
     scheduler = lr_scheduler.StepLR(optimizer := sgd(model := network()), 1)
