@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -59,7 +60,8 @@ def seconds_a_step(loop, steps):
 
 @contextlib.contextmanager
 def under_run():
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+    quiet = mock.patch.object(sys, "__stderr__", io.StringIO())  # That is where run reports.
+    with tempfile.TemporaryDirectory() as folder, quiet:
         session = Session(Path(folder), ScriptArguments(["train.py"]), None, True, 1)
         yield
         assert session in session.loop.listeners, "The observing stopped."
