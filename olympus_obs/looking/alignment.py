@@ -64,7 +64,7 @@ def alignments_seen(calls: list[LossCall], logits: Tensor, labels: Tensor) -> li
     return list(best.values())
 
 
-def _candidates(ignore_index: int = -100, weights: Tensor | None = None) -> list[Alignment]:
+def _candidates(ignore_index: int, weights: Tensor | None = None) -> list[Alignment]:
     return [Alignment(shift, dim, ignore_index, weights) for dim in (-1, 1) for shift in (0, 1)]
 
 
@@ -91,7 +91,9 @@ def _some_rows(scores: Tensor, counted: Tensor) -> Tensor:
     return scores[places.unbind(1)].float().nan_to_num().to(counted.device)
 
 
-def alignments_by_value(loss: Tensor, logits: Tensor, labels: Tensor) -> list[Alignment]:
+def alignments_by_value(
+    loss: Tensor, logits: Tensor, labels: Tensor, ignore_index: int
+) -> list[Alignment]:
     """For a loss that is none of torch's: the one alignment whose cross-entropy equals it.
 
     In half precision, rounding is larger than the difference between alignments.
@@ -100,12 +102,12 @@ def alignments_by_value(loss: Tensor, logits: Tensor, labels: Tensor) -> list[Al
         return []
     if len(logits) != len(labels):
         return []
-    if bool((labels == -100).all()):
-        return _candidates()
+    if bool((labels == ignore_index).all()):
+        return _candidates(ignore_index)
     value = loss.item()
     found = [
         each
-        for each in _candidates()
+        for each in _candidates(ignore_index)
         if math.isclose(_cross_entropy(each, logits, labels), value, rel_tol=1e-5)
     ]
     return found if len(found) == 1 else []
@@ -117,5 +119,8 @@ def _cross_entropy(alignment: Alignment, logits: Tensor, labels: Tensor) -> floa
     if not len(counted) or counted.min() < 0 or counted.max() >= scores.shape[-1]:
         return math.nan
     # A sequence at a time, since each call copies its scores.
-    sums = (F.cross_entropy(*pair, reduction="sum") for pair in zip(scores, targets, strict=True))
+    sums = (
+        F.cross_entropy(*pair, ignore_index=alignment.ignore_index, reduction="sum")
+        for pair in zip(scores, targets, strict=True)
+    )
     return sum(each.item() for each in sums) / len(counted)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from .models import uncompiled
 
 Count = Tensor | int
 _ADDING = {"add", "add_", "sub", "sub_", "__radd__", "__iadd__", "__rsub__", "__isub__"}
+_FILLING = {"masked_fill", "masked_fill_", "where", "__setitem__"}
 
 
 @dataclass
@@ -31,6 +33,8 @@ class LossCall:
     result: Tensor
     #: Whether it got only what a boolean mask picked, as in `logits[mask]`.
     masked: bool = False
+    #: Whether some of its targets may have been overwritten, as by `labels.masked_fill(pad, -100)`.
+    filled: bool = False
     #: Whether the result was changed in place afterwards, as by `loss /= n`.
     changed: bool = False
     #: The tensors that are the result plus or minus other terms.
@@ -48,11 +52,18 @@ class LossCall:
         by_class = self.function in (F.cross_entropy, F.nll_loss)
         return by_class and not self.args[1].is_floating_point()
 
+    @property
+    def item_weights(self) -> Tensor | None:
+        """Those whose sum the mean is divided by. Other losses divide by their items' number."""
+        return self.options.get("weight") if self.function in (F.mse_loss, F.l1_loss) else None
+
     @cached_property
     def count(self) -> Count:
         """What the mean is divided by, up to a factor that is the same in every batch."""
         if self.has_classes:
             return count_targets(self.args[1], self.options["ignore_index"], self.options["weight"])
+        if self.item_weights is not None:
+            return self.item_weights.sum()
         lengths = self.args[3] if self.function is F.ctc_loss else self.args[0]
         return torch.as_tensor(lengths).numel()
 
@@ -104,18 +115,29 @@ class _Watch(TorchFunctionMode):
         self.calls: list[LossCall] = []
         #: What a mask picked, and what was computed from that.
         self._masked = WeakIdKeyDictionary()
+        #: Integers of which some were overwritten, and the integers computed from them.
+        self._filled = WeakIdKeyDictionary()
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        # Torch's `l1_loss`, two frames up, does not pass its `weight` on to a mode.
+        if func is F.l1_loss and (weight := sys._getframe(2).f_locals.get("weight")) is not None:
+            kwargs = kwargs | {"weight": weight}
         result = func(*args, **kwargs)
-        if not args or not isinstance(result, Tensor):
-            return result
         name = getattr(func, "__name__", "")
+        written = args[0] if name == "__setitem__" and _is_mask(args[1]) else result
+        if not args or not isinstance(written, Tensor):
+            return result
+        filled = bool(self._filled.data) and any(arg in self._filled for arg in args[:2])
+        if (filled or name in _FILLING) and written.dtype is torch.long:
+            self._filled[written] = True
+        if written is not result:
+            return result
         masked = bool(self._masked.data) and any(arg in self._masked for arg in args[:2])
         if "reduction" in kwargs and getattr(func, "__module__", None) == F.__name__:
-            self.calls.append(LossCall(func, args, kwargs, result, masked))
+            self.calls.append(LossCall(func, args, kwargs, result, masked, filled))
         elif masked or name == "masked_select" or (name == "__getitem__" and _is_mask(args[1])):
             self._masked[result] = True
         if name in _ADDING or (result is args[0] and name.endswith("_")):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -13,6 +14,7 @@ from ..looking.losses import (
     Count,
     LossCall,
     count_targets,
+    is_scalar,
     source_of,
     summed_term_of,
     watching_losses,
@@ -37,7 +39,7 @@ class LossCounter:
     written.
 
     With `by_terms`, a loss that is made of several cross-entropies, or of one and a penalty, counts
-    as the first of them does.
+    as the first of them does, and one that is their mean taken by hand counts by their targets.
     """
 
     def __init__(self, warn: Warn, ignore_index: int = -100, by_terms: bool = True) -> None:
@@ -75,16 +77,33 @@ class LossCounter:
         self._summed, self._targets_key = call is not None and call.reduction == "sum", None
         if call is None:
             self.watching = self._by_items
-            return loss, None
+            terms = [c for c in calls if c.has_classes and c.reduction != "mean"]
+            by_hand = self._by_terms and terms and is_scalar(loss)
+            return loss, self._count_by_hand(loss, terms, items) if by_hand else None
         if call.has_classes:
             self.ignore_index = call.options["ignore_index"]
-            self._targets_key = next((k for k, v in items.items() if _are_targets(v, call)), None)
+            self._targets_key = _key_of_targets(items, call)
             self.watching = self._targets_key is None
             return loss, call.count
         # Once batches have counted by their items, all must, or the weights would not compare.
-        self._by_items |= call.masked or call.function.__name__ == "ctc_loss"
+        is_ctc = call.function.__name__ == "ctc_loss"
+        self._by_items |= call.masked or is_ctc or call.item_weights is not None
         self.watching = self._by_items or self._summed
         return loss, call.count if self._by_items else None
+
+    def _count_by_hand(
+        self, loss: Tensor, terms: list[LossCall], items: Mapping[Any, Any]
+    ) -> Count | None:
+        """The targets of these cross-entropies, if the loss is their total divided by that."""
+        total, count = sum(c.result.sum().item() for c in terms), sum(c.count for c in terms)
+        if count and not math.isclose(total / float(count), loss.item(), rel_tol=1e-5):
+            # Earlier batches may have agreed only because they had no padding.
+            return sum(c.args[1].numel() for c in terms) if self._by_items else None
+        self.ignore_index = terms[0].options["ignore_index"]
+        if count and len(terms) == 1 and self.ignore_index == -100:
+            self._targets_key = _key_of_targets(items, terms[0])
+        self._by_items, self.watching = True, self._targets_key is None
+        return count
 
     def _first_term(self, calls: list[LossCall]) -> LossCall | None:
         terms = [call for call in calls if call.reduction != "none"]
@@ -102,6 +121,10 @@ class LossCounter:
             )
 
 
+def _key_of_targets(items: Mapping[Any, Any], call: LossCall) -> Any:
+    return next((key for key, item in items.items() if _are_targets(item, call)), None)
+
+
 def _are_targets(item: Any, call: LossCall) -> bool:
     """Whether the call's count can be had from this part of each batch, as it is."""
     given = call.args[1]
@@ -112,5 +135,7 @@ def _are_targets(item: Any, call: LossCall) -> bool:
     if (item.device, item.data_ptr()) == (given.device, given.data_ptr()):
         return True
     # A copy of a sequence with no padding may be one whose padding would have been masked.
-    tells = item.ndim < 2 or bool((given == call.options["ignore_index"]).any())
+    tells = (item.ndim < 2 and not call.filled) or bool(
+        (given == call.options["ignore_index"]).any()
+    )
     return tells and given.flatten().equal(item.flatten().to(given))

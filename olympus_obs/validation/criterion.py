@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
-from ..looking.losses import LossCall, count_targets
+from ..looking.losses import LossCall, count_targets, source_of
 from .counting import LossCounter, Warn
 
 Pair = tuple[Any, Any]
@@ -21,7 +23,7 @@ class Criterion:
     """A `loss_fn` during one pass. Its first batch shows how it wants to be called."""
 
     def __init__(self, loss_fn: Callable[..., Any], warn: Warn) -> None:
-        self._loss_fn = loss_fn
+        self._loss_fn, self._warn = loss_fn, warn
         self._form: tuple[int, bool] | None = None
         self.counter = LossCounter(warn, ignored_by(loss_fn), by_terms=False)
 
@@ -55,20 +57,48 @@ class Criterion:
     def _mean(self, predictions: Any, targets: Any) -> tuple[Any, Any, list[LossCall]]:
         with self.counter.watch() as calls:
             loss = self._loss_fn(predictions, targets)
+        if self._form is None and _says_sum(self._loss_fn) and source_of(loss, calls) is None:
+            self._warn(
+                "sum",
+                "Validation's loss_fn has reduction='sum', and it cannot see what the sum is over, "
+                "so its value grows with the size of the batches. Use reduction='mean'.",
+            )
         loss, weight = self.counter.count(loss, calls, {"targets": targets})
         return loss, loss_weight(targets, self._loss_fn) if weight is None else weight, calls
 
 
-def _has_half(pair: Pair) -> bool:
-    return any(torch.is_tensor(leaf) and leaf.dtype in _HALF for leaf in tree_leaves(pair))
+def _fields_of(leaf: Any) -> dict[str, Any]:
+    """Those of a dataclass, which torch's trees take for a leaf."""
+    is_instance = is_dataclass(leaf) and not isinstance(leaf, type)
+    return {f.name: getattr(leaf, f.name, None) for f in fields(leaf)} if is_instance else {}
 
 
-def _widened(pair: Pair) -> Any:
-    return tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype in _HALF else t, pair)
+def _has_half(tree: Any) -> bool:
+    return any(
+        leaf.dtype in _HALF if torch.is_tensor(leaf) else _has_half(_fields_of(leaf))
+        for leaf in tree_leaves(tree)
+    )
+
+
+def _widened(tree: Any) -> Any:
+    def widen(leaf: Any) -> Any:
+        if torch.is_tensor(leaf):
+            return leaf.float() if leaf.dtype in _HALF else leaf
+        if _has_half(values := _fields_of(leaf)):
+            leaf = copy.copy(leaf)
+            for name, value in _widened(values).items():
+                object.__setattr__(leaf, name, value)  # It may be frozen.
+        return leaf
+
+    return tree_map(widen, tree)
 
 
 def _options_of(loss_fn: Any) -> Any:
     return getattr(loss_fn, "keywords", None) or getattr(loss_fn, "__dict__", {})
+
+
+def _says_sum(loss_fn: Any) -> bool:
+    return bool(getattr(loss_fn, "reduction", _options_of(loss_fn).get("reduction")) == "sum")
 
 
 def ignored_by(loss_fn: Any) -> Any:

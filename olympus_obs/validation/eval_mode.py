@@ -30,7 +30,7 @@ class EvalMode:
         self._syncs: dict[DistributedDataParallel, bool] = {}
         self._switching = True
         #: The modules that nobody named, and that were found in train mode.
-        self.switched: list[nn.Module] = []
+        self._unnamed: list[nn.Module] = []
         self.sharded: list[nn.Module] = []
 
     @contextmanager
@@ -58,12 +58,18 @@ class EvalMode:
         with watch.installed():
             yield partial(watch.call, function)
 
-    def stop_switching(self) -> None:
-        """Modules that nobody named run in their own mode from here on."""
+    def switch_back(self) -> nn.Module | None:
+        """Puts the modules that nobody named back in train mode, or else the named ones.
+
+        Returns the first of them, if any are left. Modules that run later keep their own mode.
+        """
         self._switching = False
-        for module in self.switched:
+        switched = [module for module, was in self._modes.items() if was and not module.training]
+        switched, self._unnamed = self._unnamed or switched, []
+        for module in switched:
             module.training = True
-            self._keep_buffers([module])
+        self._keep_buffers(switched)
+        return next(iter(switched), None)
 
     @contextmanager
     def resharding(self) -> Iterator[None]:
@@ -101,7 +107,7 @@ class EvalMode:
         new = self._remember(root)
         if not self._switching:
             return self._keep_buffers(new)
-        self.switched += [module for module in new if module.training]
+        self._unnamed += [module for module in new if module.training]
         root.eval()
         for module, mode in chosen.items():
             module.training = mode

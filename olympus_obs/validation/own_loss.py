@@ -68,6 +68,10 @@ class OwnLoss:
         loss, weight = self._counter.count(own, calls, batch)
         if looks:
             self._line_up(calls, own, logits, labels, has_positions)
+            has_mean = any(call.has_classes and call.reduction == "mean" for call in calls)
+            # A mean taken by hand, as in a focal loss, is not divided by the classes' weights.
+            if self._alignment is not None and weight is None and not has_mean:
+                self._alignment = self._alignment._replace(class_weights=None)
         alignment = self._alignment
         context = {"predictions": predictions if logits is None else logits, "targets": labels}
         pairs = [(predictions, labels)]
@@ -101,7 +105,9 @@ class OwnLoss:
         found, should_meet = [], has_positions
         if has_positions and logits is not None:
             found = alignments_seen(calls, logits, labels)
-            found = found or alignments_by_value(loss, logits, labels)
+            # Once a batch has gone without accuracy, that of the others would mislead.
+            if not found and not self._meets_otherwise:
+                found = alignments_by_value(loss, logits, labels, self._counter.ignore_index)
         elif not has_positions and isinstance(labels, Tensor) and are_classes(labels):
             by_class = [call for call in calls if call.has_classes]
             found = [
@@ -115,7 +121,9 @@ class OwnLoss:
         call = _only_cross_entropy(calls, loss, logits)
         if found:
             summed = call is not None and call.reduction == "sum" and call.result is loss
-            self._counter.watching = len(found) > 1 or summed or (call is not None and call.masked)
+            # A mask may have left out nothing in this batch, and yet do so in the next.
+            has_mask = call is not None and (call.masked or call.filled)
+            self._counter.watching = len(found) > 1 or summed or has_mask
         elif should_meet and call is not None and self._needs.scores:
             self._counter.watching = True
 

@@ -35,7 +35,8 @@ class StepContexts:
         items, first = items_of(batch), self._first  # The step may pop the labels.
         labels = items.get(key) if (key := target_key(batch)) else None
         with self._counter.watch() as calls:
-            given = self._call(batch)
+            given = self._first_call(batch) if first else self._step(batch)
+        self._first = False
         if not isinstance(given, Mapping):
             raise TypeError(
                 f"Validation's step returned a {type(given).__name__}. Return a context, such as "
@@ -74,22 +75,20 @@ class StepContexts:
         if targets is None and are_sequences(labels):
             self._check_weight(labels)
 
-    def _call(self, batch: Any) -> Any:
-        first, self._first = self._first, False
-        again = spare_of(batch) if first else None
+    def _first_call(self, batch: Any, retries: int = 2) -> Any:
+        """It is tried again with the unnamed modules in train mode, and then with all."""
+        again = spare_of(batch)
         try:
             return self._step(batch)
         except Exception as error:
-            if not first or not self._modules.switched:
+            if not retries or (module := self._modules.switch_back()) is None:
                 raise
-            self._modules.stop_switching()
-            given = self._step(again)
+            given = self._first_call(again, retries - 1)
             self._warn(
                 "mode",
-                f"Validation's step raised {error!r} with "
-                f"{type(self._modules.switched[0]).__name__} in eval mode, so it runs in train "
-                "mode, with its buffers put back afterwards. If that is meant, call train() in "
-                "the step.",
+                f"Validation's step raised {error!r} with {type(module).__name__} in eval mode, so "
+                "it runs in train mode, with its buffers put back afterwards. If that is meant, "
+                "call train() in the step.",
             )
             return given
 

@@ -153,3 +153,99 @@ def test_logits_that_do_not_line_up_are_scored_as_the_loss_got_them(model, batch
     for metrics in ([], [oo.Accuracy(class_dim=-1)]):
         values = validated([batch(*pair) for pair in PAIRS], *metrics, model=model)
         assert values == pytest.approx(expected)
+
+
+def summed_in_pieces(p, t):
+    pieces = zip(p.split(4, 1), t.split(4, 1), strict=True)
+    return sum(LOSSES["ignoring"](*piece, reduction="sum") for piece in pieces) / (t > 0).sum()
+
+
+BY_HAND = {
+    "shifted": lambda p, t: LOSSES["shifted"](p, t, reduction="none").sum() / (t[:, 1:] > 0).sum(),
+    "weighted": lambda p, t: LOSSES["weighted"](p, t, reduction="sum") / t.sum(),
+    "pieces": summed_in_pieces,
+    "with padding": lambda p, t: LOSSES["ignoring"](p, t, reduction="none").mean(),
+}
+
+
+@pytest.mark.parametrize("way", [by_model, by_step])
+@pytest.mark.parametrize("loss", BY_HAND)
+def test_the_mean_of_a_cross_entropy_that_is_taken_by_hand(way, loss):
+    assert way(BY_HAND[loss]) == {"loss": pytest.approx(BY_HAND[loss](SCORES, TOKENS).item())}
+
+
+class Labelled(Own):
+    def forward(self, x, labels):
+        return {"logits": x, "loss": self.loss(x, labels)}
+
+
+@pytest.mark.parametrize(
+    "reduce", [torch.mean, lambda each: ((1 - (-each).exp()) ** 2 * each).mean()]
+)
+def test_class_weights_do_not_weigh_a_mean_over_samples(reduce):
+    def loss(x, labels):
+        return reduce(F.cross_entropy(x, labels, torch.arange(1.0, 5.0), reduction="none"))
+
+    values = validated(
+        [{"x": p[:, 0], "labels": t[:, 0]} for p, t in PAIRS], oo.Loss(), model=Labelled(loss)
+    )
+    assert values == {"loss": pytest.approx(loss(SCORES[:, 0], TOKENS[:, 0]).item())}
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["unpadded first", "padded first"])
+def test_a_model_that_takes_the_mean_by_hand_leaves_out_its_own_padding(order):
+    batches = [{"x": p, "labels": t} for p, t in PAIRS[::order]]
+    right = (SCORES[:, :-1].argmax(2) == TOKENS[:, 1:])[TOKENS[:, 1:] > 0].double().mean().item()
+    expected = {"loss": LOSSES["shifted"](SCORES, TOKENS).item(), "accuracy": right}
+    assert validated(batches, model=Labelled(BY_HAND["shifted"])) == pytest.approx(expected)
+
+
+def test_no_accuracy_is_given_for_only_the_batches_that_could_be_lined_up():
+    alike = {"x": torch.zeros(1, 6, 4), "labels": TOKENS[:1]}  # Any shift gives the same loss.
+    batches = [alike, {"x": SCORES, "labels": TOKENS}]
+    with pytest.warns(oo.ObserverWarning, match="gives no accuracy"):
+        assert list(validated(batches, model=Labelled(BY_HAND["shifted"]))) == ["loss"]
+
+
+def assigned(t):
+    t = t.clone()
+    t[t == 0] = -100
+    return t
+
+
+@pytest.mark.parametrize(
+    "fill", [assigned, lambda t: t.masked_fill(t == 0, -100), lambda t: torch.where(t > 0, t, -100)]
+)
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_model_that_masks_its_labels_when_the_first_batch_has_no_padding(fill, shift):
+    def loss(p, t):
+        return F.cross_entropy(p[:, : 6 - shift].flatten(0, 1), fill(t)[:, shift:].flatten())
+
+    targets = TOKENS[:, shift:]
+    right = (SCORES[:, : 6 - shift].argmax(2) == targets)[targets > 0].double().mean().item()
+    values = validated([{"x": p, "labels": t} for p, t in PAIRS], model=Labelled(loss))
+    assert values == pytest.approx({"loss": loss(SCORES, TOKENS).item(), "accuracy": right})
+
+
+@WAYS
+@pytest.mark.parametrize("function", [F.l1_loss, F.mse_loss, F.huber_loss])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_loss_with_a_weight_for_each_item(way, function, reduction):
+    def loss(p, t, **options):
+        return function(p.sum(2), t.float(), weight=t / 2, **options)
+
+    values = way(lambda p, t: loss(p, t, reduction=reduction))
+    assert values == {"loss": pytest.approx(loss(SCORES, TOKENS).item())}
+
+
+class SummedByHand(nn.Module):
+    reduction = "sum"
+
+    def forward(self, p, t):
+        return (p.sum(2) - t).abs().sum()
+
+
+def test_a_loss_fn_that_says_it_sums_and_is_none_of_torchs_is_told():
+    with pytest.warns(oo.ObserverWarning, match="Use reduction='mean'") as caught:
+        by_loss_fn(SummedByHand())
+    assert len(caught) == 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import gc
 import itertools
 import random
@@ -99,14 +100,15 @@ class Detector(Net):
         return {"box": F.cross_entropy(scores, y)} if self.training else [scores]
 
 
-def test_a_model_with_losses_only_in_train_mode_runs_so_and_warns_once():
+@pytest.mark.parametrize("named", [True, False])
+def test_a_model_with_losses_only_in_train_mode_runs_so_and_warns_once(named):
     def step(batch):
         return {"loss": sum(model(batch["x"], batch.pop("boxes")).values())}
 
     model = Detector()
     before = state_of(model), installed()
     loader = DataLoader([{"x": x, "boxes": y} for x, y in zip(X, Y, strict=True)], 11)
-    obs = oo.ObserverList(oo.Validation(loader, step=step))
+    obs = oo.ObserverList(oo.Validation(loader, step=step), task=model if named else None)
     with pytest.warns(oo.ObserverWarning, match="Detector in eval mode") as caught:
         obs.end_epoch(1)
         obs.end_epoch(2)
@@ -238,6 +240,15 @@ def test_half_precision_reaches_the_loss_as_float32_unless_it_refuses():
         [(logits, targets)] * 2, loss_fn=lambda p, t: F.cross_entropy(head(p), t), model=lambda x: x
     )
     assert values["loss"] == F.cross_entropy(head(logits), targets).item()
+
+
+def test_half_precision_in_a_dataclass_reaches_the_loss_as_float32():
+    output = dataclasses.make_dataclass("Output", ["heads"], frozen=True)([X.bfloat16()])
+    values = validated(
+        [(X, Y)], loss_fn=lambda p, t: F.cross_entropy(p.heads[0], t), model=lambda x: output
+    )
+    assert values == {"loss": eval_loss(nn.Identity(), X.bfloat16().float())}
+    assert output.heads[0].dtype is torch.bfloat16
 
 
 def test_a_loss_fn_after_a_step_gets_the_targets_of_a_dict():
