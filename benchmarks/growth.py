@@ -7,6 +7,7 @@ more than 13 times.
 import argparse
 import io
 import itertools
+import math
 import os
 import re
 import sys
@@ -136,16 +137,27 @@ def seconds_for(steps, makers, body, options, parent):
     return time.process_time() - began
 
 
+def on_any_rank(flag):
+    flags = torch.tensor(int(flag))
+    if dist.is_initialized():
+        dist.all_reduce(flags)
+    return bool(flags)
+
+
 def measure(ranks, args, parent, shown=True):
     worst, sizes = 0.0, (args.steps, 10 * args.steps)
     cases = {steps: chosen(args, ranks, steps) for steps in sizes}
     for name, parts in cases[args.steps].items():
         seconds_for(50, *parts, parent)  # Imports and caches.
-        rounds = [
-            [seconds_for(steps, *cases[steps][name], parent) for steps in sizes]
-            for _ in range(args.rounds)
-        ]
-        once, tenfold = map(min, zip(*rounds, strict=True))
+        once = tenfold = math.inf
+        for done in range(1, 3 * args.rounds + 1):
+            once, tenfold = (
+                min(best, seconds_for(steps, *cases[steps][name], parent))
+                for best, steps in zip((once, tenfold), sizes, strict=True)
+            )
+            # A busy moment can spoil a few rounds, so a case that looks bad gets more.
+            if done >= args.rounds and not on_any_rank(tenfold / once > LIMIT):
+                break
         worst = max(worst, ratio := tenfold / once)
         if shown:
             verdict = "  too much" * (ratio > LIMIT)

@@ -8,7 +8,7 @@ import numpy as np
 
 from .stage import Array
 
-_GROWTH, _SHORT = 4, 4096
+_GROWTH, _SHORT = 32, 8192
 
 
 class _Side:

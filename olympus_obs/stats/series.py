@@ -92,7 +92,7 @@ class Series(Generic[A]):
     def _lasts(self) -> bool:
         """Whether one summary can follow the window, so that a read pays only for the changes."""
         keeps_samples, removable = self._kinds
-        return removable if self.span else keeps_samples
+        return keeps_samples and (removable or not self.span)
 
     def _is_worn(self, first: int) -> bool:
         """What has been removed from a summary takes memory until a new one is made."""

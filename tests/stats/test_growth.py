@@ -120,6 +120,16 @@ def test_ranks_send_only_what_came_and_left_of_a_moving_window():
     assert sent < 3 * len(seen[0] + seen[1])
 
 
+def test_removing_a_summary_gives_back_what_had_been_removed_from_it():
+    whole, part, gone = (scalars.Median() for _ in range(3))
+    whole.add([1, 2, 3]), part.add([50, 60, 70]), gone.add([70])
+    part.remove(gone)
+    whole.merge(part)
+    assert whole.result() == 3
+    whole.remove(part)
+    assert whole.result() == 2
+
+
 def test_ranks_send_each_kept_sample_once():
     clock, ranks, sent = oo.ObserverList().clock, [Series(Samples, "epoch") for _ in range(2)], []
 
