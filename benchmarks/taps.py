@@ -7,12 +7,14 @@ import argparse
 import contextlib
 import io
 import itertools
+import multiprocessing
 import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from operator import truediv
 from pathlib import Path
 from unittest import mock
 
@@ -27,6 +29,8 @@ import olympus_obs as oo
 from olympus_obs.cli.script_arguments import ScriptArguments
 from olympus_obs.cli.session import Session
 
+FORK = multiprocessing.get_context("fork")
+BLOCK = 80  # Steps. It holds five looks at the weights, and eight log rows.
 SCRIPT = """
 import torch
 model = torch.nn.Linear(4, 3)
@@ -78,26 +82,40 @@ def under_health():
 CONTENDERS = {"bare": contextlib.nullcontext, "Health": under_health, "run": under_run}
 
 
-def compare(steps, rounds, **shape):
-    """Each contender's seconds a step: the median of rounds in turns, after the first steps."""
-    seconds = {name: [] for name in CONTENDERS}
-    for _ in range(rounds):
-        for name, context in CONTENDERS.items():
-            with context():
-                seconds_a_step(loop := training(**shape), 48)
-                seconds[name].append(seconds_a_step(loop, steps))
-    return {name: statistics.median(each) for name, each in seconds.items()}
+def serve(context, shape, pipe):
+    with context():
+        seconds_a_step(loop := training(**shape), BLOCK)
+        while pipe.recv():
+            pipe.send(seconds_a_step(loop, BLOCK))
+
+
+def compare(rounds, **shape):
+    """The bare seconds a step, and each contender's ratio to that.
+
+    The taps are global, so each contender has a process. They take turns, a block of steps each,
+    and a ratio is the median over those rounds.
+    """
+    pipes, seconds = {}, {name: [] for name in CONTENDERS}
+    for name, context in CONTENDERS.items():
+        pipes[name], theirs = FORK.Pipe()
+        FORK.Process(target=serve, args=(context, shape, theirs)).start()
+    for _, (name, pipe) in itertools.product(range(rounds), pipes.items()):
+        pipe.send(True)
+        seconds[name].append(pipe.recv())
+    for pipe in pipes.values():
+        pipe.send(False)
+    bare = seconds["bare"]
+    ratios = {name: statistics.median(map(truediv, own, bare)) for name, own in seconds.items()}
+    return statistics.median(bare), ratios
 
 
 def step(quick):
     width = 64
-    while (
-        seconds_a_step(training(width), 20) < 0.005 or seconds_a_step(training(width), 20) < 0.005
-    ):
+    while min(seconds_a_step(training(width), 20) for _ in range(2)) < 0.005:
         width = width * 9 // 8 // 16 * 16 + 16
-    seconds = compare(160, 1 if quick else 9, width=width)
+    bare, ratios = compare(2 if quick else 30, width=width)
     targets = {"Health": "1.02", "run": "1.05"}
-    rows = [(n, s * 1e3, s / seconds["bare"], targets.get(n)) for n, s in seconds.items()]
+    rows = [(name, bare * ratio * 1e3, ratio, targets.get(name)) for name, ratio in ratios.items()]
     return rows, (f"a step, width {width}", "ms", "ratio", "target")
 
 
@@ -131,9 +149,9 @@ def flat(quick):
 def parameters(quick):
     rows = []
     for depth in (2, 20) if quick else (2, 20, 200):
-        seconds = compare(64 if quick else 160, 1 if quick else 3, width=16, depth=depth)
-        added = [(seconds[name] - seconds["bare"]) * 1e6 for name in ("Health", "run")]
-        rows.append((2 * depth + 2, seconds["bare"] * 1e6, *added))
+        bare, ratios = compare(2 if quick else 7, width=16, depth=depth)
+        added = [(ratios[name] - 1) * bare * 1e6 for name in ("Health", "run")]
+        rows.append((2 * depth + 2, bare * 1e6, *added))
     return rows, ("parameter tensors", "bare us", "Health adds", "run adds")
 
 
