@@ -27,7 +27,8 @@ class Image:
     """A picture, or a batch of them as one grid. A `Logger` stores it as a PNG file.
 
     `uint8` pixels are taken as they are. Any others run from black at 0 to white at 1. If some
-    lie outside that, the lowest of the whole batch becomes black and the highest white.
+    lie outside that by over 1% of the largest, the lowest of the whole batch becomes black and
+    the highest white.
 
     Args:
         x: A tensor or array of shape (H, W), (C, H, W) or (H, W, C), where C is 1, 3 or 4; a
@@ -208,9 +209,11 @@ def _as_bytes(pixels: NDArray[Any], value_range: tuple[float, float] | None) -> 
 
 def _range_of(pixels: NDArray[Any]) -> tuple[float, float]:
     finite = pixels[np.isfinite(pixels)]
-    if not finite.size or (finite.min() >= 0 and finite.max() <= 1):
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
+    # Undoing a normalization leaves a pixel at -1e-7, which must not brighten a dark picture.
+    slack = 0.01 * max(abs(low), abs(high))
+    if low >= -slack and high <= 1 + slack:
         return 0, 1
-    low, high = float(finite.min()), float(finite.max())
     return (low, high) if low < high else (0, 255)  # A single value cannot be stretched.
 
 
