@@ -97,9 +97,11 @@ def _is_own_folder(runs: Sequence[Run], name: str) -> bool:
     for run in runs:
         if (value := run.parameters.get(name)) is None:
             continue
-        parts = _SEPARATOR.split(value.rstrip("/\\")) if isinstance(value, str) else [None]
-        # `model="org/bert"` in a folder named bert is a setting, so the name has to fit too.
-        if parts[-1] not in (run.name, run.directory.name) or not _NAMES_A_FOLDER.search(name):
+        if not isinstance(value, str) or not _NAMES_A_FOLDER.search(name):
+            return False
+        # `data_dir="data/cifar"` in `runs/cifar` is a setting, so the whole path has to fit.
+        parts = tuple(part for part in _SEPARATOR.split(value) if part not in ("", ".", ".."))
+        if run.directory.absolute().parts[-len(parts) :] != parts:
             return False
     return True
 

@@ -87,6 +87,12 @@ def test_two_models_with_one_seed_each_are_not_averaged(cli, tmp_path):
     assert "They differ in: model_name." in outcome.err
 
 
+def test_a_data_folder_that_is_named_like_the_run_is_a_setting(over, tmp_path):
+    for name in ("cifar", "mnist"):
+        write_run(tmp_path / name, [], parameters={"seed": 0, "data_dir": f"data/{name}"})
+    assert [line["data_dir"] for line in over(tmp_path)] == ["data/cifar", "data/mnist"]
+
+
 def test_a_seed_that_ran_twice_is_told(cli, runs):
     write_run(runs / "c", [], parameters={"optimizer": {"name": "sgd", "lr": 0.1}, "seed": 7})
     assert "a and c have the same seed" in cli("compare", runs, "--over", "seed").err
