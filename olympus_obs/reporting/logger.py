@@ -204,7 +204,8 @@ class Logger(
 
     def _ending(self) -> dict[str, Any]:
         reason, clock = self.observers.stop_reason, self.observers.clock
-        return {"stop_reason": reason, "seconds": clock.seconds, "global_step": clock.global_step}
+        counts = {"global_step": clock.global_step, "finished_epochs": clock.epoch}
+        return {"stop_reason": reason, "seconds": clock.seconds, **counts}
 
     def _copy_name(self) -> str:
         inside = self.run_directory.relative_to(self.directory)

@@ -27,6 +27,7 @@ class History:
     def __init__(self, modes: Mapping[str, str], table_rows: int | None = None) -> None:
         self.global_step = 0
         self.epoch = 0
+        self.finished_epochs = 0
         self.last: dict[str, Reading] = {}
         #: The keys of result rows, which a validation or `publish` gave.
         self.measured: set[str] = set()
@@ -55,6 +56,8 @@ class History:
             if row := next((row for row in reversed(rows) if row.get(key) is not None), None):
                 self.last[key] = Reading(row[key], row["global_step"], row["epoch"])
         for group in groups:
+            finished = group.rows[-1]["epoch"] - (group.kind != "epoch")
+            self.finished_epochs = max(self.finished_epochs, finished)
             if group.kind == "result":
                 self.measured.update(group.keys)
             for key in self._modes.keys() & group.keys:

@@ -25,7 +25,9 @@ class Outcome:
     name: str | None = None
     stop_reason: str | None = None
     started: str | None = None
+    #: The finished epochs. `in_epoch` says whether the next has begun.
     epoch: int = 0
+    in_epoch: bool = False
     global_step: int = 0
     samples: float = 0
     tokens: float = 0

@@ -120,7 +120,8 @@ def _standing(outcome: Outcome, seconds_left: float | None) -> Facts:
     done = [f"{format_count(n)} {unit}{'s' * (n != 1)}" for unit, n in counts.items() if n]
     if done:
         took = f" in {format_span(outcome.seconds)}" if outcome.seconds else ""
-        yield "trained", ", ".join(done) + took
+        unfinished = f"; epoch {outcome.epoch + 1:,} is unfinished" * outcome.in_epoch
+        yield "trained", ", ".join(done) + took + unfinished
     if seconds_left:
         yield "time left", f"about {format_span(seconds_left)}"
 

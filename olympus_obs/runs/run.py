@@ -27,6 +27,7 @@ _FIELDS = {
     "status": (str, "text"),
     "stop_reason": (str, "text"),
     "global_step": (int, "a whole number"),
+    "finished_epochs": (int, "a whole number"),
     "seconds": (int | float, "a number"),
     "findings": (list, "a list"),
     "resumes": (list, "a list"),
@@ -68,6 +69,13 @@ class Run:
     def global_step(self) -> int:
         """Where the job ended, which may be past its last row."""
         return self.info.get("global_step") or self.history.global_step
+
+    @property
+    def finished_epochs(self) -> int:
+        """As the job wrote at its end. A killed job's, or an older version's, are in the rows."""
+        if (written := self.info.get("finished_epochs")) is not None:
+            return int(written)
+        return self.history.epoch if self.status == "complete" else self.history.finished_epochs
 
     @property
     def counters(self) -> list[str]:

@@ -1,5 +1,6 @@
 import sys
 
+import pytest
 import torch
 
 import olympus_obs as oo
@@ -88,6 +89,40 @@ def test_the_list_the_notebook_and_show_agree_after_a_resume(tmp_path, capsys):
         assert facts["resumed"].startswith("at step 4")
         assert (facts["status"], facts["folder"]) == ("complete", str(tmp_path))
         assert not {"time left", "eta"} & {line[0] for line in lines}
+
+
+@pytest.mark.parametrize(
+    ("last_step", "stopped", "start", "end"),
+    [
+        (1, False, "1 step,", "; epoch 1 is unfinished"),
+        (13, False, "3 epochs, 13 steps,", "; epoch 4 is unfinished"),
+        (14, True, "3 epochs, 14 steps,", "; epoch 4 is unfinished"),
+        (20, False, "5 epochs, 20 steps,", "s"),
+    ],
+)
+def test_only_finished_epochs_count_as_trained(tmp_path, capsys, last_step, stopped, start, end):
+    obs = oo.ObserverList(oo.Loss(), oo.Logger(tmp_path, interval=1))
+    for step in range(last_step):
+        obs.end_batch(step % 4, torch.zeros(2), {"loss": 1.0})
+        if step % 4 == 3:
+            obs.end_epoch(step // 4 + 1)
+    if stopped:
+        obs.request_stop("enough")
+        obs.end_train()
+    main(["show", str(tmp_path)])
+    for text in (report_of(obs), capsys.readouterr().out):
+        (trained,) = (line[1] for line in cells(text) if line[0] == "trained")
+        assert trained.startswith(start)
+        assert trained.endswith(end)
+    obs.end_train()
+
+
+def test_show_counts_the_epochs_that_got_no_row(tmp_path, capsys):
+    obs = oo.ObserverList(oo.Loss(), oo.Logger(tmp_path).every(epoch=2))
+    for _ in obs.epochs(3):
+        obs.record(loss=1.0)
+    main(["show", str(tmp_path)])
+    assert "trained  3 epochs" in capsys.readouterr().out
 
 
 def test_a_resume_that_had_nothing_to_train_is_not_listed(tmp_path):
