@@ -11,7 +11,7 @@ from ..hooks.checks import own_hook
 from ..hooks.observer import Observer
 from ..hooks.schedule import FREQUENCIES, unit_of
 from ..problems import warn
-from ..state.stopwatch import Stopwatch
+from ..state.stopwatch import IN_HOOKS, Stopwatch
 from .members import Member, Members
 
 Call = tuple[Callable[..., Any], Member, str | None]
@@ -118,14 +118,14 @@ class Dispatcher:
 
     def run(self, calls: list[Call], args: tuple[Any, ...]) -> None:
         watch = self.watch
-        if watch.in_hook:  # Sent from within a hook, whose time this is.
+        if watch in IN_HOOKS:  # Sent from within a hook, whose time this is.
             for hook, _, _ in calls:
                 hook(*args)
             return
         timer = watch.clock.timer
         watch.began = watch.now = began = timer()
-        watch.in_hook = True
         try:
+            IN_HOOKS.add(watch)
             for hook, member, event in calls:  # noqa: B007 (the note below names them)
                 hook(*args)
                 now = timer()
@@ -137,7 +137,7 @@ class Dispatcher:
             error.add_note(f"Raised by the observer {member.key!r}{where}.")
             raise
         finally:
-            watch.in_hook = False
+            IN_HOOKS.discard(watch)
             if watch.device is None:
                 watch.paused += watch.now - began
             else:

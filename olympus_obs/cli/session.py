@@ -56,6 +56,14 @@ class _SaidHealth(Health):
         remark(f"{finding.code}: {finding.message}")
 
 
+class _Sampled(Scalar):
+    """A value that few updates have. It is spared the others."""
+
+    def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
+        if self.key in context:
+            super().on_end_batch(task, step, input, context)
+
+
 class _Bookkeeper(Observer):
     """Speaks for the values that come to light only as the script runs."""
 
@@ -213,8 +221,10 @@ class Session(Driver):
                 observer: Any = Accuracy()
             elif "loss" in name:
                 observer = Loss() if name == "loss" else Scalar(name)
-            else:  # A row with no norm of its own must not repeat an earlier one.
-                observer = Scalar(name, "last", "epoch" if name == "gradient_norm" else "global")
+            elif name == "gradient_norm":  # A row with none of its own must not repeat an old one.
+                observer = _Sampled(name, "last")
+            else:
+                observer = Scalar(name, "last", "global")
             if ("accuracy" if name == "predictions" else name) not in given:
                 self.obs.append(observer)
                 for reader in self._books.readers:

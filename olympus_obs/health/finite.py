@@ -64,7 +64,9 @@ class NotFinite(Check):
                 self._weights[id(weight)] = weight
 
     def updated(self, update: Update) -> None:
-        if update.losses and not self.is_done:
+        if isinstance(loss := update.losses.get("loss"), float) and math.isfinite(loss):
+            self._count = 0
+        elif update.losses and not self.is_done:
             scaled = any(turn.parts[0].scaled for turn in update.turns)
             judge = partial(self._judge_losses, self.examination.step, scaled)
             self.examination.ask(list(update.losses.values()), judge)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence, Set
 from types import MappingProxyType
-from typing import Any, ClassVar, Protocol
-from weakref import WeakSet
+from typing import Any, Protocol
 
 import torch
 
@@ -15,7 +14,7 @@ from ..state.clock import Clock
 from ..state.machine import OUTSIDE, RunState, Trial
 from ..state.measurements import Best, Measurement, Measurements
 from ..state.stop import Stop
-from ..state.stopwatch import Stopwatch
+from ..state.stopwatch import IN_HOOKS, Stopwatch
 from .batch import Batch
 
 __all__ = ["Best", "Clock", "Measurement", "Oversized", "RunView", "Stop", "Timing", "Trial"]
@@ -82,8 +81,6 @@ class RunView:
                 print("an update is over")
     """
 
-    _all: ClassVar[WeakSet[RunView]] = WeakSet()
-
     def __init__(
         self,
         state: RunState,
@@ -95,7 +92,6 @@ class RunView:
     ) -> None:
         self._state, self._measurements, self._watch = state, measurements, watch
         self._ranks, self._batch, self._generators = ranks, batch, generators
-        self._all.add(self)
 
     @property
     def status(self) -> str:
@@ -162,10 +158,10 @@ class RunView:
         """Whether an observer of this list is running, and not the user's loop."""
         return self._watch.in_hook
 
-    @classmethod
-    def any_in_hook(cls) -> bool:
+    @staticmethod
+    def any_in_hook() -> bool:
         """The same for all the lists of this process."""
-        return any(view.in_hook for view in cls._all)
+        return bool(IN_HOOKS)
 
     @property
     def batch(self) -> Batch:

@@ -10,6 +10,9 @@ import torch
 from ..stats.series import fetch_states
 from .clock import Clock
 
+#: The stopwatches of all lists whose hooks are running.
+IN_HOOKS: set[Stopwatch] = set()
+
 
 class Stopwatch:
     """`began - paused` is a clock that stands still while observers hold training up.
@@ -23,10 +26,13 @@ class Stopwatch:
         #: When the latest event's hooks began, and when the latest hook returned.
         self.began = self.now = clock.timer()
         self.paused = 0.0
-        self.in_hook = False
         self.device: torch.device | None = None
         self._drained = (-1, 0.0)  # After which batch, and when.
         self.reset()
+
+    @property
+    def in_hook(self) -> bool:
+        return self in IN_HOOKS
 
     def reset(self) -> None:
         #: Seconds spent waiting for batches, where the loop shows it.

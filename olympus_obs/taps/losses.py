@@ -19,6 +19,7 @@ PASSING = ("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Clone"
 
 # Scores up to this many are kept until the update, where many batches are judged at once.
 _FEW_SCORES = 4096
+_FEW_TARGETS = 512
 
 
 class Detail(IntEnum):
@@ -67,13 +68,16 @@ class LossCall:
 
     def read_classes(self, args: tuple[Any, ...], detail: Detail) -> None:
         scores, targets, class_weights, _, ignored = args[:5]
-        counted = targets != ignored
-        self.count = self.weight = number_of(counted.count_nonzero())
-        if class_weights is not None:
-            weights = class_weights.detach()[targets.long().where(counted, 0)]
-            self.weight = number_of((weights * counted).sum())
         # A copy, since the loop may fill the same tensor with the next batch of the update.
-        self.targets = targets.long().where(counted, IGNORED)
+        if class_weights is None and _none_ignored(targets, ignored):
+            self.targets = targets.to(torch.long, copy=True)
+        else:
+            counted = targets != ignored
+            self.count = self.weight = number_of(counted.count_nonzero())
+            if class_weights is not None:
+                weights = class_weights.detach()[targets.long().where(counted, 0)]
+                self.weight = number_of((weights * counted).sum())
+            self.targets = targets.long().where(counted, IGNORED)
         self.predictions = scores.detach()
         if detail < Detail.SCORES and scores.numel() > _FEW_SCORES:
             self.predictions = self.predictions.argmax(1)
@@ -98,6 +102,12 @@ class LossCall:
         if isinstance(weight, Tensor):  # The mean of no targets is NaN.
             return torch.where(weight != 0, value * weight, 0), weight
         return value * weight if weight else 0.0, weight
+
+
+def _none_ignored(targets: Tensor, ignored: int) -> bool:
+    """True only where it is cheap to know. A short list costs less than any operator of torch's."""
+    is_short = targets.is_cpu and targets.ndim == 1 and len(targets) <= _FEW_TARGETS
+    return is_short and ignored not in targets.tolist()
 
 
 def _shape_before_flattening(scores: Tensor) -> tuple[int, ...]:

@@ -78,15 +78,22 @@ def guarded(loop: Loop, function: Function, *args: Any) -> Any:
         private.swap_compiler(compiler)
 
 
-def _watching() -> Loop | None:
+def _own_loop() -> Loop | None:
     """The loop that the present call belongs to, if it is the user's own."""
     loop = _loops.get(threading.get_ident())
-    if loop is None or loop.busy or not loop.listeners:
+    if loop is None or loop.busy or not loop.listeners or RunView.any_in_hook():
+        return None
+    return loop
+
+
+def _watching() -> Loop | None:
+    """The same for a call whose tensors we read, which must be ordinary values."""
+    if (loop := _own_loop()) is None:
         return None
     compiler = private.swap_compiler(None)
-    theirs = not RunView.any_in_hook() and not private.is_recording()
+    recording = private.is_recording()
     private.swap_compiler(compiler)
-    return loop if theirs else None
+    return None if recording else loop
 
 
 # Each of the following makes a tap from the original. While torch.compile reads a tap, it is to
@@ -150,9 +157,10 @@ def _tap_iter(original: Function) -> Function:
 
 def _tap_next(original: Function) -> Function:
     def __next__(self: Any) -> Any:
-        if is_compiling() or (loop := _watching()) is None or self not in loop.passes:
+        if is_compiling() or (loop := _own_loop()) is None:
             return original(self)
-        pass_: LoaderPass = loop.passes[self]
+        if (pass_ := loop.passes.get(self)) is None:
+            return original(self)
         asked, loop.fetching, loop.busy = loop.timer(), pass_, True
         try:
             batch = original(self)
@@ -259,7 +267,7 @@ def _restore(owner: Any, attribute: str, tap: Function, own: Function | None) ->
 def _install() -> None:
     unseen.clear()
     helpers = (_watching, Loop.may_be_evaluating, LoaderPass.note_indices, private.dataset_of)
-    for function in (guarded, _before_step, _after_step, *helpers):
+    for function in (guarded, _before_step, _after_step, _own_loop, RunView.any_in_hook, *helpers):
         private.never_compile(function)
     for shows, owner, attribute, recipe in _taps():
         if (original := getattr(owner, attribute, None)) is None:
