@@ -7,7 +7,6 @@ more than 13 times.
 import argparse
 import io
 import itertools
-import math
 import os
 import re
 import sys
@@ -145,17 +144,17 @@ def on_any_rank(flag):
 
 
 def measure(ranks, args, parent, shown=True):
-    worst, sizes = 0.0, (args.steps, 10 * args.steps)
-    cases = {steps: chosen(args, ranks, steps) for steps in sizes}
+    """Each case's median round. One that looks bad gets more rounds."""
+    worst, order = 0.0, (args.steps, 10 * args.steps, args.steps)
+    cases = {steps: chosen(args, ranks, steps) for steps in set(order)}
     for name, parts in cases[args.steps].items():
         seconds_for(50, *parts, parent)  # Imports and caches.
-        once = tenfold = math.inf
+        rounds = []
         for done in range(1, 3 * args.rounds + 1):
-            once, tenfold = (
-                min(best, seconds_for(steps, *cases[steps][name], parent))
-                for best, steps in zip((once, tenfold), sizes, strict=True)
-            )
-            # A busy moment can spoil a few rounds, so a case that looks bad gets more.
+            # Short runs on both sides of the long one meet much the same load on the machine.
+            before, long, after = (seconds_for(n, *cases[n][name], parent) for n in order)
+            rounds.append(((before + after) / 2, long))
+            once, tenfold = sorted(rounds, key=lambda pair: pair[1] / pair[0])[(done - 1) // 2]
             if done >= args.rounds and not on_any_rank(tenfold / once > LIMIT):
                 break
         worst = max(worst, ratio := tenfold / once)

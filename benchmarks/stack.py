@@ -8,6 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import contenders
@@ -17,7 +18,7 @@ import lightning
 import torch
 import torch.nn.functional as F
 from tabulate import tabulate
-from timing import prepare
+from timing import other_version, prepare
 from torch.utils.data import DataLoader
 
 import olympus_obs as oo
@@ -42,7 +43,7 @@ def by_hand(step, loader, epochs, directory):
         contenders.by_hand(step, loader, 10)()
 
 
-def ours(step, loader, epochs, directory):
+def ours(step, loader, epochs, directory, oo=oo):
     obs = oo.ObserverList(oo.Loss(), oo.Accuracy(), oo.Speed(), oo.Progress(), oo.Logger(directory))
     for _ in obs.epochs(epochs):
         for x, y in obs.batches(loader):
@@ -100,10 +101,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("release", nargs="?", help="the folder of another version, to race too")
     args = parser.parse_args()
     data = digits()[0]
     loops = {"bare loop": bare, "olympus_obs": ours, "by hand, no bar or log": by_hand}
     loops |= {"Ignite": with_ignite, "Lightning": with_lightning}
+    if args.release:
+        loops["the release"] = partial(ours, oo=other_version(args.release))
     prepare()
     times = {name: [] for name in loops}
     for _ in range(args.rounds):

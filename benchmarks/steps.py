@@ -1,7 +1,6 @@
 """What a step pays for metrics and for idle observers, beside the peers."""
 
 import argparse
-import importlib.util
 import sys
 import time
 from functools import partial
@@ -14,21 +13,12 @@ import torch.nn.functional as F
 import torcheval.metrics
 import torchmetrics
 from tabulate import tabulate
-from timing import check_agreement, prepare, race, show
+from timing import check_agreement, other_version, prepare, race, show
 
 import olympus_obs as oo
 
 sys.path.append(str(Path(__file__).parent.parent))
 from tests.devices import queued_a_step
-
-
-def other_version(folder):
-    """The package in `folder`, imported under another name."""
-    path = Path(folder, "olympus_obs", "__init__.py")
-    spec = importlib.util.spec_from_file_location("released_obs", path)
-    sys.modules[spec.name] = package = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(package)
-    return package
 
 
 def operations(packages, steps=640):

@@ -1,10 +1,13 @@
 """Timing contenders in turns, so that a busy moment of the machine hits all alike."""
 
 import gc
+import importlib.util
 import logging
 import math
+import sys
 import time
 import warnings
+from pathlib import Path
 
 import torch
 from tabulate import tabulate
@@ -16,6 +19,15 @@ def prepare():
     for name in ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero"):
         logging.getLogger(name).setLevel(logging.ERROR)
     gc.freeze()  # Or a collection's walk through all the imported peers lands on one contender.
+
+
+def other_version(folder):
+    """The package in `folder`, imported under another name."""
+    path = Path(folder, "olympus_obs", "__init__.py")
+    spec = importlib.util.spec_from_file_location("released_obs", path)
+    sys.modules[spec.name] = package = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+    return package
 
 
 def race(contenders, rounds):

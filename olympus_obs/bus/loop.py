@@ -112,7 +112,7 @@ class Loop:
             self.close_batch()
         state.note_batch_closed_by_new(None)
         if context is not None:
-            self.end_batch(step, input, context)
+            self.end_batch(step, input, context, False)
             state.note_batch_closed_by_new(step)
         elif state.batch_sent == NOTHING:
             self.begin()
@@ -139,7 +139,7 @@ class Loop:
             self._data_seconds = None
             self.end_batch(self._state.batch_number, None, context, True)
 
-    def end_batch(self, step: int, input: Any, context: Any, implied: bool = False) -> None:
+    def end_batch(self, step: int, input: Any, context: Any, implied: bool) -> None:
         """Every batch comes through here, so the usual case calls nothing that it need not."""
         state, dispatcher = self._state, self._dispatcher
         if not state.steady and not self._prepare_end(step, input, context, implied):

@@ -152,7 +152,7 @@ class Batch:
 
     def weight_of(self, key: str) -> Number:
         """What the batch counts for in a mean of `context[key]`."""
-        if type(self.context) is not dict and isinstance(self.context, Leftover):
+        if isinstance(self.context, Leftover):
             return self.context.weight
         if self.tokens is None or key != "loss":
             return self.size

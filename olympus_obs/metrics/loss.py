@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from ..hooks.batch import Batch
 from ..stats.scalars import Mean
@@ -38,7 +39,13 @@ class Loss(MergeableMetric[Mean]):
         return Mean()
 
     def update(self, summary: Mean, batch: Batch) -> bool | None:
-        summary.add(batch.number("loss"), batch.weight_of("loss"))
+        context = batch.context
+        loss = context.get("loss")
+        is_usual = type(loss) is Tensor and type(context) is dict and batch.tokens is None
+        if is_usual and loss.is_cpu and not loss.ndim:  # The same, in two calls fewer each step.
+            summary.add(loss.item(), batch.size)
+        else:
+            summary.add(batch.number("loss"), batch.weight_of("loss"))
         return None
 
     def compute(self, summary: Mean) -> Any:

@@ -229,7 +229,7 @@ class ObserverList:
 
     def end_batch(self, step: int, input: Any = None, context: Context | None = None) -> None:
         """Tells that batch number `step` is over, with its `input` and its results in `context`."""
-        self._loop.end_batch(step, input, context)
+        self._loop.end_batch(step, input, context, False)
 
     def new_epoch(self, epoch: int, context: Context | None = None) -> None:
         """Opens the epoch numbered `epoch`; or with a `context` or after its batches, closes it."""

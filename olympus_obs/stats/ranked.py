@@ -24,6 +24,8 @@ class _Side:
         runs.append(run)
         while len(runs) > 1 and len(runs[-2]) <= max(_GROWTH * len(runs[-1]), _SHORT):
             runs[-2:] = [_merged(runs[-2:])]
+        if sign < 0 and len(runs[0]) * _GROWTH > max(self.count, _SHORT):
+            self.whole()  # Fewer and shorter runs are quicker to search.
 
     def losses(self, scores: Array) -> int:
         """Twice the pairs in which one of `scores` is the higher, and once the ties."""

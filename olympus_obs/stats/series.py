@@ -155,6 +155,9 @@ class Series(Generic[A]):
         """The window, with other ranks' batches as of the last merge."""
         if self._agreed is not None:
             return self._agreed[0]
+        if self._peers is self._closed is None and self.open is not None and not self.span:
+            fetch(self.open.stages())
+            return self.open  # It is the whole window.
         if self._peers is not None or not self._lasts():
             return self._own(self._peers)
         fetch(self.stages())

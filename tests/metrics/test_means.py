@@ -107,3 +107,10 @@ def test_the_state_of_another_method_is_refused():
     state = feed(oo.ObserverList(oo.Scalar("x", "min")), {"x": 1}).state_dict()
     with pytest.raises(ValueError, match="of 'min', not of 'max'"):
         oo.ObserverList(oo.Scalar("x", "max")).load_state_dict(state)
+
+
+def test_a_loss_counts_alike_as_a_tensor_and_as_a_number():
+    obs = oo.ObserverList(oo.Loss(), oo.Scalar("loss", name="plain"))
+    for size, loss in enumerate([torch.tensor(0.3), 0.7, torch.tensor([2]), torch.tensor(5)], 1):
+        obs.end_batch(size, None, {"loss": loss, "batch_size": size})
+    assert obs.value()["loss"] == obs.value()["plain"] == pytest.approx(2.77)

@@ -120,6 +120,16 @@ def test_ranks_send_only_what_came_and_left_of_a_moving_window():
     assert sent < 3 * len(seen[0] + seen[1])
 
 
+def test_a_moving_auroc_of_many_scores():
+    random = np.random.default_rng(0)
+    targets = random.integers(0, 2, (30, 1500))
+    scores, obs = np.round(random.normal(targets), 2), oo.ObserverList(oo.AUROC(window=12))
+    values = [feed(obs, pair(*batch)).value() for batch in zip(scores, targets, strict=True)]
+    for end in (13, 24, 30):
+        recent = targets[end - 12 : end].ravel(), scores[end - 12 : end].ravel()
+        assert values[end - 1] == {"auroc": pytest.approx(roc_auc_score(*recent), rel=1e-12)}
+
+
 def test_removing_a_summary_gives_back_what_had_been_removed_from_it():
     whole, part, gone = (scalars.Median() for _ in range(3))
     whole.add([1, 2, 3]), part.add([50, 60, 70]), gone.add([70])
