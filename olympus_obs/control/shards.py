@@ -12,6 +12,7 @@ import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 from weakref import WeakKeyDictionary
@@ -29,7 +30,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ..ranks import Ranks, store_of
 from ..runs.checkpoints import Damaged, shards_of, torch_saving
-from ..runs.durable import naming, sync_descriptor, sync_directory
+from ..runs.durable import naming, sync_descriptor
 from .tensors import is_placeholder, map_tensors, same_state
 
 _METADATA = ".metadata"
@@ -48,26 +49,31 @@ _METADATA_CLASSES = {
 def split_sharded(states: dict[str, Any], ties: Mapping[Any, Any]) -> tuple[Any, dict[str, Any]]:
     """`ties` leads from the keys of a tied weight to the keys that it is stored under."""
     sharded: dict[str, Any] = {}
+    first_rank = cache(lambda mesh: int(mesh.mesh.min()))  # A mesh builds that tensor each time.
 
     def split(tensor: Any, at: tuple[Any, ...]) -> Any:
         if not isinstance(tensor, DTensor):
             return tensor
-        placeholder, tensor = _placeholder_for(tensor, ties.get(at, at))
+        placeholder, tensor = _placeholder_for(
+            tensor, ties.get(at, at), first_rank(tensor.device_mesh)
+        )
         sharded.setdefault(placeholder["key"], tensor)
         return placeholder
 
     return map_tensors(states, split), sharded
 
 
-def _placeholder_for(tensor: DTensor, at: tuple[Any, ...]) -> tuple[dict[str, Any], DTensor]:
+def _placeholder_for(
+    tensor: DTensor, at: tuple[Any, ...], first_rank: int
+) -> tuple[dict[str, Any], DTensor]:
     """What stands for `tensor` in the checkpoint's file, and what to store among the shards."""
     if any(placement.is_partial() for placement in tensor.placements):
         whole = [Replicate() if p.is_partial() else p for p in tensor.placements]
         tensor = tensor.redistribute(placements=whole)
     key = "/".join(str(part).replace("%", "%25").replace("/", "%2F") for part in at)
     # Ranks outside this mesh may hold another tensor of the same name, as pipeline stages do.
-    if first := int(tensor.device_mesh.mesh.min()):
-        key += f"@rank{first}"
+    if first_rank:
+        key += f"@rank{first_rank}"
     dims = [getattr(placement, "dim", None) for placement in tensor.placements]
     placeholder = {"key": key, "shape": tensor.shape, "dtype": tensor.dtype, "dims": dims}
     return {"__packed__": "sharded", **placeholder}, tensor
@@ -162,7 +168,6 @@ def write_shards(path: Path, tensors: Mapping[str, Any], ranks: Ranks) -> dict[s
     planner = DefaultSavePlanner(flatten_state_dict=False)
     with _plain_errors():
         save(dict(tensors), storage_writer=writer, planner=planner, process_group=ranks.group)
-    ranks.on_first("syncing the shards", lambda: sync_directory(shards_of(path)))
     everyone = ranks.gather("the shards' checksums", files.checksums)
     return {name: checksum for checksums in everyone for name, checksum in checksums.items()}
 

@@ -23,7 +23,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
-from .durable import PARTIAL_SUFFIX, replacing
+from .durable import PARTIAL_SUFFIX, replacing, sync_directory
 from .info import checked_version
 
 FOLDER = "checkpoints"
@@ -108,6 +108,8 @@ def delete_unfinished(folder: Path) -> None:
 
 def write_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
     path.parent.mkdir(exist_ok=True)
+    if "shards" in contents:
+        sync_directory(shards_of(path))
     with replacing(path) as file:
         with torch_saving(checksums=True):
             torch.save({"version": VERSION, **contents}, file)
