@@ -50,8 +50,9 @@ def _training(flags: Mapping[str, bool], changed: Mapping[str, Any]) -> str:
     return f"{sum(flags.values())} of {len(flags)}" + f", with {names}" * bool(only)
 
 
-def _has_own_batches(loader: Mapping[str, Any]) -> bool:
-    return loader["batch_size"] is None and loader.get("samples") is not None
+def _cut_otherwise(pairs: Mapping[str, Any], loader: Mapping[str, Any]) -> bool:
+    """A batch sampler of the user's may cut the same samples into more or fewer batches."""
+    return pairs.keys() == {"length"} and not loader["batch_size"] and bool(loader["samples"])
 
 
 def _first_out_of_order(name: str, old: list[Any], new: list[Any]) -> dict[str, Change]:
@@ -68,6 +69,8 @@ class ScriptChanges:
         self._objects, self._on_change = objects, on_change
         self._built: dict[str, dict[str, Any]] = {}
         self._script: dict[str, Any] = {}
+        #: The sizes of the loader, if the wrapper that is about to start the run has one.
+        self.first_loader: Mapping[str, Any] = {}
         self._forget_the_run()
 
     def _forget_the_run(self) -> None:
@@ -83,7 +86,8 @@ class ScriptChanges:
     def note_start(self, observers: Host) -> None:
         self._forget_the_run()
         self._built = built_with(self._objects)
-        self._script = script_settings(self._objects, observers)
+        self._script = script_settings(self._objects, observers) | {"loader": self.first_loader}
+        self.first_loader = {}
 
     def remember_objects(self) -> None:
         for name, settings in self._built.items():
@@ -121,8 +125,17 @@ class ScriptChanges:
         found |= _noting(_SCRIPT, differing(saved["functions"], script["functions"]))
         for name, old in saved["order"].items():
             found |= _first_out_of_order(name, old, script["order"].get(name, []))
+        if self._on_change == "raise":  # A warning can wait for the loader's first pass.
+            pairs = self._loader_changes(saved["loader"], script["loader"])
+            if not _cut_otherwise(pairs, script["loader"]):
+                found |= _noting(_SCRIPT, pairs, "loader.")
         of_decisions, anew = self._compare_decisions(saved)
         return found | of_decisions, anew
+
+    def _loader_changes(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+        """On another number of ranks, each has another share of the data."""
+        pairs = differing(old, new).items()
+        return {key: pair for key, pair in pairs if self._same_ranks or key == "batch_size"}
 
     def _compare_decisions(self, saved: Mapping[str, Any]) -> tuple[dict[str, Change], list[str]]:
         script = self._script
@@ -183,11 +196,9 @@ class ScriptChanges:
         varies = bool(before and before["varies"])
         if before and index in self._unchecked:
             self._unchecked.remove(index)
-            if not self._same_ranks:  # Each rank has another share of the data.
-                pairs = {key: pair for key, pair in pairs.items() if key == "batch_size"}
-            # A loop that has changed its loader between epochs may be doing so again, and a batch
-            # sampler of the user's may cut the same samples into more or fewer batches.
-            varies = varies or (pairs.keys() == {"length"} and _has_own_batches(loader))
+            pairs = self._loader_changes(before["loader"], loader)
+            varies = varies or _cut_otherwise(pairs, loader)
+            # A loop that has changed its loader between epochs may be doing so again.
             if pairs and (not varies or (clock.has_epochs and before["epoch"] == clock.epoch)):
                 self._found |= _noting(_SCRIPT, pairs, f"loader{index + 1 if index else ''}.")
                 self.say(observers)  # A change that is refused is not recorded.

@@ -239,6 +239,8 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
     def on_annotate_run(self, task: Any, name: str, value: Any) -> None:
         if name == "loader":
             self._script.note_loader(value, self.observers)
+        elif name == "first_loader":
+            self._script.first_loader = value
 
     def on_loader_restored(self, task: Any, placed: list[Any]) -> None:
         # The top of the epoch's body has run again, and may have stepped a scheduler.
@@ -312,7 +314,8 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         observers.sync("a checkpoint")
         self._script.say(observers)
         states, finite = self._saver.take_states(observers, self.folder)
-        self._unsaved.report(observers)  # Only now has FSDP2 put its shards back in the model.
+        # Only now has FSDP2 put its shards back in the model.
+        self._unsaved.report(observers, self._objects.optimizers.values())
         mark = NOT_FINITE if not finite else "" if resumable else UNRESUMABLE
         path = self._files / self._saver.next_name(clock, mark)
         score, self._score = self._score, None

@@ -74,6 +74,9 @@ class Loading:
         differences["unexpected"] += self._objects.unused_among(contents["objects"])
         with together(observers.ranks, "loading a checkpoint"):
             self._load_for_resume(path, contents, rank)
+        for optimizer in self._objects.optimizers.values() if clock.global_step else ():
+            # Or a scheduler whose first step comes next would warn that the optimizer made none.
+            vars(without_accelerate(optimizer))["_opt_called"] = True
         if rank < len(contents["ranks"]):
             restore_random(unpack(contents["ranks"][rank]["random"]))
         if rank == 0:

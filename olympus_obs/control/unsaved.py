@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..hooks.host import Host
 from ..problems import warn
-from .objects import optimizer_moved_by
+from .objects import optimizer_moved_by, without_accelerate
 
 
 @dataclass
@@ -118,9 +118,13 @@ class UnsavedObjects:
             self._remove()
             self._remove = None
 
-    def report(self, observers: Host) -> None:
+    def report(self, observers: Host, saved: Iterable[Any]) -> None:
+        """`saved` are the optimizers in `objects`. The hook does not see a compiled step."""
         # The only optimizer of a run's first update is no inner one.
         only = len(self._uses) == 1 and observers.clock.global_step <= 1
+        for optimizer in () if observers.ranks.rank else map(without_accelerate, saved):
+            if getattr(optimizer, "state", None):
+                self._uses.setdefault(optimizer, _Use(0, None, lasting=True))
         uses = {
             o: use for o, use in self._uses.items() if (use.lasting or only) and not use.checked
         }

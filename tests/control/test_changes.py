@@ -230,6 +230,38 @@ def test_the_only_optimizer_is_named_by_the_first_save(tmp_path):
     assert "objects lack the optimizer SGD. A resume" in text
 
 
+def test_the_scheduler_of_a_compiled_step_is_named(tmp_path):
+    model = nn.Linear(1, 1)
+    model(torch.ones(1)).backward()
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.5)
+    scheduler = lr_scheduler.StepLR(optimizer, 2)
+    optimizer.step()
+    objects = {"model": model, "optimizer": optimizer}
+    # The hook passes over a compiled step, so it sees as much of one as of none.
+    (text,) = steps_of(tmp_path, 2, objects, lambda step: scheduler.step())
+    assert "objects lack the scheduler StepLR. A resume" in text
+
+
+@pytest.mark.filterwarnings("error:Detected call of")
+def test_a_scheduler_whose_first_step_follows_the_resume_is_silent(tmp_path):
+    def train(killed):
+        optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
+        scheduler = lr_scheduler.StepLR(optimizer, 1, 0.5)
+        checkpointer = oo.Checkpointer(tmp_path, {"sgd": optimizer, "scheduler": scheduler})
+        with oo.ObserverList(checkpointer.every(global_step=2)) as obs:
+            for _ in obs.epochs(2):
+                for _ in obs.batches(range(2)):
+                    optimizer.step()
+                if killed:
+                    raise Killed
+                scheduler.step()
+        return scheduler.get_last_lr()
+
+    with pytest.raises(Killed):
+        train(killed=True)
+    assert train(killed=False) == [0.25]
+
+
 def warmed_up(optimizer):
     parts = lr_scheduler.LinearLR(optimizer), lr_scheduler.CosineAnnealingLR(optimizer, 9)
     return lr_scheduler.SequentialLR(optimizer, list(parts), [2])
