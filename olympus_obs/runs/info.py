@@ -113,14 +113,14 @@ def _comparable(value: Any) -> Any:
 
 def write_info(directory: Path, info: Mapping[str, Any], *, sync: bool = False) -> None:
     text = json.dumps(jsonable({"version": FORMAT_VERSION, **info}), indent=2) + "\n"
-    for pause in (0, 0.02, 0.2):
-        time.sleep(pause)
+    for pause in (0.02, 0.2, 0):
         try:
             with replacing(directory / INFO_FILE, sync=sync) as file:
                 file.write(text.encode())
             return
         except PermissionError as error:  # Windows replaces no file that a reader has open.
             reason = error.strerror
+            time.sleep(pause)
     warn(
         f"{directory / INFO_FILE} cannot be replaced ({reason}), so it is out of date until it is "
         "next written. Does another program have it open?"
