@@ -150,9 +150,8 @@ class LoaderPosition:
             length -= current.offset // current.batch_size
         return length if length is None or limit is None else min(length, limit)
 
-    def open(self, given: Iterable[Any], epoch: int, send: Send) -> Iterator[Any]:
-        """The iterator for a `batches()` call, when `epoch` epochs are finished."""
-        loader = loaders.inside_progress_bar(given)
+    def begin_pass(self, given: Iterable[Any], epoch: int) -> None:
+        """At a `batches()` call, when `epoch` epochs are finished. It sets the loader's epoch."""
         if epoch != self.epoch:
             self.epoch, self._begun, self._target = epoch, 0, None
         index, self._begun = self._begun, self._begun + 1
@@ -160,6 +159,10 @@ class LoaderPosition:
         loaders.set_epoch(given, epoch + 1)
         if epoch != self._unset_epoch:
             self._dataset_epochs.setdefault(index, DatasetEpoch()).set(given, epoch)
+
+    def open(self, given: Iterable[Any], send: Send) -> Iterator[Any]:
+        """The iterator for the pass that has just begun."""
+        loader, index = loaders.inside_progress_bar(given), self._begun - 1
         saved = self._saved.pop(index, None)
         if saved is not None and getattr(loader, "persistent_workers", False) and not self._warned:
             self._warned = True

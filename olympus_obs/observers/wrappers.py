@@ -54,8 +54,10 @@ class Wrappers:
             if outer == OUTSIDE:
                 self._lifecycle.leave()
 
-    def _begin(self) -> None:
+    def _begin(self, loader: Iterable[Any] | None = None) -> None:
         self._loop.close_batch()
+        if loader is not None and self._state.phase not in ("running", "left"):
+            self._lifecycle.annotate("first_loader", description_of(loader))
         self._loop.begin(may_restore=True)
         if self._state.unsettled and self._state.body == OUTSIDE:
             self._lifecycle.settle(EPOCH)
@@ -126,7 +128,7 @@ class Wrappers:
 
     # batches()
 
-    def _begin_batches(self) -> None:
+    def _begin_batches(self, loader: Iterable[Any]) -> None:
         state, clock = self._state, self._clock
         if state.body == BATCH:
             raise RuntimeError(
@@ -139,7 +141,7 @@ class Wrappers:
             if state.epoch_implied:
                 self._loop.close_epoch()
         fresh = not state.started
-        self._begin()
+        self._begin(loader)
         if fresh and clock.epoch:
             warn(
                 f"The run goes on after epoch {clock.epoch}, but the loop around batches() does "
@@ -153,7 +155,7 @@ class Wrappers:
         self, owner: object, loader: Iterable[T], limit: int | None
     ) -> Generator[T, None, None]:
         state, clock, position, updates = self._state, self._clock, self._position, self._updates
-        self._begin_batches()
+        self._begin_batches(loader)
         outer = state.body
         if state.halted:
             return
@@ -191,8 +193,9 @@ class Wrappers:
         timer, opened = clock.timer, False
         try:
             asked = timer()
+            position.begin_pass(loader, epoch)  # A dataset's length may depend on its epoch.
             self._lifecycle.annotate("loader", description_of(loader))
-            inputs, opened = position.open(loader, epoch, self._send), True
+            inputs, opened = position.open(loader, self._send), True
             state.set_replaying(state.replaying and position.resumes_in(epoch))
             if clock.has_epochs:
                 length = position.length(loader, limit)
@@ -234,7 +237,7 @@ class Wrappers:
                 f"steps() is for loops with no epochs. Inside epochs(), use batches(). {_IF_HELD}"
             )
         clock.set_totals(max_steps=count, has_epochs=False)
-        self._begin()
+        self._begin(loader)
         self._set_out(clock.global_step, count, "steps")
         stream = None if loader is None else self._rounds(loader)
         try:
@@ -264,12 +267,12 @@ class Wrappers:
         position = self._position
         position.go_back_into(position.epoch)
         for number in itertools.count(position.epoch):
-            empty = True
+            empty = not position.resumes_in(number)  # A resumed round may have no batch left.
             for input in self._pass_over(loader, number, None):
                 empty = False
                 yield number, input
             position.close()
-            if empty and not position.skipped:
+            if empty:
                 raise ValueError(
                     "steps() got no batch: its loader is empty or exhausted. Pass one that can be "
                     "gone through again and again, such as a DataLoader or a list."
