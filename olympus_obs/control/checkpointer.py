@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +100,8 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         self._signals = Signals(signals)
         self.state.best = []  # Scores and file names, the best first.
         self._knows_start = False
+        self._start = Start()  # Without its contents.
+        self._waiting = False  # Whether the restored checkpoint is that of a loop still to come.
         self._reset()
 
     def _reset(self) -> None:
@@ -129,6 +132,15 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         """Whether a run could go on from a checkpoint of the clock's present position."""
         clock = self.observers.clock
         return self._saved_at == (clock.epoch, clock.batch)
+
+    @property
+    def _beyond_the_end(self) -> bool:
+        """Whether the run stands past the count that `epochs()` or `steps()` was given."""
+        clock = self.observers.clock
+        if clock.has_epochs:
+            last = clock.max_epochs
+            return last is not None and (clock.epoch, clock.batch) > (last, 0)
+        return clock.max_steps is not None and clock.global_step > clock.max_steps
 
     # The files
 
@@ -207,31 +219,42 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
 
     def on_prepare_run(self, task: Any, may_restore: bool) -> None:
         super().on_prepare_run(task, may_restore)
-        self._reset()
         observers, fresh = self.observers, not self.observers.run.started
+        self._waiting = self._waiting and self._saved_here and not fresh
+        self._ending = False
+        if not self._waiting:
+            self._reset()
         if anew := fresh or not self._knows_start:
             self._saver.note_start(observers, self.trainable_only)
         if fresh:
             trial = trial_text(observers)
             self._go_on_from(find_start(self._files, self.resume, trial, may_restore, self._ranks))
+        elif self._waiting and not self._beyond_the_end and (path := self._restored):
+            # The code between the loops has run again, and may have changed the objects.
+            self._reset()
+            self._restore(path, read_checkpoint(path))
         self._saver.open(self._files, self._ranks, anew)
         self._knows_start = True
 
     def _go_on_from(self, start: Start) -> None:
-        observers, clock = self.observers, self.observers.clock
         if start.path is not None:  # All that may refuse it, while nothing has been touched.
             self._loading.check(start.path, start.contents, self._ranks)
-            self._script.compare(start.path, start.contents, observers)
+            self._script.compare(start.path, start.contents, self.observers)
         with together(self._ranks, "making way for the run"):
             if self.folder is not None:
                 make_way(start, self.folder, bool(self.resume))
-        if start.path is None:
-            return
-        self._loading.restore(start.path, start.contents, observers)
-        self._saved_at, self._restored = (clock.epoch, clock.batch), start.path
+        self._start = replace(start, contents={})
+        if start.path is not None:
+            self._restore(start.path, start.contents)
+
+    def _restore(self, path: Path, contents: dict[str, Any]) -> None:
+        observers, clock = self.observers, self.observers.clock
+        start = replace(self._start, contents=contents)
+        self._loading.restore(path, contents, observers)
+        self._saved_at, self._restored, self._waiting = (clock.epoch, clock.batch), path, False
         self.state.best = self._saver.take_over(start, self._files, self.state.best, self._ranks)
         if is_foreign(start, self._files):
-            observers.annotate(branched_from=str(start.path))
+            observers.annotate(branched_from=str(path))
             self._trained = True  # Even if nothing is left to train, this folder gets a file.
         self._script.take_effect(observers)
         self._announce_best()
@@ -283,10 +306,14 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
 
     def on_end_train(self, task: Any, step: int | None = None) -> None:
         self._ending = True
+        unmoved = self._restored is not None and self._saved_here
+        self._waiting = unmoved and self._beyond_the_end
 
     def on_safe_point(self, task: Any, resumable: bool) -> None:
         if self._ranks.size == 1:  # Several ranks raise together, at the next save.
             self._store.check(wait=False)
+        if self._waiting and self._saved_here and not self._trained:
+            return  # The checkpoint has to stay as it is.
         super().on_safe_point(task, resumable)
         observers, clock = self.observers, self.observers.clock
         if not self._saved_here:

@@ -92,6 +92,8 @@ class Wrappers:
         except BaseException:
             self._break_out(outer)
             raise
+        if clock.epoch >= count and clock.batch and position.resumes_in(clock.epoch):
+            state.start_pass()  # The checkpoint's pass stays open, for a later loop to finish.
         loop.end_train()
 
     def _finish_epoch_body(self, epoch: int) -> None:

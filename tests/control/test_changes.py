@@ -93,10 +93,12 @@ def test_a_setting_that_is_still_overruled_is_named_again_with_nothing_to_train(
     assert ("optimizer.lr: was 0.01" in text, "  lr:" in text) == (True, False)
 
 
-def test_raise_touches_nothing(tmp_path):
-    def files():
-        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+def contents_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
+
+def test_raise_touches_nothing(tmp_path):
+    files = partial(contents_of, tmp_path)
     Script(tmp_path).train(kill_at=5)
     script, before = Script(tmp_path, 0.005, on_change="raise"), files()
     with pytest.raises(ValueError, match=r"optimizer\.lr: was 0\.01, is 0\.005"):
@@ -105,6 +107,27 @@ def test_raise_touches_nothing(tmp_path):
     with pytest.raises(ValueError, match=r"loader\.batch_size"):
         Script(tmp_path, on_change="raise").train(batch_size=lambda epoch: 4)
     assert info(tmp_path)["resumes"][0]["changed"] == {}
+
+
+@pytest.mark.parametrize("wrapper", ["steps", "batches"])
+def test_raise_touches_nothing_if_the_first_wrapper_has_another_loader(tmp_path, wrapper):
+    def train(batch_size, seen, kill_at=None):
+        checkpointer = oo.Checkpointer(tmp_path, {"seen": seen}, on_change="raise")
+        loader = DataLoader(range(8), batch_size)
+        with oo.ObserverList(oo.Logger(tmp_path, 1), checkpointer.every(global_step=2)) as obs:
+            for _ in obs.steps(4, loader) if wrapper == "steps" else obs.batches(loader):
+                if len(seen) == kill_at:
+                    raise Killed
+                seen.append(batch_size)
+
+    with pytest.raises(Killed):
+        train(2, [], kill_at=3)
+    before, seen = contents_of(tmp_path), []
+    with pytest.raises(ValueError, match=r"loader\.batch_size: was 2, is 4"):
+        train(4, seen)
+    assert (contents_of(tmp_path), seen) == (before, [])
+    train(2, seen)
+    assert seen == [2] * 4
 
 
 def cosine(steps):

@@ -65,6 +65,65 @@ def test_steps_go_round_a_loader_as_a_plain_loop_does(tmp_path, make, accumulate
     assert trace(tmp_path, loop, kills=[2, 4, 5, 7]) == plain
 
 
+def test_steps_go_on_with_another_batch_size_from_the_end_of_a_round(tmp_path):
+    def batches(steps, size):
+        obs = oo.ObserverList(oo.Checkpointer(tmp_path, {}, on_change="ignore"))
+        return [batch.tolist() for _, batch in obs.steps(steps, DataLoader(range(4), size))]
+
+    assert batches(2, 2) + batches(4, 3) == [[0, 1], [2, 3], [0, 1, 2], [3]]
+
+
+class Curriculum(torch.utils.data.Dataset):
+    size = 1
+
+    def set_epoch(self, epoch):
+        self.size = 2 + epoch
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return index
+
+
+def test_a_dataset_that_grows_with_its_epoch_is_no_change(tmp_path):
+    def train(kill_at=None):
+        obs = oo.ObserverList(oo.Checkpointer(tmp_path, {}).every(global_step=1))
+        loader = DataLoader(Curriculum())
+        for _ in obs.epochs(3):
+            for _ in obs.batches(loader):
+                if obs.clock.global_step == kill_at:
+                    raise Killed
+        return obs.clock.global_step
+
+    with pytest.raises(Killed):
+        train(kill_at=6)
+    assert train() == 2 + 3 + 4
+
+
+@pytest.mark.parametrize("kill_at", [3, 4, 6, 7])
+@pytest.mark.parametrize("unit", ["epochs", "steps"])
+def test_loops_that_follow_each_other_resume_in_any_of_them(tmp_path, unit, kill_at):
+    def train(folder, kill_at=None):
+        torch.manual_seed(0)
+        seen = []
+        checkpointer = oo.Checkpointer(folder, {"seen": seen}).every(global_step=1, epoch=1)
+        obs, loader = oo.ObserverList(checkpointer), shuffled()
+        for epochs in (1, 2, 3):
+            seen.append(torch.rand(1).item())  # As a script changes the rate between its phases.
+            in_epochs = (batch for _ in obs.epochs(epochs) for batch in obs.batches(loader))
+            in_steps = (batch for _, batch in obs.steps(3 * epochs, loader))
+            for batch in in_epochs if unit == "epochs" else in_steps:
+                if obs.clock.global_step == kill_at:
+                    raise Killed
+                seen.append(batch.tolist())
+        return seen
+
+    with pytest.raises(Killed):
+        train(tmp_path / "killed", kill_at)
+    assert train(tmp_path / "killed") == train(tmp_path / "whole")
+
+
 @pytest.mark.parametrize("loader", [[], iter(range(2))])
 def test_steps_refuse_a_loader_that_runs_dry(loader):
     with pytest.raises(ValueError, match="empty or exhausted"):
