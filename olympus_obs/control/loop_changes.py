@@ -115,7 +115,7 @@ class LoopChanges:
             for index in range(len(optimizer.param_groups), counts.get(name, 0)):
                 settings = dict(states[name]["param_groups"][index])
                 keys = saved["added"][name][index - saved["built"][name]]
-                own = [parameters[key] for key in keys]
+                own: list[Any] = [parameters[key] for key in keys]
                 if "param_names" in settings:
                     own = list(zip(settings.pop("param_names"), own, strict=True))
                 optimizer.add_param_group(settings | {"params": own})

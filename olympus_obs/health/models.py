@@ -59,8 +59,8 @@ def _depends_on_mode(module: Module) -> bool:
     if isinstance(module, RNNBase):
         return module.dropout > 0 and module.num_layers > 1
     if isinstance(module, MultiheadAttention):
-        return module.dropout > 0
-    return isinstance(module, private.DROPOUT) and module.p > 0
+        return bool(module.dropout > 0)
+    return isinstance(module, private.DROPOUT) and bool(module.p > 0)
 
 
 class Trained:

@@ -65,7 +65,7 @@ class Removable(Accumulator):
     has sorted then serves the next, even as a window moves on.
     """
 
-    _removed: Self | None = None
+    _removed: Removable | None = None
 
     def merge(self, other: Self) -> None:
         super().merge(other)
