@@ -65,7 +65,7 @@ class Removable(Accumulator):
     has sorted then serves the next, even as a window moves on.
     """
 
-    _removed: Removable | None = None
+    _removed: Self | None = None
 
     def merge(self, other: Self) -> None:
         super().merge(other)
@@ -80,7 +80,7 @@ class Removable(Accumulator):
 
     def _note_as_removed(self, other: Self) -> None:
         if self._removed is None:
-            self._removed = type(self)()
+            self._removed = type(self)()  # type: ignore[assignment]
         Accumulator.merge(self._removed, other)
 
     def state_dict(self) -> dict[str, Any]:
