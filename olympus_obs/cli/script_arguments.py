@@ -20,6 +20,8 @@ _KEYS |= {"hf", "hub", "ssh", "account", "encryption", "signing", "service"}
 # A tokenizer's tokens, and counts of them.
 _WORDS = {"pad", "eos", "bos", "unk", "mask", "sep", "cls", "start", "end", "stop", "special"}
 _WORDS |= {"max", "min", "num", "per", "next", "last", "first", "class", "placeholder", "image"}
+_PASSES = {"per", "first", "second", "single", "one", "two", "multi", "forward", "backward"}
+_PASSES |= {"low", "high", "band", "num", "n"}
 _SECRET_TEXT = re.compile(r"(?<=://)[^/@\s]+(?=@)|\b(?:hf_|sk-|ghp_)[\w-]{20,}")
 _ASSIGNMENT = re.compile(r"([\w.+-]+)=")
 # A name and its value inside a text: a URL's query, JSON, or a header.
@@ -34,7 +36,9 @@ def is_secret(name: str) -> bool:
         return True
     if words[-1:] == ["token"]:
         return _WORDS.isdisjoint(words)
-    return words in (["key"], ["pass"]) or ("key" in words and not _KEYS.isdisjoint(words))
+    if words[-1:] == ["pass"]:
+        return _PASSES.isdisjoint(words)
+    return words == ["key"] or ("key" in words and not _KEYS.isdisjoint(words))
 
 
 def without_secrets(value: Any) -> Any:
@@ -76,6 +80,7 @@ class ScriptArguments:
     def __init__(self, argv: list[str]) -> None:
         self._argv = argv
         self._parsed: dict[str, Any] = {}
+        self._secrets: set[str] = set()  # Known by their flags, whatever their `dest` is.
 
     def __enter__(self) -> None:
         original = self._original = ArgumentParser.parse_known_args
@@ -86,7 +91,12 @@ class ScriptArguments:
             result = original(parser, args, namespace)
             # Libraries parse other text too, and a sub-parser's results reach its parent.
             if args is None or (isinstance(args, list) and _is_part(args, sys.argv[1:])):
-                self._parsed |= getattr(result[0], "__dict__", {})
+                parsed = getattr(result[0], "__dict__", {})
+                is_defaults = args == [] and len(sys.argv) > 1
+                self._parsed = parsed | self._parsed if is_defaults else self._parsed | parsed
+            for action in parser._actions:
+                if any(is_secret(flag) for flag in action.option_strings if len(flag) > 2):
+                    self._secrets.add(action.dest)
             return result
 
         ArgumentParser.parse_known_args = parse_known_args  # type: ignore[assignment]
@@ -98,6 +108,7 @@ class ScriptArguments:
         if not self._parsed:
             return {"command": shlex.join(without_secrets(self._argv))}
         named = {name: getattr(v, "__name__", v) for name, v in self._parsed.items()}
+        named = {n: v for n, v in named.items() if isinstance(v, bool) or n not in self._secrets}
         parameters: dict[str, Any] = without_secrets(jsonable(named))
         return parameters
 

@@ -1,5 +1,6 @@
 """`olympus-obs run`, against `python` on the same script."""
 
+import argparse
 import json
 import re
 import signal
@@ -269,7 +270,10 @@ def test_bad_input_gets_one_line_and_status_2(tmp_path, monkeypatch, capsys, arg
 
 def test_secrets_are_told_by_their_names():
     secrets = "hf-token password api_key apiKey token wandb-key client_secret HF_TOKEN db.passwd"
-    others = "tokenizer max-tokens pad_token sort_key keys max_token tokens_per_step author"
+    secrets += " db-pass"
+    others = (
+        "tokenizer max-tokens pad_token sort_key keys max_token tokens_per_step author two_pass"
+    )
     assert [name for name in f"{secrets} {others}".split() if is_secret(name)] == secrets.split()
 
 
@@ -290,6 +294,31 @@ def test_a_secret_inside_a_value_is_hidden(given, kept):
 def test_a_script_that_sends_its_errors_to_its_output_gets_nothing_of_ours_there(run_here):
     out, err = run_here("sys.stderr = sys.stdout\nfit(network(nn.Dropout()).eval())")
     assert out == "" and "olympus-obs: training-in-eval-mode" in err and "complete" in err
+
+
+def test_a_secret_is_known_by_its_flag_and_defaults_replace_no_argument(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["t.py", "--hf-token", "abc", "--lr", "1"])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--hf-token", dest="login")
+    parser.add_argument("--lr", default="9")
+    with (arguments := ScriptArguments(sys.argv)):
+        parser.parse_args()
+        parser.parse_args([])
+    assert arguments.parameters() == {"lr": "1"}
+
+
+def test_a_sharded_model_gets_a_loss_and_no_gradient_norm(run_here):
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        out, err = run_here(
+            "from torch.distributed.fsdp import fully_shard\n"
+            "print(sum(fit(fully_shard(model), epochs=1)[0][:10]) / 10)"
+        )
+    finally:
+        dist.destroy_process_group()
+    row = oo.read_log("run")[0]
+    assert row["loss"] == pytest.approx(float(out)) and "gradient_norm" not in row
+    assert "no gradient_norm, since the model is sharded" in err
 
 
 def test_a_command_line_keeps_no_secret():
