@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection
 from functools import cache, partial
+from threading import get_ident
 from typing import Any
 
 from ..hooks.checks import own_hook
@@ -125,7 +126,7 @@ class Dispatcher:
         timer = watch.clock.timer
         watch.began = watch.now = began = timer()
         try:
-            IN_HOOKS.add(watch)
+            IN_HOOKS[watch] = get_ident()
             for hook, member, event in calls:  # noqa: B007 (the note below names them)
                 hook(*args)
                 now = timer()
@@ -137,7 +138,7 @@ class Dispatcher:
             error.add_note(f"Raised by the observer {member.key!r}{where}.")
             raise
         finally:
-            IN_HOOKS.discard(watch)
+            IN_HOOKS.pop(watch, None)
             if watch.device is None:
                 watch.paused += watch.now - began
             else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence, Set
+from threading import get_ident
 from types import MappingProxyType
 from typing import Any, Protocol
 
@@ -160,8 +161,8 @@ class RunView:
 
     @staticmethod
     def any_in_hook() -> bool:
-        """The same for all the lists of this process."""
-        return bool(IN_HOOKS)
+        """Whether this thread is in a hook of any list."""
+        return get_ident() in IN_HOOKS.values()
 
     @property
     def batch(self) -> Batch:

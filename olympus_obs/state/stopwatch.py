@@ -10,8 +10,8 @@ import torch
 from ..stats.series import fetch_states
 from .clock import Clock
 
-#: The stopwatches of all lists whose hooks are running.
-IN_HOOKS: set[Stopwatch] = set()
+#: The stopwatches of all lists whose hooks are running, each with the thread that runs them.
+IN_HOOKS: dict[Stopwatch, int] = {}
 
 
 class Stopwatch:

@@ -16,6 +16,8 @@ from .passes import LoaderPass
 NOTE = "olympus_obs"
 SCALED = "scaled by a GradScaler"
 _MOST_TERMS = 32
+#: Nodes whose inputs are the terms of a sum.
+_ADDING = ("Add", "Sub", "Neg", "Stack")
 
 
 class Backward:
@@ -34,7 +36,7 @@ class Backward:
         self.divisors: list[Tensor] = []
         #: Whether what the factors apply to is a sum over samples, and not a mean.
         self.summed = False
-        #: Whether more factors may hide behind those, in compiled code or in each term of a sum.
+        #: Whether more factors may hide behind those, in compiled code or inside a sum.
         self.opaque = False
         #: The call that is the whole loss but for the factors, and the calls that are its terms.
         self.call: LossCall | None = None
@@ -57,13 +59,14 @@ class Backward:
                 self.call, self.terms = note, [note]
                 self.summed = self.summed or note.reduction == "sum"
                 return
-            if kind in ("Add", "Sub"):
+            if kind in _ADDING:
                 self.opaque = not self._read_terms(node)
                 return
             if (inner := _only_input(node, kind)) is None:
-                self.opaque = isinstance(node, BackwardCFunction)
+                self.opaque = isinstance(node, BackwardCFunction) or kind == "Dot"
                 return
             if kind in ("Mul", "Div") and not self._read_factor(node, kind, note is SCALED):
+                self.opaque = self.summed  # The weights of a sum may hold its divisor.
                 return
             self.summed = self.summed or kind == "Sum"
             node = inner
@@ -97,7 +100,7 @@ class Backward:
             if isinstance(note, LossCall):
                 self.terms.append(note)
                 plain = plain or bare
-            elif kind in ("Add", "Sub", "Stack"):
+            elif kind in _ADDING:
                 open_ += [(term, bare) for term, _ in node.next_functions if term is not None]
             elif (inner := _only_input(node, kind)) is not None and not _is_mask(node, kind):
                 open_.append((inner, bare and kind not in ("Mul", "Div")))

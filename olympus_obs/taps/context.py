@@ -22,12 +22,14 @@ def context_of(update: Update) -> Observed:
     if parts and not size and not any(part.passes for part in parts):
         size = max(sum(p.terms[0].samples for p in t.parts if p.terms) for t in update.turns)
     context["batch_size"], context.weight = size, size or 1
+    scored = [turn.parts for turn in update.turns if turn.parts[0].classification()]
+    parts = scored[0] if len(scored) == 1 and not update.has_rivals else []
     calls = [call for part in parts if (call := part.classification())]
-    if calls and len(calls) == len(parts) and len(update.turns) == 1 and not are_terms(parts):
+    if calls and len(calls) == len(parts) and not are_terms(parts):
         context["predictions"], context["targets"] = _joined(calls)
         if calls[0].has_tokens:
             context["tokens"] = _total([call.count for call in calls])
-        if all(map(_is_mean_over_targets, parts)):
+        if len(update.turns) == 1 and all(map(_is_mean_over_targets, parts)):
             context.weight = _total([call.weight for call in calls])
     if update.skipped:
         context["update"] = False

@@ -175,7 +175,7 @@ class Loop:
     def loss_called(
         self, kernel: private.LossKernel, args: tuple[Any, ...], result: Tensor
     ) -> None:
-        self._close_stepless()
+        self._close_stepless(within_batch=True)
         scores: Tensor = args[0]
         node: Any = result.grad_fn
         if not private.is_local(scores) or private.in_custom_forward():
@@ -230,7 +230,7 @@ class Loop:
     # Backward passes and steps
 
     def backward_begins(self, tensors: tuple[Any, ...], has_gradient: bool) -> Backward:
-        self._close_stepless()
+        self._close_stepless(within_batch=True)
         backward = Backward(tensors, has_gradient)
         self.backwards += 1
         self._awaits_backward = False
@@ -306,8 +306,8 @@ class Loop:
         if self.updates.all_have_stepped():
             self._close_update()
 
-    def _close_stepless(self) -> None:
-        if not self._depth and self.updates.needs_no_step():
+    def _close_stepless(self, within_batch: bool = False) -> None:
+        if not self._depth and self.updates.needs_no_step(within_batch):
             self._close_update(with_parts=True)
 
     def _close_update(self, with_parts: bool = False) -> None:

@@ -172,6 +172,9 @@ class Feed:
         if epoch is not None and (not fresh or fresh == [epoch]):
             return [epoch], None
         feeding = [pass_ for pass_ in fresh if pass_ is known or pass_.may_train()]
+        if epoch in feeding and epoch.abandoned:
+            # `zip` takes one batch more from its first loader when the second has run out.
+            feeding = [pass_ for pass_ in feeding if not pass_.trains] or feeding
         if any(not pass_.ended for pass_ in feeding):
             feeding = [p for p in feeding if p.trains or not p.ended or p.source == self._source]
         feeding = [p for p in feeding if not self._is_peek(p, feeding[-1])]

@@ -40,6 +40,8 @@ class Update:
     #: True if a `GradScaler` held every optimizer back.
     skipped: bool = False
     losses: dict[str, Number] = field(default_factory=dict)
+    #: True once several optimizers have had a cross-entropy, so that none is the run's accuracy.
+    has_rivals: bool = False
 
 
 class Updates:
@@ -67,10 +69,12 @@ class Updates:
         self._slots: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._last_step: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._leaders: list[int] = []
+        self._classifiers: set[int] = set()
         self._accumulations: dict[int, Accumulation] = {}
         # One parameter stands for all, to show whether gradients were cleared or weights moved.
         self._probe: weakref.ref[Tensor] | None = None
-        self._probe_version, self._probe_had_gradient = 0, False
+        self._probe_version = 0
+        self._gradient_version: int | None = None
 
     # Backward passes
 
@@ -81,15 +85,15 @@ class Updates:
             backward.reach = set(map(id, leaves))
             if self._probed() is None and leaves:
                 chosen = next((leaf for leaf in leaves if isinstance(leaf, Parameter)), leaves[0])
-                self._probe, self._probe_had_gradient = weakref.ref(chosen), False
+                self._probe, self._gradient_version = weakref.ref(chosen), None
             if self._passes == 1:
                 self._find_optimizers(backward.reach, census)
                 # Reentrant activation checkpointing hides the parameters from the graph.
                 self.has_optimizer |= backward.hides_leaves and bool(census.optimizers())
         if (probe := self._probed()) is not None:
             self._probe_version = private.version_of(probe)
-            cleared = self._probe_had_gradient and probe.grad is None
-            if self.parts and cleared and len(self._last_step) < 2:
+            cleared = self._was_cleared(probe.grad, backward)
+            if cleared and len(self._last_step) < 2:
                 self.wasted += len(self.parts)
                 backward.size = backward.size or self.parts[0].size  # It has the same batch.
                 self.parts, self._whole = [], False
@@ -99,7 +103,17 @@ class Updates:
     def after_backward(self, backward: Backward) -> None:
         self.parts.append(backward)
         probe = self._probed()
-        self._probe_had_gradient = probe is not None and probe.grad is not None
+        gradient = None if probe is None else probe.grad
+        self._gradient_version = None if gradient is None else private.version_of(gradient)
+
+    def _was_cleared(self, gradient: Tensor | None, backward: Backward) -> bool:
+        """A change in place between two passes for one batch is taken for a zeroing."""
+        if self._gradient_version is None or not self.parts:
+            return False
+        same_batch = bool(self.parts[0].size) and not backward.size
+        if gradient is None or not same_batch:
+            return gradient is None
+        return private.version_of(gradient) != self._gradient_version
 
     def _probed(self) -> Tensor | None:
         return None if self._probe is None else self._probe()
@@ -117,10 +131,12 @@ class Updates:
                 self._last_step[optimizer] = 0
                 claimed |= ids
 
-    def needs_no_step(self) -> bool:
+    def needs_no_step(self, within_batch: bool) -> bool:
         """Whether the open passes are an update already, in a loop whose steps cannot be seen."""
         if self.has_stepped or not self.parts:
             return False
+        if within_batch and self.has_optimizer and self._passes == 1 and self.parts[0].size:
+            return False  # Sharpness-aware training moves the weights before its first step.
         probe = self._probed()
         moved = probe is not None and private.version_of(probe) != self._probe_version
         return moved or not self.has_optimizer
@@ -189,6 +205,9 @@ class Updates:
 
     def name_losses(self, update: Update) -> None:
         for turn in update.turns:
+            if self.several and turn.parts[0].classification():
+                self._classifiers.add(turn.slot)
+                update.has_rivals = len(self._classifiers) > 1
             loss = self._accumulation(turn.slot).loss_of(turn.parts, turn.whole)
             if loss is None:
                 continue

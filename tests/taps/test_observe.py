@@ -141,6 +141,35 @@ def test_a_loss_that_cannot_be_told_is_not_called_one(sent, times):
 
 
 @pytest.mark.parametrize(
+    "sent",
+    [
+        lambda loss, *_: -((-loss()) / 4),
+        lambda loss, *_: torch.stack([loss() / 4]).sum(),
+        lambda loss, *_: (loss(reduction="none") * torch.full((8,), 1 / 32)).sum(),
+        lambda loss, *_: loss(reduction="none") @ torch.full((8,), 1 / 32),
+    ],
+    ids=["negated", "stacked", "weighted", "dot product"],
+)
+def test_a_hidden_divisor_is_not_taken_for_none(sent):
+    _, notes, means = observed(lambda: accumulate(sent))
+    assert (notes.of("loss"), notes.of("backward_loss")) == ([], approx(means))
+
+
+@pytest.mark.parametrize(("other", "count"), [(lambda s, y: s.mean(), 4), (F.cross_entropy, 0)])
+def test_an_accuracy_covers_all_updates_of_the_one_optimizer_that_classifies(other, count):
+    def train():
+        models = network(), network()
+        optimizers = list(map(sgd, models))
+        for index, batch in enumerate(loader(32)):
+            epoch(models[0], optimizers[0], [batch])
+            epoch(models[1], optimizers[1], [batch] * (index % 2 == 0), other)
+
+    seen = []
+    observed(train, oo.Callback(on_end_batch=lambda *args: seen.extend(args[-1])))
+    assert seen.count("predictions") == count
+
+
+@pytest.mark.parametrize(
     ("parts", "name", "times"),
     [
         (lambda s, y: [F.cross_entropy(s, y), F.cross_entropy(s, y.flip(0))], "loss", 1),
@@ -264,12 +293,27 @@ def with_a_subclass():
     return epoch(model, Mine(model.parameters()), loader())
 
 
-def with_an_attack():
+def with_an_attack(set_to_none=True):
     model, losses = network(), []
     optimizer = sgd(model)
     for x, y in loader():
         F.cross_entropy(model(x.requires_grad_()), y).backward()
-        losses.append(update(optimizer, F.cross_entropy(model(x.detach() + x.grad.sign()), y)))
+        optimizer.zero_grad(set_to_none)
+        (loss := F.cross_entropy(model(x.detach() + x.grad.sign()), y)).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def sharpness_aware():
+    model, losses = network(), []
+    optimizer = sgd(model)
+    for x, y in loader():
+        F.cross_entropy(model(x), y).backward()
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter += 0.01 * parameter.grad
+        losses += epoch(model, optimizer, [(x, y)])
     return losses
 
 
@@ -307,6 +351,8 @@ def with_a_monitor():
         with_closure,
         with_a_subclass,
         with_an_attack,
+        lambda: with_an_attack(set_to_none=False),
+        sharpness_aware,
         with_checkpoints,
         lambda: with_checkpoints(reentrant=False),
         in_two_folds,
@@ -368,6 +414,7 @@ def endless(size):
     [
         (lambda: read_ahead(loader()), [13, 26]),
         (lambda: islice(loader(), 5), [5, 10]),
+        (lambda: (a for a, _ in zip(loader(), loader(24, seed=1), strict=False)), [3, 6]),
         (lambda: (a for a, _ in zip(loader(), endless(16), strict=False)), [13, 26]),
         (lambda: (a for a, _ in zip(loader(), endless(104), strict=False)), [13, 26]),
         (lambda: (a for a in loader() if next(iter(loader(seed=1)))), [13, 26]),
@@ -549,6 +596,20 @@ def test_our_own_validation_and_other_threads_are_not_the_loop():
     obs, notes, _ = observed(train, validation)
     assert obs.clock.global_step == 26
     assert [sorted(values) for _, values in notes.results] == [["ours_accuracy", "ours_loss"]] * 2
+
+
+def test_a_hook_in_one_thread_hides_nothing_of_another():
+    steps = []
+
+    def train():
+        steps.append(observed(lambda: fit(network(), epochs=1))[0].clock.global_step)
+
+    def wait_for_it(*_):
+        (thread := threading.Thread(target=train)).start()
+        thread.join()
+
+    oo.ObserverList(oo.Callback(on_start_train=wait_for_it)).start_train()
+    assert steps == [13]
 
 
 def tapped():
