@@ -20,6 +20,7 @@ from ..metrics.accuracy import Accuracy
 from ..metrics.gradients import Gradients, gradient_squares
 from ..metrics.loss import Loss
 from ..metrics.memory import Memory
+from ..metrics.mergeable import series_of
 from ..metrics.scalar import Scalar
 from ..metrics.speed import Speed
 from ..observers.observer_list import ObserverList
@@ -104,6 +105,8 @@ class Session(Driver):
         self._logger = Logger(folder, _INTERVAL, by_epoch=False)
         self._began = False
         self._names = set(_CONTEXTS_OWN)
+        self._by_epoch: dict[str, Any] = {}
+        self._in_epoch: set[str] = set()
         self._books = _Bookkeeper()
         self._squares: list[Any] = []
         self._measures = not any(isinstance(each, Gradients) for each in self._given)
@@ -172,6 +175,14 @@ class Session(Driver):
         self._has_epochs = True
         super().epoch_begins(pass_)
 
+    def epoch_ended(self) -> None:
+        """A value that only earlier epochs had, as of a first phase, is not this epoch's."""
+        if self._in_epoch:
+            for name in self._by_epoch.keys() - self._in_epoch:
+                series_of(self._by_epoch[name]).clear()
+            self._in_epoch = set()
+        super().epoch_ended()
+
     def step_begins(self, optimizer: Optimizer, has_closure: bool) -> None:
         if not self._began:
             self._begin()
@@ -208,6 +219,7 @@ class Session(Driver):
         if self._squares:
             context["gradient_norm"] = sum(map(number_of, self._squares)) ** 0.5
             self._squares = []
+        self._in_epoch.update(context)
         if not self._names.issuperset(context):
             self._add_observers([name for name in context if name not in self._names])
         return context
@@ -227,6 +239,8 @@ class Session(Driver):
                 observer = Scalar(name, "last", "global")
             if ("accuracy" if name == "predictions" else name) not in given:
                 self.obs.append(observer)
+                if series_of(observer).window == "epoch":
+                    self._by_epoch[name] = observer
                 for reader in self._books.readers:
                     observer.on_read_interval(None, reader)
 

@@ -180,6 +180,18 @@ def test_an_epochs_row_has_the_norm_of_its_last_update(run_here):
     assert oo.read_log("run")[-1]["gradient_norm"] == pytest.approx(float(out))
 
 
+def test_an_epochs_row_repeats_no_value_of_an_earlier_phase(run_here):
+    out, _ = run_here(
+        "other = network()\n"
+        "later = sgd(other)\n"
+        "epoch(model, optimizer, loader(96))\n"
+        "print(sum(epoch(other, later, loader(96), lambda scores, y: scores.mean())) / 12)"
+    )
+    first, second = (row for row in oo.read_log("run") if row["kind"] == "epoch")
+    assert first["loss_0"] > 0 and second["loss_1"] == pytest.approx(float(out))
+    assert (second.get("loss_0"), second.get("accuracy")) == (None, None)
+
+
 def test_the_report_and_the_folder_know_the_best_evaluation(run_here, tmp_path):
     out, err = run_here(
         "for optimizer.param_groups[0]['lr'] in (0.1, 50):\n"
