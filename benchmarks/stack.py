@@ -43,8 +43,9 @@ def by_hand(step, loader, epochs, directory):
         contenders.by_hand(step, loader, 10)()
 
 
-def ours(step, loader, epochs, directory, oo=oo):
-    obs = oo.ObserverList(oo.Loss(), oo.Accuracy(), oo.Speed(), oo.Progress(), oo.Logger(directory))
+def ours(step, loader, epochs, directory, oo=oo, count=5):
+    stack = [oo.Loss, oo.Accuracy, oo.Speed, oo.Progress, partial(oo.Logger, directory)]
+    obs = oo.ObserverList(*(make() for make in stack[:count]))
     for _ in obs.epochs(epochs):
         for x, y in obs.batches(loader):
             loss, logits = step(x, y)
@@ -105,6 +106,7 @@ def main():
     args = parser.parse_args()
     data = digits()[0]
     loops = {"bare loop": bare, "olympus_obs": ours, "by hand, no bar or log": by_hand}
+    loops |= {"wrappers alone": partial(ours, count=0), "Loss and Accuracy": partial(ours, count=2)}
     loops |= {"Ignite": with_ignite, "Lightning": with_lightning}
     if args.release:
         loops["the release"] = partial(ours, oo=other_version(args.release))

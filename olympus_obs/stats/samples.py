@@ -80,7 +80,7 @@ class Removable(Accumulator):
 
     def _note_as_removed(self, other: Self) -> None:
         if self._removed is None:
-            self._removed = type(self)()  # type: ignore[assignment]
+            self._removed = type(self)()
         Accumulator.merge(self._removed, other)
 
     def state_dict(self) -> dict[str, Any]:
@@ -89,5 +89,5 @@ class Removable(Accumulator):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "_removed" in state:
-            self._removed = type(self)()
+            self._removed = type(self)()  # type: ignore[assignment]
         super().load_state_dict(state)
