@@ -110,9 +110,11 @@ def compare(rounds, **shape):
 
 
 def step(quick):
-    width = 64
-    while min(seconds_a_step(training(width), 20) for _ in range(2)) < 0.005:
-        width = width * 9 // 8 // 16 * 16 + 16
+    def seconds_at(width):
+        loop = training(width)
+        return min(seconds_a_step(loop, 20) for _ in range(4))
+
+    width = next(width for width in itertools.count(512, 32) if seconds_at(width) >= 0.0048)
     bare, ratios = compare(2 if quick else 30, width=width)
     targets = {"Health": "1.02", "run": "1.05"}
     rows = [(name, bare * ratio * 1e3, ratio, targets.get(name)) for name, ratio in ratios.items()]

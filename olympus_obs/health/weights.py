@@ -49,7 +49,7 @@ class _Leaf:
 
 
 class Weights(Check):
-    """Now and then it takes a checksum of each tensor that the backward passes reach."""
+    """Now and then it takes checksums of the tensors that the backward passes reach."""
 
     codes = ("no-update", "parameter-not-optimized")
 
@@ -64,6 +64,7 @@ class Weights(Check):
         self._to_walk, self._is_looking = 0, False
         self._moved: _Moment | None = None
         self._judged: _Moment | None = None
+        self._witness: _Leaf | None = None
         self._has_ended = False
         self._ever_moved = self._has_inputs = self._sharded = False
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -110,10 +111,17 @@ class Weights(Check):
     def _alive(self) -> list[tuple[_Leaf, Tensor]]:
         pairs = [(leaf, t) for leaf in self._leaves.values() if (t := leaf.tensor()) is not None]
         self._leaves = {id(tensor): leaf for leaf, tensor in pairs}
-        return [(leaf, tensor) for leaf, tensor in pairs if is_readable(tensor)]
+        return pairs
 
     def _look(self) -> None:
-        if pairs := self._alive():
+        pairs = self._alive()
+        # While the weights move, one stands for all those that optimizers have.
+        if self._witness is not None and self._witness.tensor() is not None:
+            for leaf, _ in pairs:
+                if leaf.optimized and leaf is not self._witness:
+                    leaf.checksum = None
+            pairs = [pair for pair in pairs if not pair[0].optimized or pair[0] is self._witness]
+        if pairs := [(leaf, tensor) for leaf, tensor in pairs if is_readable(tensor)]:
             judge = partial(self._judge, [leaf for leaf, _ in pairs], self._now())
             self.examination.ask([checksum(tensor) for _, tensor in pairs], judge)
 
@@ -154,12 +162,13 @@ class Weights(Check):
     # no-update
 
     def _judge(self, leaves: list[_Leaf], now: _Moment, sums: list[float]) -> None:
-        compared = False
+        compared, self._witness = False, None
         for leaf, total in zip(leaves, sums, strict=True):
             compared = compared or leaf.checksum is not None
             if total != leaf.checksum:
                 if leaf.checksum is not None:
                     self._moved, self._ever_moved = now, True
+                    self._witness = self._witness or (leaf if leaf.optimized else None)
                 leaf.checksum, leaf.since = total, now
         self._judged = now
         if self._moved is None or not compared:
