@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Container, Iterable
 from typing import Any
 
@@ -15,6 +16,7 @@ from .passes import LoaderPass, Source
 Sums = dict[str, tuple[Any, Any]]
 
 _MOST_CALLS = 8  # Of one function for one batch.
+_MOST_SOURCES = 256  # A script may make a new data set for each update.
 _MOST_SPLITS = 16  # A script may draw a new subset for each evaluation.
 
 
@@ -116,18 +118,24 @@ class Splits:
 
     def __init__(self) -> None:
         #: The data that updates have been made from.
-        self.training: set[Source] = set()
+        self._training: deque[Source] = deque(maxlen=_MOST_SOURCES)
         self._held_out: list[tuple[Source, Any]] = []
 
+    def note_training(self, passes: Iterable[LoaderPass]) -> None:
+        for pass_ in passes:
+            if pass_.source not in self._training:
+                self._training.appendleft(pass_.source)
+
     def is_held_out(self, pass_: LoaderPass | None) -> bool:
-        return pass_ is not None and not any(map(pass_.source.overlaps, self.training))
+        return pass_ is not None and not any(map(pass_.source.overlaps, self._training))
 
     def name_of(self, pass_: LoaderPass | None) -> str:
         if pass_ is None or not self.is_held_out(pass_):
             return "evaluation"
         for index, (source, dataset) in enumerate(self._held_out):
-            rebuilt = dataset is not None and dataset() is None and source[1:] == pass_.source[1:]
-            if rebuilt or source == pass_.source:
+            # It may have been filled anew, or freed and built again.
+            renewed = dataset is not None and (dataset is pass_.dataset or dataset() is None)
+            if source == pass_.source or (renewed and source[1:] == pass_.source[1:]):
                 self._held_out[index] = pass_.source, pass_.dataset
                 break
         else:

@@ -229,9 +229,13 @@ class Loop:
 
     # Backward passes and steps
 
-    def backward_begins(self, tensors: tuple[Any, ...], has_gradient: bool) -> Backward:
+    def backward_begins(
+        self, tensors: tuple[Any, ...], has_gradient: bool, inputs: Any
+    ) -> Backward | None:
         self._close_stepless(within_batch=True)
         backward = Backward(tensors, has_gradient)
+        if self.updates.is_for_an_input(backward, inputs, self.census):
+            return None
         self.backwards += 1
         self._awaits_backward = False
         backward.passes, backward.size = self._claim(self._summed_up(backward))
@@ -279,7 +283,7 @@ class Loop:
         self._closure_calls = 0
         self._meet(optimizer)
         if not self.backwards and not has_closure:  # As with `torch.autograd.grad`.
-            self.splits.training.update(pass_.source for pass_ in self._claim(None)[0])
+            self.splits.note_training(self._claim(None)[0])
         self.tell("step_begins", optimizer, has_closure)
 
     def _meet(self, optimizer: Optimizer) -> None:
@@ -314,7 +318,7 @@ class Loop:
         update = self.updates.close(with_parts)
         self.global_step += not update.skipped
         for turn in update.turns:
-            self.splits.training.update(p.source for part in turn.parts for p in part.passes)
+            self.splits.note_training(p for part in turn.parts for p in part.passes)
         if self.updates.may_be_short(update):
             self._held = update
             return

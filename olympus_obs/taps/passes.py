@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Sequence, Sized
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils import data
 
@@ -14,17 +15,20 @@ from ..hooks.batch import arrays_in
 
 _SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _ORDER_KEPT = 32
+_SAMPLED = 101
 _MOST_AHEAD = 1024
 # A loop may read this many batches for one update before it trains on the first.
 _SHORT_PASS = 16
 _MOST_FRESH = 8
 
+_tokens: dict[int, object] = {}  # By the id of a data set that is alive.
+
 
 class Source(NamedTuple):
     """Equal for loaders that go over the same samples, since many loops build theirs anew."""
 
-    #: The id, type and length of the data set that is beneath any `Subset`.
-    dataset: int
+    #: The identity, type and length of the data set that is beneath any `Subset`.
+    dataset: object
     kind: str
     length: int | None
     #: The length and the first indices of each subset, starting with that of the whole data set.
@@ -51,6 +55,30 @@ def _sampler_of(loader: Any) -> Any:
     return getattr(sampler, "sampler", sampler)
 
 
+def _identity(dataset: Any) -> object:
+    """Not its id, which another data set may get once this one is freed."""
+    tensors = dataset.tensors if type(dataset) is data.TensorDataset else ()
+    if tensors and all(map(_is_plain, tensors)):  # Loops wrap the same tensors anew.
+        return hash(str([_sample_of(tensor) for tensor in tensors]))
+    if not hasattr(dataset, "__weakref__"):
+        return id(dataset)
+    if (key := id(dataset)) not in _tokens:
+        _tokens[key] = object()
+        weakref.finalize(dataset, _tokens.pop, key)
+    return _tokens[key]
+
+
+def _is_plain(tensor: Any) -> bool:
+    is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    return is_dense and tensor.is_cpu and tensor.numel() > 0
+
+
+def _sample_of(tensor: torch.Tensor) -> list[Any]:
+    """Values from all over it."""
+    places = np.linspace(0, tensor.numel() - 1, _SAMPLED, dtype=np.int64)
+    return tensor.detach()[np.unravel_index(places, tensor.shape)].tolist()
+
+
 def _source_of(dataset: Any, sampler: Any) -> tuple[Source, Any]:
     """Also returns the data set that is beneath any `Subset`."""
     chosen: list[Any] = []
@@ -63,7 +91,7 @@ def _source_of(dataset: Any, sampler: Any) -> tuple[Source, Any]:
         dataset = dataset.dataset
     subsets = tuple((len(indices), str(indices[:_ORDER_KEPT])) for indices in reversed(chosen))
     length = None if isinstance(dataset, data.IterableDataset) else _length(dataset)
-    return Source(id(dataset), type(dataset).__name__, length, subsets), dataset
+    return Source(_identity(dataset), type(dataset).__name__, length, subsets), dataset
 
 
 class LoaderPass:

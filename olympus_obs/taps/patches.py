@@ -105,7 +105,8 @@ def _tap_backward(original: Function) -> Function:
         if is_compiling() or (loop := _watching()) is None:
             return original(tensors, grad_tensors, *args, **kwargs)
         roots = tuple(tensors) if isinstance(tensors, list | tuple) else (tensors,)
-        seen = guarded(loop, loop.backward_begins, roots, grad_tensors is not None)
+        inputs = kwargs.get("inputs")
+        seen = guarded(loop, loop.backward_begins, roots, grad_tensors is not None, inputs)
         loop.busy = True  # Activation checkpointing runs losses and backward passes in here.
         try:
             result = original(tensors, grad_tensors, *args, **kwargs)

@@ -6,6 +6,7 @@ import gc
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -77,6 +78,22 @@ class Updates:
         self._gradient_version: int | None = None
 
     # Backward passes
+
+    def is_for_an_input(self, backward: Backward, inputs: Any, census: Census) -> bool:
+        """Whether the loop keeps this pass from the weights, as an adversarial attack does.
+
+        It names other `inputs`, or it has frozen all that its optimizers have.
+        """
+        if not isinstance(inputs, Tensor | list | tuple):
+            if (probe := self._probed()) is not None and probe.requires_grad:
+                return False
+            inputs = None
+        held = [each for optimizer in census.optimizers() for each in parameters_of(optimizer)]
+        if not held or (inputs is None and any(each.requires_grad for each in held)):
+            return False
+        reached = [inputs] if isinstance(inputs, Tensor) else inputs or backward.leaves()
+        has_weights = any(isinstance(each, Parameter) for each in reached)
+        return not has_weights and set(map(id, held)).isdisjoint(map(id, reached))
 
     def before_backward(self, backward: Backward, census: Census) -> None:
         self._passes += 1

@@ -305,6 +305,19 @@ def with_an_attack(set_to_none=True):
     return losses
 
 
+def with_an_attack_that_spares_the_weights(freezes):
+    model, losses = network(), []
+    optimizer = sgd(model)
+    for x, y in loader():
+        model.requires_grad_(not freezes)
+        for _ in range(20):
+            F.cross_entropy(model(x.requires_grad_()), y).backward(inputs=None if freezes else x)
+            x = x.detach() + 0.01 * x.grad.sign()
+        model.requires_grad_(True)
+        losses += epoch(model, optimizer, [(x, y)])
+    return losses
+
+
 def sharpness_aware():
     model, losses = network(), []
     optimizer = sgd(model)
@@ -352,6 +365,8 @@ def with_a_monitor():
         with_a_subclass,
         with_an_attack,
         lambda: with_an_attack(set_to_none=False),
+        lambda: with_an_attack_that_spares_the_weights(freezes=True),
+        lambda: with_an_attack_that_spares_the_weights(freezes=False),
         sharpness_aware,
         with_checkpoints,
         lambda: with_checkpoints(reentrant=False),
@@ -747,3 +762,19 @@ def test_misuse_is_named():
     obs.start_train()
     with pytest.raises(RuntimeError, match="count twice"), oo.observe(obs):
         pass
+
+
+def test_a_split_is_known_by_its_tensors_and_never_by_a_freed_address():
+    class Rows(list):
+        pass
+
+    def train(loader_of):
+        fit(model := network(), epochs=1, batches=loader_of(0))
+        for seed in (1, 0):
+            evaluate(model, loader_of(seed))
+
+    def names(loader_of):
+        return [next(iter(values)) for _, values in observed(lambda: train(loader_of))[1].results]
+
+    assert names(lambda seed: loader(seed=seed)) == ["validation_loss", "evaluation_loss"]
+    assert names(lambda seed: DataLoader(Rows(dataset(seed=seed)), 8))[0] == "validation_loss"
