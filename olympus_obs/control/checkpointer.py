@@ -347,7 +347,7 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         path = self._files / self._saver.next_name(clock, mark)
         score, self._score = self._score, None
         if score is not None and finite:
-            sign = self.sign()
+            sign = Monitor.sign(self)  # A subclass may have a `sign` of its own.
             ranked = sorted([*before, (score, path.name)], key=lambda entry: sign * entry[0])
             self.state.best = ranked[: self.keep_best]
         try:

@@ -116,6 +116,15 @@ def test_a_decision_of_ones_own_may_use_any_name(tmp_path):
     assert history.state.scores == [(1, False), (2, True)]
 
 
+def test_a_checkpointer_of_ones_own_may_have_a_sign(tmp_path):
+    class Signed(oo.Checkpointer):
+        sign = "+"
+
+    saver = Signed(tmp_path, {}, monitor="score", mode="max")
+    epochs_run([1, 3, 2], saver)
+    assert [score for score, _ in saver.state.best] == [3]
+
+
 @pytest.mark.parametrize("kind", [oo.EarlyStopping, oo.TrialTable])
 def test_a_wrong_monitor_and_a_flag_in_text_are_named(kind):
     with pytest.raises(TypeError, match="monitor must be a value's name"):
