@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import io
 import pickle
-import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -24,7 +23,6 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
-from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -201,14 +199,12 @@ class Shards(FileSystemReader):
                 "checkpoint away to go on."
             ) from None
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        return self._metadata
-
     def _read_into(self, tensors: dict[str, Any]) -> None:
+        # These are the steps of `dcp.load`, which in torch 2.6 cannot leave the other ranks out.
         planner = DefaultLoadPlanner(flatten_state_dict=False)
-        with _plain_errors(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")
-            load(tensors, storage_reader=self, planner=planner, no_dist=True)
+        planner.set_up_planner(tensors, self._metadata, True)
+        self.set_up_storage_reader(self._metadata, True)
+        self.read_data(planner.create_local_plan(), planner).wait()
 
     def filled(self, state: Any, live: Mapping[tuple[Any, ...], Any], other: Any = None) -> Any:
         """`state` with tensors for its placeholders, laid out as the `live` ones at their keys.
