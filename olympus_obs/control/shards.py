@@ -181,11 +181,10 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class Shards(FileSystemReader):
+class Shards:
     """The shards of the checkpoint at `path`. Each rank reads alone, and only what it needs."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__(shards_of(path))
         source = shards_of(path) / _METADATA
         try:
             with source.open("rb") as file:
@@ -198,13 +197,14 @@ class Shards(FileSystemReader):
                 f"{source} is not loaded, since that could run code: {error}. Move the "
                 "checkpoint away to go on."
             ) from None
+        self._reader = FileSystemReader(shards_of(path))
+        self._reader.set_up_storage_reader(self._metadata, True)
 
     def _read_into(self, tensors: dict[str, Any]) -> None:
         # These are the steps of `dcp.load`, which in torch 2.6 cannot leave the other ranks out.
         planner = DefaultLoadPlanner(flatten_state_dict=False)
         planner.set_up_planner(tensors, self._metadata, True)
-        self.set_up_storage_reader(self._metadata, True)
-        self.read_data(planner.create_local_plan(), planner).wait()
+        self._reader.read_data(planner.create_local_plan(), planner).wait()
 
     def filled(self, state: Any, live: Mapping[tuple[Any, ...], Any], other: Any = None) -> Any:
         """`state` with tensors for its placeholders, laid out as the `live` ones at their keys.
