@@ -26,8 +26,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import olympus_obs as oo
-from olympus_obs.cli.script_arguments import ScriptArguments
-from olympus_obs.cli.session import Session
+from olympus_obs.runner.parameters import ScriptArguments
+from olympus_obs.runner.session import Session
 
 FORK = multiprocessing.get_context("fork")
 BLOCK = 80  # Steps. It holds five looks at the weights, and eight log rows.

@@ -12,15 +12,13 @@ from .registry import TYPES as _TYPES
 if _TYPE_CHECKING:
     import olympus_obs.integrations as integrations
 
-    from .cli.figure import plot_runs
+    from .checkpoint.checkpointer import Checkpointer
     from .config import load_config
-    from .control.checkpointer import Checkpointer
-    from .control.nan_guard import NaNGuard
-    from .control.stopping import EarlyStopping, TimeLimit
-    from .control.trial_table import TrialTable
-    from .control.tuners import OptunaPruning, TrialReporter
+    from .decisions.nan_guard import NaNGuard
+    from .decisions.stopping import EarlyStopping, TimeLimit
+    from .decisions.trial_table import TrialTable
+    from .decisions.tuners import OptunaPruning, TrialReporter
     from .health.observer import Health
-    from .hooks.observer import Metric, Observer
     from .metrics.accuracy import Accuracy
     from .metrics.average import Average
     from .metrics.confusion import F1, ConfusionMatrix, MeanIoU, Precision, Recall
@@ -36,23 +34,25 @@ if _TYPE_CHECKING:
     from .metrics.speed import Speed
     from .metrics.wrap import Wrap
     from .observers.callback import Callback
+    from .observers.observer import Metric, Observer
     from .observers.observer_list import MetricList, ObserverList
     from .problems import ObserverWarning
     from .registry import register
-    from .reporting.csv_writer import CSVWriter
-    from .reporting.logger import Logger
-    from .reporting.media import Histogram, Image, Text
-    from .reporting.mlflow_writer import MLflowWriter
-    from .reporting.progress import Progress
-    from .reporting.tensorboard_writer import TensorBoardWriter
-    from .reporting.wandb_writer import WandbWriter
-    from .reporting.writers import Writer
-    from .runs.reading import read_runs
+    from .runner.observe import observe
     from .runs.rows import read_log
-    from .taps.observe import observe
     from .task import Task
     from .validation.evaluate import Evaluate
     from .validation.validation import Validation
+    from .views.figure import plot_runs
+    from .views.reading import read_runs
+    from .writers.csv_writer import CSVWriter
+    from .writers.logger import Logger
+    from .writers.media import Histogram, Image, Text
+    from .writers.mlflow_writer import MLflowWriter
+    from .writers.progress import Progress
+    from .writers.tensorboard_writer import TensorBoardWriter
+    from .writers.wandb_writer import WandbWriter
+    from .writers.writers import Writer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -116,11 +116,11 @@ __all__ = [
 
 # By module: what a configuration may name, and the rest.
 _BUILT_INS = {
-    "control.checkpointer": ("Checkpointer",),
-    "control.nan_guard": ("NaNGuard",),
-    "control.stopping": ("EarlyStopping", "TimeLimit"),
-    "control.trial_table": ("TrialTable",),
-    "control.tuners": ("OptunaPruning", "TrialReporter"),
+    "checkpoint.checkpointer": ("Checkpointer",),
+    "decisions.nan_guard": ("NaNGuard",),
+    "decisions.stopping": ("EarlyStopping", "TimeLimit"),
+    "decisions.trial_table": ("TrialTable",),
+    "decisions.tuners": ("OptunaPruning", "TrialReporter"),
     "metrics.accuracy": ("Accuracy",),
     "metrics.average": ("Average",),
     "metrics.confusion": ("F1", "ConfusionMatrix", "MeanIoU", "Precision", "Recall"),
@@ -138,27 +138,27 @@ _BUILT_INS = {
     "validation.validation": ("Validation",),
     "metrics.wrap": ("Wrap",),
     "observers.callback": ("Callback",),
-    "reporting.csv_writer": ("CSVWriter",),
-    "reporting.logger": ("Logger",),
-    "reporting.mlflow_writer": ("MLflowWriter",),
-    "reporting.progress": ("Progress",),
-    "reporting.tensorboard_writer": ("TensorBoardWriter",),
-    "reporting.wandb_writer": ("WandbWriter",),
+    "writers.csv_writer": ("CSVWriter",),
+    "writers.logger": ("Logger",),
+    "writers.mlflow_writer": ("MLflowWriter",),
+    "writers.progress": ("Progress",),
+    "writers.tensorboard_writer": ("TensorBoardWriter",),
+    "writers.wandb_writer": ("WandbWriter",),
 }
 _OTHERS = {
-    "cli.figure": ("plot_runs",),
+    "views.figure": ("plot_runs",),
     "config": ("load_config",),
-    "hooks.observer": ("Metric", "Observer"),
+    "observers.observer": ("Metric", "Observer"),
     "observers.observer_list": ("MetricList", "ObserverList"),
     "problems": ("ObserverWarning",),
     "registry": ("register",),
-    "reporting.writers": ("Writer",),
+    "writers.writers": ("Writer",),
     "runs.rows": ("read_log",),
     "task": ("Task",),
     "metrics.next_token": ("next_token",),
-    "reporting.media": ("Histogram", "Image", "Text"),
-    "runs.reading": ("read_runs",),
-    "taps.observe": ("observe",),
+    "writers.media": ("Histogram", "Image", "Text"),
+    "views.reading": ("read_runs",),
+    "runner.observe": ("observe",),
 }
 _HOMES = {name: module for module, names in (_BUILT_INS | _OTHERS).items() for name in names}
 

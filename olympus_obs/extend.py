@@ -1,15 +1,15 @@
 """The names for people who write observers, metrics and decisions of their own."""
 
-from .control.monitor import Monitor
-from .hooks.batch import BadBatch, Batch
-from .hooks.observer import schedule_of
-from .hooks.view import Measurement, RunView
+from .accumulators.accumulator import Accumulator
+from .accumulators.by_name import ByName
+from .accumulators.moments import Moments
+from .accumulators.samples import Samples
+from .accumulators.scalars import Last, Max, Mean, Median, Min, Sum, Total
+from .decisions.monitor import Monitor
 from .metrics.mergeable import MergeableMetric, series_of
-from .stats.accumulator import Accumulator
-from .stats.by_name import ByName
-from .stats.moments import Moments
-from .stats.samples import Samples
-from .stats.scalars import Last, Max, Mean, Median, Min, Sum, Total
+from .observers.batch import BadBatch, Batch
+from .observers.observer import schedule_of
+from .observers.view import Measurement, RunView
 
 __all__ = [
     "Accumulator",

@@ -14,16 +14,16 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from .control.checkpointer import Checkpointer
-from .hooks.observer import Observer
-from .hooks.schedule import checked_count
+from .checkpoint.checkpointer import Checkpointer
 from .metrics.loss import Loss
 from .metrics.options import check_fits
+from .observers.observer import Observer
 from .observers.observer_list import ObserverList
-from .reporting.logger import Logger
-from .reporting.progress import Progress
+from .observers.schedule import checked_count
 from .validation.criterion import loss_weight
 from .validation.inference import device_of, moved
+from .writers.logger import Logger
+from .writers.progress import Progress
 
 
 class Task:

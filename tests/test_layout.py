@@ -15,18 +15,18 @@ from tests.support import ROOT, python
 
 PACKAGE = ROOT / "olympus_obs"
 ROWS = [
-    {"problems", "registry"},
-    {"packing", "looking"},
-    {"stats", "runs", "ranks", "data"},
-    {"state"},
-    {"hooks"},
-    {"bus", "building"},
+    {"problems", "registry", "masking"},
+    {"packing", "models", "accumulators", "runs", "ranks"},
+    {"probes", "views"},
+    {"script", "losses", "data"},
     {"observers"},
     {"metrics"},
     {"validation"},
-    {"control", "reporting", "taps"},
-    {"health"},
+    {"decisions", "writers", "taps"},
+    {"checkpoint", "health"},
     {"config", "task", "integrations", "extend"},
+    {"runner"},
+    {"sweep"},
     {"cli"},
     {"__init__", "__main__"},
 ]
@@ -60,7 +60,7 @@ def test_no_files_import_each_other_in_a_circle_even_for_types():
         for module, path in paths.items()
     }
     order = list(graphlib.TopologicalSorter(imports).static_order())
-    assert order.index("olympus_obs.hooks.observer") < order.index("olympus_obs.bus.loop")
+    assert order.index("olympus_obs.observers.observer") < order.index("olympus_obs.observers.loop")
 
 
 def nodes_in(*parts, kind):
@@ -69,7 +69,17 @@ def nodes_in(*parts, kind):
         yield from ((path.name, node) for node in nodes if isinstance(node, kind))
 
 
-BUILT_IN_PARTS = ("metrics", "validation", "control", "reporting", "taps", "health", "integrations")
+BUILT_IN_PARTS = (
+    "metrics",
+    "validation",
+    "checkpoint",
+    "decisions",
+    "writers",
+    "health",
+    "integrations",
+)
+# What a user's observer is written against, and the list itself.
+OPEN_PARTS = {"observer", "batch", "view", "host", "schedule", "folder", "observer_list", "saving"}
 
 
 def test_only_its_own_package_changes_the_runs_state():
@@ -80,14 +90,17 @@ def test_only_its_own_package_changes_the_runs_state():
             if isinstance(node.ctx, ast.Store) and re.search(owners, ast.unparse(node.value))
         ]
 
-    assert writes(["bus", "observers", "data"], r"(state|clock|measurements|position)$") == []
+    owners = {"machine.py", "clock.py", "measurements.py", "observer.py"}
+    changed = writes(["observers", "data"], r"(state|clock|measurements|position)$")
+    assert [(file, name) for file, name in changed if file not in owners] == []
     assert writes(BUILT_IN_PARTS, r"(clock|observers\.run|timing)$") == []
 
 
 def test_built_ins_use_only_what_a_users_observer_may():
     paths = [path for part in BUILT_IN_PARTS for path in (PACKAGE / part).glob("*.py")]
-    inner = ("olympus_obs.bus.", "olympus_obs.state.")
-    assert [(p.name, name) for p in paths for name in imports_of(p) if name.startswith(inner)] == []
+    names = [(path.name, name.split(".")) for path in paths for name in imports_of(path)]
+    of_bus = [(file, name) for file, name in names if name[:2] == ["olympus_obs", "observers"]]
+    assert [(file, name) for file, name in of_bus if name[2] not in OPEN_PARTS] == []
     private = [
         (file, ast.unparse(node))
         for file, node in nodes_in(*BUILT_IN_PARTS, kind=ast.Attribute)
@@ -99,9 +112,7 @@ def test_built_ins_use_only_what_a_users_observer_may():
 
 def test_the_bus_knows_no_built_in_by_name():
     built_ins = {name for names in oo._BUILT_INS.values() for name in names} - {"Callback"}
-    paths = [
-        path for part in ("state", "bus", "observers") for path in (PACKAGE / part).glob("*.py")
-    ]
+    paths = (PACKAGE / "observers").glob("*.py")
     trees = [ast.parse(path.read_text()) for path in paths]
     used = {
         getattr(node, "id", getattr(node, "value", None)) for t in trees for node in ast.walk(t)

@@ -1,30 +1,17 @@
-"""The command line's grammar and its help."""
+"""The grammar and the help of the commands that read runs."""
 
 from __future__ import annotations
 
 import math
-import textwrap
-from argparse import (
-    REMAINDER,
-    ArgumentParser,
-    ArgumentTypeError,
-    Namespace,
-    RawDescriptionHelpFormatter,
-)
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from pathlib import Path
-from typing import NoReturn
 
-from .. import __version__
 from ..runs.columns import AXES
+from ..views.exports import FORMATS
 from . import commands
-from .console import PROGRAM, tell
-from .tables import FORMATS
-
-BAD_INPUT = 2
+from .parsing import Commands, at_least, path
 
 EXAMPLES = {
-    "run": ["train.py --lr 0.1", "--dir runs/a --no-health train.py"],
     "show": ["runs/a", "runs/a --table epochs --format markdown", "runs/a --format json"],
     "compare": [
         "runs --sort validation_loss",
@@ -36,52 +23,9 @@ EXAMPLES = {
 }
 
 
-class _Parser(ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        tell(f"{message}. See {self.prog} --help.")
-        self.exit(BAD_INPUT)
-
-
-def _epilog(lines: list[str]) -> str:
-    return "examples:\n" + "\n".join(f"  {PROGRAM} {line}" for line in lines)
-
-
-def _at_least(least: float, kind: Callable[[str], float], what: str) -> Callable[[str], float]:
-    def convert(text: str) -> float:
-        try:
-            if least <= (number := kind(text)) < 1e9:
-                return number
-        except ValueError:
-            pass
-        raise ArgumentTypeError(f"{text!r} is not {what}, {least} or more")
-
-    return convert
-
-
-def _output(text: str) -> Path:
-    return Path(text).expanduser()
-
-
-def build_parser() -> ArgumentParser:
-    parser = _Parser(
-        prog=PROGRAM,
-        description="Observe a training script, and look at runs.",
-        epilog=_epilog([f"{name} {lines[0]}" for name, lines in EXAMPLES.items()]),
-        formatter_class=RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
-
+def add_to(program: Commands) -> None:
     def add(action: Callable[[Namespace], None], about: str, many: bool) -> ArgumentParser:
-        name = action.__name__
-        command = subparsers.add_parser(
-            name,
-            help=about,
-            description=textwrap.fill(f"{about[0].upper()}{about[1:]}.", 78),
-            epilog=_epilog([f"{name} {line}" for line in EXAMPLES[name]]),
-            formatter_class=RawDescriptionHelpFormatter,
-        )
-        command.set_defaults(action=action)
+        command = program.add(action, about, EXAMPLES[action.__name__])
         where = "a run's folder, or a folder of runs or trials"
         if many:
             command.add_argument("runs", nargs="+", metavar="RUN", help=where)
@@ -92,7 +36,6 @@ def build_parser() -> ArgumentParser:
         )
         return command
 
-    _add_run(subparsers.add_parser)
     _show_options(add(commands.show, "how a run went, with its parameters and epochs", False))
     _compare_options(
         add(commands.compare, "runs side by side, with the parameters that differ", True)
@@ -100,32 +43,6 @@ def build_parser() -> ArgumentParser:
     _plot_options(add(commands.plot, "curves in the terminal, or as a picture", True))
     _watch_options(add(commands.watch, "follow a live job, through a resume too", False))
     _report_options(add(commands.report, "one HTML page that opens offline", True))
-    return parser
-
-
-def _add_run(add_parser: Callable[..., ArgumentParser]) -> None:
-    command = add_parser(
-        "run",
-        help="run a training script unedited, log it, and find mistakes in its loop",
-        usage="%(prog)s [--dir FOLDER] [--config FILE] [--no-health] SCRIPT [ITS ARGUMENTS]",
-        description="Run a training script unedited, log it, and find mistakes in its loop.",
-        epilog=_epilog([f"run {line}" for line in EXAMPLES["run"]]),
-        formatter_class=RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    command.add_argument(
-        "--dir",
-        type=_output,
-        metavar="FOLDER",
-        help="the run's folder (default: runs/<script>-<date>-<time>)",
-    )
-    command.add_argument(
-        "--config", type=_output, metavar="FILE", help="a YAML or JSON file with more observers"
-    )
-    command.add_argument("--no-health", action="store_true", help="do not look for mistakes")
-    command.add_argument(
-        "script", nargs=REMAINDER, metavar="SCRIPT", help="all that follows it is its own"
-    )
 
 
 def _format_option(command: ArgumentParser) -> None:
@@ -161,7 +78,7 @@ def _curve_options(command: ArgumentParser) -> None:
     command.add_argument("--x", choices=AXES, default="step", help="the horizontal axis")
     command.add_argument(
         "--smooth",
-        type=_at_least(1, int, "a whole number of points"),
+        type=at_least(1, int, "a whole number of points"),
         default=1,
         metavar="N",
         help="draw the mean of each point and the N - 1 before it",
@@ -176,7 +93,7 @@ def _show_options(command: ArgumentParser) -> None:
     )
     command.add_argument(
         "--rows",
-        type=_at_least(0, int, "a whole number"),
+        type=at_least(0, int, "a whole number"),
         metavar="N",
         help=f"the last N epochs; 0 for all (default: {commands.TABLE_ROWS}; below the report in a "
         f"terminal: {commands.SCREEN_ROWS}; csv, tsv, json: all)",
@@ -200,7 +117,7 @@ def _compare_options(command: ArgumentParser) -> None:
 
 def _plot_options(command: ArgumentParser) -> None:
     command.add_argument(
-        "-o", "--output", type=_output, metavar="FILE", help="a .png, .svg or .pdf file to write"
+        "-o", "--output", type=path, metavar="FILE", help="a .png, .svg or .pdf file to write"
     )
     _curve_options(command)
 
@@ -208,14 +125,14 @@ def _plot_options(command: ArgumentParser) -> None:
 def _watch_options(command: ArgumentParser) -> None:
     command.add_argument(
         "--interval",
-        type=_at_least(0.01, float, "a number of seconds"),
+        type=at_least(0.01, float, "a number of seconds"),
         default=1.0,
         metavar="SECONDS",
         help="the time between looks (default: 1)",
     )
     command.add_argument(
         "--wait",
-        type=_at_least(0, float, "a number of seconds"),
+        type=at_least(0, float, "a number of seconds"),
         default=math.inf,
         metavar="SECONDS",
         help="how long to wait for a resume or the next trial (default: until Ctrl-C)",
@@ -229,7 +146,7 @@ def _report_options(command: ArgumentParser) -> None:
     command.add_argument(
         "-o",
         "--output",
-        type=_output,
+        type=path,
         required=True,
         metavar="FILE",
         help="the .html file to write",

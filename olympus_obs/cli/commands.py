@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..runs.finding import listing, load_runs
-from ..runs.layout import Table, as_plain_text, as_text
 from ..runs.run import Run
-from . import console, summary, tables
-from .comparison import Comparison
-from .keys import all_keys, checked, grouped
+from ..views import console, summary
+from ..views import exports as tables
+from ..views.comparison import Comparison
+from ..views.keys import all_keys, checked, grouped
+from ..views.layout import Table, as_plain_text, as_text
 
 TABLE_ROWS = 50
 # More would push the report off the screen.
@@ -98,7 +99,7 @@ def _print_tables(chosen: Sequence[Table], form: str | None) -> None:
 
 
 def plot(options: Namespace) -> None:
-    from .panels import Style, load_plot
+    from ..views.panels import Style, load_plot
 
     if options.output:
         _check_output(options.output, PICTURES)
@@ -106,7 +107,7 @@ def plot(options: Namespace) -> None:
     panels, by_run, notes = load_plot(options.runs, options.keys, style)
     shown = panels if options.keys else panels[:_MAX_PANELS]
     if options.output:
-        from .drawing import grid_figure, render
+        from ..views.drawing import grid_figure, render
 
         with warnings.catch_warnings(record=True) as caught:
             figure = grid_figure(shown, by_run=by_run)
@@ -115,7 +116,7 @@ def plot(options: Namespace) -> None:
             console.tell(f"matplotlib warns: {caught[0].message}")
         _save(options.output, picture)
     else:
-        from .terminal_plot import draw
+        from ..views.terminal_plot import draw
 
         width, height = console.size()
         print(draw(shown, width, height - 2, color=console.has_color(), by_run=by_run))
@@ -126,8 +127,8 @@ def plot(options: Namespace) -> None:
 
 
 def report(options: Namespace) -> None:
-    from .page import TABLE_ROWS, build_page
-    from .panels import Style, wanted
+    from ..views.page import TABLE_ROWS, build_page
+    from ..views.panels import Style, wanted
 
     _check_output(options.output, (".html", ".htm"))
     style = Style(options.x, options.smooth, options.log_y, options.over)
@@ -152,16 +153,16 @@ def _save(path: Path, content: bytes) -> None:
 
 
 def watch(options: Namespace) -> None:
-    from .watch import Watcher, follow
+    from ..views.watch import Watcher, follow
 
     if console.is_terminal() and not options.lines:
-        from .watch_screen import ScreenView
+        from ..views.watch_screen import ScreenView
 
         screen = ScreenView(options.keys)
         watcher = Watcher(Path(options.run), screen)
         with screen.shown():
             follow(watcher, options.interval, options.wait)
     else:
-        from .watch_lines import LineView
+        from ..views.watch_lines import LineView
 
         follow(Watcher(Path(options.run), LineView(options.keys)), options.interval, options.wait)

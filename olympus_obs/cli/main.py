@@ -5,11 +5,14 @@ from __future__ import annotations
 import io
 import os
 import sys
+from argparse import ArgumentParser
 from collections.abc import Sequence
 
-from .arguments import BAD_INPUT, build_parser
-from .console import tell
-from .script import Script
+from .. import __version__
+from ..views.console import PROGRAM, tell
+from . import arguments as reading
+from . import run
+from .parsing import BAD_INPUT, Commands
 
 _INTERRUPTED = 130
 
@@ -17,7 +20,7 @@ _INTERRUPTED = 130
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         try:
-            script = _run(arguments)
+            outcome = _run(arguments)
         finally:
             sys.stdout.flush()
     except BrokenPipeError:
@@ -33,23 +36,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ValueError, OverflowError, ImportError) as error:
         tell(str(error))
         return BAD_INPUT
-    if script is not None:  # Out here, since its errors and its exit status are its own.
-        script.run()
-    return 0
+    # Out here, since a script's errors and its exit status are its own.
+    status = outcome() if callable(outcome) else outcome
+    return status if isinstance(status, int) else 0
 
 
-def _run(arguments: Sequence[str] | None) -> Script | None:
+def build_parser() -> ArgumentParser:
+    commands = Commands("Observe a training script, and look at runs.")
+    commands.parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+    for module in (run, reading):
+        module.add_to(commands)
+    return commands.parser
+
+
+def _run(arguments: Sequence[str] | None) -> object:
     parser = build_parser()
     options = parser.parse_args(arguments)
-    if "script" in options:
-        return Script(options)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # Curves and names need more than a code page.
-    if "action" in options:
-        options.action(options)
-    else:
+    if "action" not in options:
         parser.print_help()
-    return None
+        return None
+    # Curves and names need more than a code page. A script's own output stays as it is.
+    if options.action is not run.run and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    return options.action(options)
 
 
 def _drop_output() -> None:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..hooks.host import Host
-from ..hooks.view import Clock
+from ..accumulators.stage import Number
+from ..observers.host import Host
+from ..observers.view import Clock
 from ..problems import warn
-from ..stats.stage import Number
 from ..taps import private
 from ..taps.backward import Backward
 from ..taps.loop import Listener, Loop

@@ -6,7 +6,7 @@ import weakref
 
 from torch.optim import Optimizer
 
-from ..hooks.host import Host
+from ..observers.host import Host
 from ..taps.backward import Backward
 from ..taps.passes import LoaderPass, Source
 from .check import Check, Examination

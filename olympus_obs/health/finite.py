@@ -10,7 +10,7 @@ from functools import partial
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..hooks.host import Host
+from ..observers.host import Host
 from ..taps.backward import Backward
 from ..taps.census import parameters_of
 from ..taps.updates import Update

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import Module, ModuleDict, ModuleList
 from torch.optim import Optimizer
 
-from ..hooks.host import Host
-from ..stats.stage import Number
+from ..accumulators.stage import Number
+from ..observers.host import Host
 from ..taps import private
 from ..taps.backward import Backward
 from ..taps.census import parameters_of

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.optim import Optimizer
 
-from ..stats.stage import Number
+from ..accumulators.stage import Number
 from ..taps.backward import Backward
 from ..taps.evaluation import Evaluation
 from ..taps.losses import PASSING, LossCall, kind_of

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from ..hooks.observer import Observer
+from ..observers.observer import Observer
 from ..registry import suggestion
 from ..taps import patches
 from ..taps.loop import Deliberate

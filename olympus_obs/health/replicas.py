@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ..hooks.host import Host
-from ..looking.models import is_sharded
+from ..models import is_sharded
+from ..observers.host import Host
 from ..ranks import IN_PASSING
 from ..taps.census import parameters_of
 from .check import Check, Examination, checksum, is_readable

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler, swa_utils
 
-from ..hooks.host import Host
+from ..observers.host import Host
 from ..taps import private
 from .check import Check, Examination
 from .source import steps_on_a_condition

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from ..hooks.host import Host
-from ..looking.models import is_sharded
+from ..models import is_sharded
+from ..observers.host import Host
 from ..taps.backward import Backward
 from ..taps.census import parameters_of
 from ..taps.evaluation import Evaluation

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..hooks.batch import Blank
+from ..observers.batch import Blank
 from ..observers.observer_list import ObserverList
 
 # A task that a framework gave, unlike the user's own, gives way to that of the next run.

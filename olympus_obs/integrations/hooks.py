@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..hooks.observer import Observer
+from ..observers.observer import Observer
 from ..packing import pack, unpack
 from ..problems import warn
 

@@ -15,7 +15,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ..data.loaders import length_of
-from ..hooks.batch import arrays_in
+from ..observers.batch import arrays_in
 from ..observers.observer_list import ObserverList
 from ..observers.saving import describe, joined_ranks
 from ..problems import warn

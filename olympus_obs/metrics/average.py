@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ..hooks.batch import Batch
-from ..stats.scalars import Mean
-from ..stats.series import Window
+from ..accumulators.scalars import Mean
+from ..accumulators.series import Window
+from ..observers.batch import Batch
 from .mergeable import MergeableMetric
 from .options import KEYS, checked_keys
 from .shapes import numbers

@@ -8,13 +8,13 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from ..hooks.batch import BadBatch, Batch, is_floating
-from ..hooks.schedule import checked_choice, checked_count
+from ..accumulators.scalars import Total
+from ..accumulators.series import Window
+from ..accumulators.stage import Array, on_host
+from ..accumulators.tally import Tally
+from ..observers.batch import BadBatch, Batch, is_floating
+from ..observers.schedule import checked_choice, checked_count
 from ..problems import warn
-from ..stats.scalars import Total
-from ..stats.series import Window
-from ..stats.stage import Array, on_host
-from ..stats.tally import Tally
 from . import labels
 from .mergeable import IDENTITY, MergeableMetric
 from .options import KEYS, checked_type

@@ -18,11 +18,11 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ..hooks.observer import Observer, schedule_of
-from ..hooks.schedule import checked_choice
-from ..hooks.view import RunView
-from ..looking.models import model_of
-from ..stats.stage import widest_float
+from ..accumulators.stage import widest_float
+from ..models import model_of
+from ..observers.observer import Observer, schedule_of
+from ..observers.schedule import checked_choice
+from ..observers.view import RunView
 
 
 def _squares(tensors: Iterable[Tensor]) -> list[Tensor]:

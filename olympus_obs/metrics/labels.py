@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..hooks.batch import BadBatch, Batch, is_floating
-from ..stats.stage import on_host, widest_float
+from ..accumulators.stage import on_host, widest_float
+from ..observers.batch import BadBatch, Batch, is_floating
 from .packed import packed_labels
 from .shapes import Misfit, Pair, Reading, by_piece, pair_of
 

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..hooks.batch import Batch
-from ..stats.scalars import Mean
-from ..stats.series import Window
-from ..stats.stage import on_host, widest_float
+from ..accumulators.scalars import Mean
+from ..accumulators.series import Window
+from ..accumulators.stage import on_host, widest_float
+from ..observers.batch import Batch
 from .labels import check_classes
 from .mergeable import MergeableMetric
 from .next_token import IGNORED

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..hooks.observer import Observer
+from ..observers.observer import Observer
 from .options import checked_type
 
 

@@ -7,15 +7,15 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, Generic
 
-from ..hooks.batch import NO_CONTEXT, BadBatch, Batch, Blank, Leftover, describe
-from ..hooks.observer import Observer, name_of
-from ..hooks.schedule import checked_choice
-from ..hooks.view import Clock
+from ..accumulators.accumulator import Accumulator
+from ..accumulators.checks import check_summary
+from ..accumulators.moving import A
+from ..accumulators.series import Series, Window
+from ..observers.batch import NO_CONTEXT, BadBatch, Batch, Blank, Leftover, describe
+from ..observers.observer import Observer, name_of
+from ..observers.schedule import checked_choice
+from ..observers.view import Clock
 from ..problems import warn
-from ..stats.accumulator import Accumulator
-from ..stats.checks import check_summary
-from ..stats.moving import A
-from ..stats.series import Series, Window
 from .options import checked_type, checked_window
 
 # These are no identifiers, so that no attribute of a subclass or of its `state` can meet them.

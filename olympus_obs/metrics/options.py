@@ -5,8 +5,8 @@ from __future__ import annotations
 from numbers import Integral, Real
 from typing import Any
 
-from ..hooks.schedule import checked_count
-from ..stats.series import Window
+from ..accumulators.series import Window
+from ..observers.schedule import checked_count
 
 #: The items of the context that a metric compares, unless it is given other `keys`.
 KEYS = ("predictions", "targets")

@@ -12,8 +12,8 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from ..hooks.batch import Batch
-from ..stats.accumulator import Counter
+from ..accumulators.accumulator import Counter
+from ..observers.batch import Batch
 from .options import KEYS
 from .shapes import Reading
 

@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from ..hooks.batch import BadBatch, Batch
-from ..hooks.schedule import checked_choice
+from ..accumulators.ranked import Ranked
+from ..accumulators.samples import Removable, Samples
+from ..accumulators.series import Window
+from ..accumulators.stage import Array, on_host, widest_float
+from ..observers.batch import BadBatch, Batch
+from ..observers.schedule import checked_choice
 from ..problems import warn
-from ..stats.ranked import Ranked
-from ..stats.samples import Removable, Samples
-from ..stats.series import Window
-from ..stats.stage import Array, on_host, widest_float
 from .labels import check_classes, counted_among, raise_faults, screened
 from .mergeable import IDENTITY, MergeableMetric, series_of
 from .options import KEYS, checked_type

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..hooks.batch import BadBatch, Batch
-from ..stats.accumulator import Accumulator
-from ..stats.moments import Moments
-from ..stats.scalars import Mean, Total, widened
-from ..stats.series import Window
+from ..accumulators.accumulator import Accumulator
+from ..accumulators.moments import Moments
+from ..accumulators.scalars import Mean, Total, widened
+from ..accumulators.series import Window
+from ..observers.batch import BadBatch, Batch
 from .mergeable import MergeableMetric
 from .options import KEYS
 from .shapes import Reading, pair_of

@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from ..hooks.batch import BadBatch, Batch
-from ..stats.by_name import ByName
-from ..stats.scalars import Mean, Statistic, statistic
-from ..stats.series import Window
+from ..accumulators.by_name import ByName
+from ..accumulators.scalars import Mean, Statistic, statistic
+from ..accumulators.series import Window
+from ..observers.batch import BadBatch, Batch
 from .mergeable import IDENTITY, MergeableMetric, check_same
 from .options import checked_type
 from .shapes import numbers

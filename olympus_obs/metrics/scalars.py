@@ -9,12 +9,12 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from ..hooks.batch import BadBatch, Batch
-from ..hooks.observer import modes_of, traits_of
-from ..stats.by_name import ByName
-from ..stats.samples import Removable
-from ..stats.scalars import Statistic, statistic
-from ..stats.series import Window
+from ..accumulators.by_name import ByName
+from ..accumulators.samples import Removable
+from ..accumulators.scalars import Statistic, statistic
+from ..accumulators.series import Window
+from ..observers.batch import BadBatch, Batch
+from ..observers.observer import modes_of, traits_of
 from .mergeable import IDENTITY, MergeableMetric, check_same, value_name
 from .scalar import Scalar
 

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..hooks.batch import BadBatch, Batch, is_floating
-from ..stats.stage import as_numbers
+from ..accumulators.stage import as_numbers
+from ..observers.batch import BadBatch, Batch, is_floating
 from .next_token import CLASSES_FIRST, IGNORED
 from .options import checked_keys, checked_type
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from ..hooks.batch import Batch, Leftover
-from ..hooks.observer import schedule_of
-from ..hooks.view import Measurement
-from ..stats.accumulator import Accumulator
-from ..stats.scalars import Total
-from ..stats.series import Window
+from ..accumulators.accumulator import Accumulator
+from ..accumulators.scalars import Total
+from ..accumulators.series import Window
+from ..observers.batch import Batch, Leftover
+from ..observers.observer import schedule_of
+from ..observers.view import Measurement
 from .mergeable import MergeableMetric, series_of
 from .options import checked_type
 

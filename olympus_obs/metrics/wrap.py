@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ..hooks.batch import Batch, accelerator_of
+from ..accumulators.accumulator import Accumulator
+from ..accumulators.series import Window
+from ..observers.batch import Batch, accelerator_of
 from ..packing import pack, plain
 from ..problems import warn
-from ..stats.accumulator import Accumulator
-from ..stats.series import Window
 from .mergeable import MergeableMetric
 from .options import KEYS, checked_keys
 

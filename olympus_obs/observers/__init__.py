@@ -1,4 +1,4 @@
-"""The front of the bus: the list, its wrappers and its state dict. It knows no built-in."""
+"""The bus: `Observer`, `ObserverList`, the wrappers, dispatch and the state of a run."""
 
 from .callback import Callback
 from .observer import Metric, Observer

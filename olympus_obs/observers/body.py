@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..bus.lifecycle import Lifecycle
-from ..bus.loop import Loop
-from ..hooks.batch import Blank, Leftover, describe
-from ..state.machine import BATCH, EPOCH, OUTSIDE, RunState
+from .batch import Blank, Leftover, describe
+from .lifecycle import Lifecycle
+from .loop import Loop
+from .machine import BATCH, EPOCH, OUTSIDE, RunState
 
 _RESULTS = frozenset({"loss", "predictions"})
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..hooks.observer import Observer
+from .observer import Observer
 
 
 class Callback(Observer, every={"epoch": 1, "batch": 1, "trial": 1}, keep_defaults=True):

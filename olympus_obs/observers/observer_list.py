@@ -11,35 +11,35 @@ from typing import Any, Self, TypeVar, overload
 
 from torch.optim import Optimizer
 
-from ..building import build_list
-from ..bus.dispatcher import Dispatcher, should_run
-from ..bus.exchange import Exchange
-from ..bus.lifecycle import Lifecycle
-from ..bus.loop import Loop
-from ..bus.members import Member, Members
-from ..bus.triggers import Triggers
-from ..bus.values import Values
 from ..data import randomness
 from ..data.loaders import check_loader, length_of
 from ..data.position import LoaderPosition
-from ..hooks.batch import Batch
-from ..hooks.checks import check_observer
-from ..hooks.host import Link
-from ..hooks.observer import Context, Observer
-from ..hooks.schedule import checked_choice, checked_count, checked_number
-from ..hooks.view import RunView
 from ..problems import say
 from ..ranks import Ranks
-from ..runs.tables import costs_table
-from ..state.clock import Clock
-from ..state.machine import EPOCH, RunState
-from ..state.measurements import Measurements
-from ..state.stop import Stop
-from ..state.stopwatch import Stopwatch
+from ..views.tables import costs_table
+from .batch import Batch
 from .body import Body
+from .building import build_list
+from .checks import check_observer
+from .clock import Clock
+from .dispatcher import Dispatcher, should_run
+from .exchange import Exchange
+from .host import Link
+from .lifecycle import Lifecycle
+from .loop import Loop
+from .machine import EPOCH, RunState
+from .measurements import Measurements
+from .members import Member, Members
+from .observer import Context, Observer
 from .report import html_report, text_report
 from .saving import Part, Saving
+from .schedule import checked_choice, checked_count, checked_number
+from .stop import Stop
+from .stopwatch import Stopwatch
+from .triggers import Triggers
 from .updates import Updates
+from .values import Values
+from .view import RunView
 from .wrappers import SizedBatches, Wrappers, warn_of_mid_epoch
 
 T = TypeVar("T")

@@ -6,12 +6,12 @@ import shutil
 import sys
 from pathlib import Path
 
-from ..hooks.host import Host
 from ..runs.history import Reading
-from ..runs.layout import Table, as_html, as_plain_text
-from ..runs.outcome import Outcome
-from ..runs.report import report_tables
 from ..runs.run import Run
+from ..views.layout import Table, as_html, as_plain_text
+from ..views.outcome import Outcome
+from ..views.report import report_tables
+from .host import Host
 
 
 def text_report(observers: Host) -> str:

@@ -14,14 +14,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
-from ..bus.members import RESERVED_KEYS, Members, Snapshot
+from ..accumulators.series import series_in
 from ..data.position import LoaderPosition
 from ..packing import pack, unpack
 from ..problems import warn
 from ..ranks import Ranks
 from ..runs.info import jsonable
-from ..state.machine import RunState
-from ..stats.series import series_in
+from .machine import RunState
+from .members import RESERVED_KEYS, Members, Snapshot
 
 VERSION = 2
 

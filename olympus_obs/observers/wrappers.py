@@ -7,15 +7,15 @@ import sys
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from ..bus.dispatcher import Dispatcher
-from ..bus.lifecycle import Lifecycle
-from ..bus.loop import Loop
 from ..data.loaders import description_of
 from ..data.position import LoaderPosition
 from ..problems import say, warn
 from ..ranks import Ranks
-from ..state.machine import BATCH, EPOCH, OUTSIDE, RunState
 from .body import Body, MicroBatches
+from .dispatcher import Dispatcher
+from .lifecycle import Lifecycle
+from .loop import Loop
+from .machine import BATCH, EPOCH, OUTSIDE, RunState
 from .updates import Updates
 
 T = TypeVar("T")

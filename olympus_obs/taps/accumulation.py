@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..stats.stage import Number
+from ..accumulators.stage import Number
 from .backward import Backward
 
 

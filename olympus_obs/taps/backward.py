@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from ..stats.stage import Number
+from ..accumulators.stage import Number
 from . import private
 from .losses import PASSING, LossCall, kind_of, number_of
 from .passes import LoaderPass

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ..hooks.batch import Observed
+from ..observers.batch import Observed
 from .accumulation import are_terms
 from .backward import Backward
 from .losses import LossCall

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from ..hooks.batch import Observed
+from ..observers.batch import Observed
 from ..observers.observer_list import ObserverList
 from .backward import Backward
 from .context import Rates, context_of

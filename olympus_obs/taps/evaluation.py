@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..stats.stage import Number
+from ..accumulators.stage import Number
 from .losses import CLASS_LOSSES, IGNORED, LossCall, number_of
 from .passes import LoaderPass, Source
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..stats.stage import Number, widest_float
+from ..accumulators.stage import Number, widest_float
 from . import private
 
 IGNORED = -100

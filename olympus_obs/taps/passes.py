@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from ..hooks.batch import arrays_in
+from ..observers.batch import arrays_in
 
 _SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _ORDER_KEPT = 32

@@ -19,7 +19,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils.data import DataLoader
 
-from ..hooks.view import RunView
+from ..observers.view import RunView
 from . import private
 from .backward import NOTE, SCALED
 from .loop import Deliberate, Listener, Loop

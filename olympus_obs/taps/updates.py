@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from ..stats.stage import Number
+from ..accumulators.stage import Number
 from . import private
 from .accumulation import Accumulation
 from .backward import Backward

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..hooks.batch import TARGET_NAMES
-from ..looking.losses import (
+from ..observers.batch import TARGET_NAMES
+from ..probes.operations import (
     Count,
     LossCall,
     count_targets,

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ..looking.losses import LossCall, count_targets, source_of
+from ..probes.operations import LossCall, count_targets, source_of
 from .counting import LossCounter, Warn
 
 Pair = tuple[Any, Any]

@@ -13,8 +13,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from ..looking.models import is_sharded
-from ..looking.modules import ModuleWatch
+from ..models import is_sharded
+from ..probes.modules import ModuleWatch
 from ..ranks import Ranks
 
 T = TypeVar("T")

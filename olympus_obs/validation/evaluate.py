@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..data.randomness import Generator, untouched_random
-from ..hooks.observer import Observer, schedule_of
-from ..looking.models import model_of
 from ..metrics.options import check_fits, checked_type
+from ..models import model_of
+from ..observers.observer import Observer, schedule_of
 from ..problems import warn
 from .eval_mode import EvalMode
 

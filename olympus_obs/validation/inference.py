@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
 
-from ..hooks.batch import TARGET_NAMES
+from ..observers.batch import TARGET_NAMES
 
 
 def device_of(model: Any) -> torch.device | None:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..hooks.batch import TARGET_NAMES, default_targets
-from ..looking.alignment import shift_seen
-from ..looking.losses import LossCall, is_scalar
-from ..looking.models import accepts, signature_of
+from ..models import accepts, signature_of
+from ..observers.batch import TARGET_NAMES, default_targets
+from ..probes.operations import LossCall, is_scalar
+from .alignment import shift_seen
 from .counting import Warn
 from .criterion import Criterion
 from .inference import target_key

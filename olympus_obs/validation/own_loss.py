@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..looking.alignment import (
+from ..metrics.next_token import USE_NEXT_TOKEN
+from ..probes.operations import LossCall, source_of
+from .alignment import (
     Alignment,
     alignments_by_value,
     alignments_seen,
     are_sequences,
     shift_seen,
 )
-from ..looking.losses import LossCall, source_of
-from ..metrics.next_token import USE_NEXT_TOKEN
 from .counting import LossCounter, Warn
 from .criterion import Criterion, are_classes, loss_weight
 from .inference import target_key

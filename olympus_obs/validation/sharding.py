@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
+from ..accumulators.series import series_in
 from ..data.loaders import samplers_of
-from ..hooks.observer import Observer
+from ..observers.observer import Observer
 from ..ranks import Ranks
-from ..stats.series import series_in
 from .inference import spare_of
 
 

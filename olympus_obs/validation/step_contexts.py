@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..hooks.batch import default_targets
-from ..looking.alignment import are_sequences, shift_seen
-from ..looking.losses import LossCall, source_of
 from ..metrics.next_token import USE_NEXT_TOKEN
+from ..observers.batch import default_targets
+from ..probes.operations import LossCall, source_of
+from .alignment import are_sequences, shift_seen
 from .counting import LossCounter, Warn, items_of
 from .criterion import Criterion, ignored_by, loss_weight
 from .eval_mode import EvalMode

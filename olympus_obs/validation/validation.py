@@ -11,17 +11,17 @@ from typing import Any
 import torch
 
 from ..data.loaders import generators_of, length_of
-from ..hooks.batch import Batch, is_floating
-from ..hooks.observer import Context, Observer
-from ..hooks.schedule import checked_count
-from ..looking.models import model_of
 from ..metrics.accuracy import Accuracy
 from ..metrics.loss import Loss
 from ..metrics.mergeable import MergeableMetric, series_of, value_name
 from ..metrics.options import check_fits, checked_type
 from ..metrics.shapes import Misfit
 from ..metrics.wrap import Wrap
+from ..models import model_of
+from ..observers.batch import Batch, is_floating
+from ..observers.observer import Context, Observer
 from ..observers.observer_list import ObserverList
+from ..observers.schedule import checked_count
 from ..problems import warn
 from . import inference
 from .criterion import are_classes, ignored_by

@@ -1,7 +1,7 @@
 import pytest
 
-from olympus_obs.cli import console
 from olympus_obs.cli.main import main
+from olympus_obs.views import console
 from tests.cli.sample_runs import write_pair
 
 

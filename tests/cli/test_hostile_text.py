@@ -5,7 +5,7 @@ import io
 
 import pytest
 
-from olympus_obs.cli.figure import plot_runs
+from olympus_obs.views.figure import plot_runs
 from tests.cli.readers import Page, records, strict_json, without_colors
 from tests.cli.sample_runs import HOSTILE, write_hostile
 

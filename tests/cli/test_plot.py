@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from olympus_obs.cli.figure import plot_runs
+from olympus_obs.views.figure import plot_runs
 from tests.cli.readers import without_colors
 from tests.cli.sample_runs import append, row, write_run
 

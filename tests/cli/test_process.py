@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import olympus_obs
-from olympus_obs.cli.arguments import build_parser
+from olympus_obs.cli.main import build_parser
 from tests.cli.sample_runs import describe
 
 COMMAND = [sys.executable, "-m", "olympus_obs"]

@@ -78,7 +78,7 @@ def test_pictures_come_by_step_and_a_bad_file_costs_only_itself(cli, tmp_path):
 
 
 def test_many_large_pictures_are_chosen_and_compressed(report, tmp_path, monkeypatch):
-    monkeypatch.setattr("olympus_obs.cli.gallery._PICTURE_BYTES", 200_000)
+    monkeypatch.setattr("olympus_obs.views.gallery._PICTURE_BYTES", 200_000)
     noise = png(np.random.default_rng(0).integers(256, size=(64, 64, 3)))
     page = report(write_media(tmp_path / "run", "png", [noise] * 95))
     shown = pictures(page)

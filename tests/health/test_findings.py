@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import olympus_obs as oo
 from olympus_obs.health.observer import CODES
-from tests.taps.loops import dataset, epoch, evaluate, fit, gan, loader, network, sgd, update
+from tests.runner.loops import dataset, epoch, evaluate, fit, gan, loader, network, sgd, update
 
 pytestmark = pytest.mark.usefixtures("small_heap")
 MISTAKES, SOUND = [], []

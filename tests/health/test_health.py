@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import olympus_obs as oo
 from tests.ranks import on_ranks
-from tests.taps.loops import dataset, epoch, evaluate, loader, network, sgd, update
+from tests.runner.loops import dataset, epoch, evaluate, loader, network, sgd, update
 
 pytestmark = pytest.mark.usefixtures("small_heap")
 BACKWARD = torch.autograd.backward

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import olympus_obs as oo
-from olympus_obs.hooks.batch import Batch, describe
 from olympus_obs.metrics import labels
 from olympus_obs.metrics.shapes import Reading
+from olympus_obs.observers.batch import Batch, describe
 from tests.support import feed, pair, value_of
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]

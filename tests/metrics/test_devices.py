@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import olympus_obs as oo
-from olympus_obs.stats import accumulator, stage
+from olympus_obs.accumulators import accumulator, stage
 from tests.devices import Remote, queued_a_step, remote
 from tests.metrics import built_ins
 from tests.support import feed

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 
 import olympus_obs as oo
+from tests.runner.loops import dataset, network, sgd, update
 from tests.support import through_a_file
-from tests.taps.loops import dataset, network, sgd, update
 
 X, Y = dataset().tensors
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import olympus_obs as oo
-from olympus_obs.hooks.batch import describe
+from olympus_obs.observers.batch import describe
 from tests.support import Recorder, feed
 
 BATCH_STYLES = ["end", "new with context", "new then end", "new alone"]

@@ -14,7 +14,7 @@ from olympus_obs.runs.durable import replacing
 from olympus_obs.runs.folder import local_folder
 from olympus_obs.runs.info import read_info
 from olympus_obs.runs.run import UNCONFIRMED, read_standing
-from tests.reporting.counting import train
+from tests.writers.counting import train
 
 
 def failing(code):

@@ -1,0 +1,394 @@
+"""Saving a run, and going on from where it was saved."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..decisions.monitor import Monitor, warn_if_text
+from ..observers.folder import FolderObserver
+from ..observers.schedule import checked_choice, checked_count
+from ..observers.view import Measurement
+from ..problems import warn
+from ..ranks import Ranks
+from ..runs.checkpoints import FOLDER, NOT_FINITE, UNRESUMABLE, Damaged, entries_in, read_checkpoint
+from .changes import ScriptChanges
+from .export import export
+from .loading import Loading
+from .loop_changes import LoopChanges
+from .objects import Objects, why_unsavable
+from .saver import Saver, trial_text
+from .signals import Signals
+from .start import Start, checked_path, checked_resume, find_start, is_foreign, make_way, read_whole
+from .store import CheckpointStore, holds_already
+from .together import together
+from .unsaved import UnsavedObjects
+
+
+class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "trial": 1}):
+    """Saves `objects`, the list and the random generators to `directory/checkpoints`.
+
+    It saves on its schedule, at a stop, at the end, and whenever `monitor` is among the
+    `keep_best`. A script that is started again goes on from the newest checkpoint.
+
+    Args:
+        directory: The run's folder. It may be the `Logger`'s.
+        objects: By name, anything with `state_dict` and `load_state_dict`, random generators,
+            and plain dicts and lists. Models and optimizers may be sharded with `DTensor`.
+        keep_last: How many of the newest checkpoints stay.
+        monitor: The name of a value. The checkpoints at its best measurements stay too.
+        mode: `"min"` or `"max"`. It may be left out for a built-in's value.
+        keep_best: How many of the best stay.
+        resume: True to go on from the folder's newest checkpoint, false to start afresh, or the
+            path of a checkpoint to go on from.
+        strict: Whether a `monitor` that nothing produces is an error.
+        signals: More signals to treat as SIGTERM, which finishes the step, saves and exits.
+        background: Whether the loop waits only for a copy in host memory.
+        on_change: `"warn"`, `"raise"` or `"ignore"`, for a script that differs from the one
+            that saved the checkpoint.
+        keep_every: Saves at multiples of this many updates are never deleted.
+        trainable_only: Whether to leave out parameters that are frozen and unchanged since the
+            start. The script has to build those again, and a resume checks that it did.
+
+    Example:
+        objects = {"model": model, "optimizer": optimizer}
+        checkpointer = Checkpointer("runs/first", objects, monitor="validation_loss")
+        obs = ObserverList(validation, checkpointer.every(global_step=1000))
+    """
+
+    priority = -300
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        objects: Mapping[str, Any],
+        keep_last: int = 2,
+        monitor: str | None = None,
+        mode: str | None = None,
+        keep_best: int = 1,
+        resume: bool | str | os.PathLike[str] = True,
+        *,
+        strict: bool = True,
+        signals: Iterable[int | str] = (),
+        background: bool = False,
+        on_change: str = "warn",
+        keep_every: int | None = None,
+        trainable_only: bool = False,
+    ) -> None:
+        super().__init__(directory)
+        self.watch(monitor, mode, strict)
+        warn_if_text("Checkpointer", "background", background)
+        keep_last = checked_count("Checkpointer", "keep_last", keep_last)
+        self.keep_best = checked_count("Checkpointer", "keep_best", keep_best, least=0)
+        if keep_every is not None:
+            keep_every = checked_count("Checkpointer", "keep_every", keep_every)
+        choices = "warn", "raise", "ignore"
+        self.on_change = checked_choice("Checkpointer", "on_change", on_change, choices)
+        checked_choice("Checkpointer", "trainable_only", trainable_only, (True, False))
+        self.resume, self.background = checked_resume(resume), background
+        self.keep_every, self.trainable_only = keep_every, trainable_only
+        self._objects = Objects(objects)
+        self._changes = LoopChanges(self._objects)
+        self._script = ScriptChanges(self._objects, on_change)
+        self._loading = Loading(self._objects, self._changes)
+        self._store = CheckpointStore(self.directory, keep_last, keep_every)
+        self._saver = Saver(self._objects, self._changes, self._script, self._store, keep_every)
+        self._signals = Signals(signals)
+        self.state.best = []  # Scores and file names, the best first.
+        self._knows_start = False
+        self._start = Start()  # Without its contents.
+        self._waiting = False  # Whether the restored checkpoint is that of a loop still to come.
+        self._reset()
+
+    def _reset(self) -> None:
+        self._due = self._ending = False
+        self._trained = False  # Whether the end has to look for changes since the last save.
+        self._asked_if_savable = False
+        self._score: float | None = None
+        self._measured_at: int | None = None
+        self._unsaved = UnsavedObjects()
+        self._saved_at: tuple[int, int] | None = None
+        self._written: Path | None = None  # This process's file of that position.
+        self._restored: Path | None = None
+
+    def on_join_list(self, task: Any) -> None:
+        super().on_join_list(task)
+        self.observers.watch_objects(self._objects.given)
+
+    @property
+    def _files(self) -> Path:
+        return self.run_directory / FOLDER
+
+    @property
+    def _ranks(self) -> Ranks:
+        return self.observers.ranks if hasattr(self, "observers") else Ranks(False)
+
+    @property
+    def _saved_here(self) -> bool:
+        """Whether a run could go on from a checkpoint of the clock's present position."""
+        clock = self.observers.clock
+        return self._saved_at == (clock.epoch, clock.batch)
+
+    @property
+    def _beyond_the_end(self) -> bool:
+        """Whether the run stands past the count that `epochs()` or `steps()` was given."""
+        clock = self.observers.clock
+        if clock.has_epochs:
+            last = clock.max_epochs
+            return last is not None and (clock.epoch, clock.batch) > (last, 0)
+        return clock.max_steps is not None and clock.global_step > clock.max_steps
+
+    # The files
+
+    @property
+    def latest_path(self) -> Path | None:
+        """The newest checkpoint that a run can go on from; or, if none is finite, the newest."""
+        self._store.wait()
+        entries = [entry for entry in entries_in(self._files) if entry.mark != UNRESUMABLE]
+        return max(entries, key=lambda e: (e.resumable, e.serial)).path if entries else None
+
+    @property
+    def best_path(self) -> Path | None:
+        """The checkpoint with the best monitored value, also of an earlier process."""
+        self._store.wait()
+        best = self.state.best
+        for entry in reversed(entries_in(self._files)) if self._claimed_for is None else ():
+            with suppress(Damaged):
+                best = read_checkpoint(entry.path)["best"]
+                break
+        return next(
+            (path for _, name in best if (path := self._files / Path(name).name).exists()), None
+        )
+
+    def _existing(self, best: bool) -> Path:
+        if (path := self.best_path if best else self.latest_path) is not None:
+            return path
+        if best:
+            raise FileNotFoundError(
+                f"{self._files} has no best checkpoint. There is one once monitor= has had a "
+                "finite measurement."
+            )
+        raise FileNotFoundError(f"{self._files} has no checkpoint yet.")
+
+    def load_best(self) -> Path:
+        """Loads rank 0's best checkpoint into `objects`, and leaves the list as it is.
+
+        If a model is sharded, all ranks must call it, and each gets its own part.
+        """
+        path = self._existing(best=True)
+        ranks = self._ranks if self._objects.any_sharded() else Ranks(False)
+        contents = read_whole(path, ranks)
+        self._loading.check(path, contents, ranks)
+        self._loading.load_weights(path, contents, ranks.rank)
+        return path
+
+    def export(self, path: str | os.PathLike[str], name: str = "model", best: bool = False) -> Path:
+        """Writes one object's whole state dict, which loads without this library.
+
+        On several ranks, call it on all. Only rank 0 writes.
+
+        Args:
+            path: A `.safetensors` file; with any other ending, `torch.save` writes it.
+            name: The object's name in `objects`.
+            best: Whether to take it from the best checkpoint and not from the newest.
+        """
+        target = checked_path("export()'s path", path)
+        if not isinstance(name, str):
+            raise TypeError(f"Checkpointer: export() needs one object's name, not {name!r}.")
+        if (writes := self._ranks.rank == 0) or self._objects.any_sharded():
+            export(self._existing(best), name, self._objects, target, writes)
+        return target
+
+    def forget_scores(self) -> None:
+        """The best score starts anew. The files of the old one stay for good."""
+        super().forget_scores()
+        self._saver.kept += [name for _, name in self.state.best]
+        self.state.best, self._score = [], None
+        self._announce_best()
+
+    def _announce_best(self) -> None:
+        path = self._files / self.state.best[0][1] if self.state.best else None
+        if path is not None or self.observers.run.annotations.get("best_checkpoint"):
+            self.observers.annotate(best_checkpoint=path and str(path))
+
+    # Restoring
+
+    def on_prepare_run(self, task: Any, may_restore: bool) -> None:
+        super().on_prepare_run(task, may_restore)
+        observers, fresh = self.observers, not self.observers.run.started
+        self._waiting = self._waiting and self._saved_here and not fresh
+        self._ending = False
+        if not self._waiting:
+            self._reset()
+        if anew := fresh or not self._knows_start:
+            self._saver.note_start(observers, self.trainable_only)
+        if fresh:
+            trial = trial_text(observers)
+            self._go_on_from(find_start(self._files, self.resume, trial, may_restore, self._ranks))
+        elif self._waiting and not self._beyond_the_end and (path := self._restored):
+            # The code between the loops has run again, and may have changed the objects.
+            self._reset()
+            self._restore(path, read_checkpoint(path))
+        self._saver.open(self._files, self._ranks, anew)
+        self._knows_start = True
+
+    def _go_on_from(self, start: Start) -> None:
+        if start.path is not None:  # All that may refuse it, while nothing has been touched.
+            self._loading.check(start.path, start.contents, self._ranks)
+            self._script.compare(start.path, start.contents, self.observers)
+        with together(self._ranks, "making way for the run"):
+            if self.folder is not None:
+                make_way(start, self.folder, bool(self.resume))
+        self._start = replace(start, contents={})
+        if start.path is not None:
+            self._restore(start.path, start.contents)
+
+    def _restore(self, path: Path, contents: dict[str, Any]) -> None:
+        observers, clock = self.observers, self.observers.clock
+        start = replace(self._start, contents=contents)
+        self._loading.restore(path, contents, observers)
+        self._saved_at, self._restored, self._waiting = (clock.epoch, clock.batch), path, False
+        self.state.best = self._saver.take_over(start, self._files, self.state.best, self._ranks)
+        if is_foreign(start, self._files):
+            observers.annotate(branched_from=str(path))
+            self._trained = True  # Even if nothing is left to train, this folder gets a file.
+        self._script.take_effect(observers)
+        self._announce_best()
+
+    def on_annotate_run(self, task: Any, name: str, value: Any) -> None:
+        if name == "loader":
+            self._script.note_loader(value, self.observers)
+        elif name == "first_loader":
+            self._script.first_loader = value
+
+    def on_loader_restored(self, task: Any, placed: list[Any]) -> None:
+        # The top of the epoch's body has run again, and may have stepped a scheduler.
+        if (path := self._restored) is not None:
+            self._loading.load(path, read_checkpoint(path), self._ranks.rank, but=placed)
+            self._restored = None
+
+    # Deciding to save
+
+    def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
+        super().on_end_batch(task, step, input, context)
+        self._due = True
+        self.observers.request_safe_point()
+
+    def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
+        super().on_end_epoch(task, epoch, context)
+        self._due = True
+
+    def on_measurement(self, task: Any, measurement: Measurement) -> None:
+        # A value that one rank published may arrive when the weights have moved on.
+        self._measured_at = measurement.global_step
+        super().on_measurement(task, measurement)
+        self._measured_at = None
+        # A resume would not repeat it, so the checkpoint of this position has to hold it.
+        self._due = self._due or self._saved_here
+
+    def on_score(self, score: float) -> None:
+        best = self.state.best
+        worst = best[-1][0] if best and len(best) >= self.keep_best else None
+        if not self.keep_best or not self.beats(score, worst):
+            return
+        if self._measured_at in (None, self.observers.clock.global_step):
+            self._score = score if self.beats(score, self._score) else self._score
+            self.observers.request_safe_point()
+        elif self._ranks.rank == 0:
+            warn(
+                f"A best {self.monitor} reached the other ranks after the weights had moved on, "
+                "so they are not saved. Publish at multiples of sync_every, or use Validation."
+            )
+
+    def on_end_train(self, task: Any, step: int | None = None) -> None:
+        self._ending = True
+        unmoved = self._restored is not None and self._saved_here
+        self._waiting = unmoved and self._beyond_the_end
+
+    def on_safe_point(self, task: Any, resumable: bool) -> None:
+        if self._ranks.size == 1:  # Several ranks raise together, at the next save.
+            self._store.check(wait=False)
+        if self._waiting and self._saved_here and not self._trained:
+            return  # The checkpoint has to stay as it is.
+        super().on_safe_point(task, resumable)
+        observers, clock = self.observers, self.observers.clock
+        if not self._saved_here:
+            self._loading.finish()
+        if resumable and not (clock.batch or clock.epoch_open):
+            self._changes.note_top()
+        resumable = resumable and not self._loading.unfinished
+        stopped = observers.run.stopping
+        unsaved = (self._ending or (stopped and clock.position)) and not self._saved_here
+        if self._score is not None or (resumable and (self._due or unsaved)):
+            unmoved = self._restored is not None and self._saved_here
+            self._save(resumable, self.background and not (stopped or self._ending or unmoved))
+        elif resumable and self._ending and self._trained:
+            self._save(resumable, background=False, like=self._written)
+
+    # Saving
+
+    def on_list_saved_objects(self, task: Any, found: list[Any]) -> None:
+        # What another Checkpointer of the list saves is not missing.
+        found.extend(self._objects.given)
+
+    def _save(self, resumable: bool, background: bool, like: Path | None = None) -> None:
+        """`like` is a checkpoint of this position. If it is equal, no new one is written."""
+        observers, clock, before = self.observers, self.observers.clock, self.state.best
+        observers.sync("a checkpoint")
+        self._script.say(observers)
+        states, finite = self._saver.take_states(observers, self.folder)
+        # Only now has FSDP2 put its shards back in the model.
+        self._unsaved.report(observers, self._objects.optimizers.values())
+        mark = NOT_FINITE if not finite else "" if resumable else UNRESUMABLE
+        path = self._files / self._saver.next_name(clock, mark)
+        score, self._score = self._score, None
+        if score is not None and finite:
+            sign = Monitor.sign(self)  # A subclass may have a `sign` of its own.
+            ranked = sorted([*before, (score, path.name)], key=lambda entry: sign * entry[0])
+            self.state.best = ranked[: self.keep_best]
+        try:
+            payload = self._saver.payload(states, self.state.best, observers)
+            if like is not None and holds_already(like, payload, observers.ranks):
+                path = like
+            else:
+                self._saver.write(path, payload, background, observers)
+        except BaseException:
+            self.state.best = before
+            raise
+        if self.state.best[:1] != before[:1]:
+            self._announce_best()
+        if resumable:
+            if self._restored is not None:  # This file has taken its place, or the run moved on.
+                self._restored = path if self._saved_here else None
+            self._due, self._trained = False, not self._ending
+            self._saved_at, self._written = (clock.epoch, clock.batch), path
+
+    # Holding and letting go
+
+    def on_enter_loop(self, task: Any) -> None:
+        super().on_enter_loop(task)
+        self._signals.catch(self.observers)
+        self._unsaved.watch(self.observers)
+        if not self._asked_if_savable:  # On every rank, since a state_dict() may communicate.
+            self._asked_if_savable = True
+            for reason in (*self._objects.unsavable(), *why_unsavable(self.observers.state_dict)):
+                warn(f"The first checkpoint will fail. {reason}")
+
+    def on_close_run(self, task: Any, status: str) -> None:
+        try:
+            self._loading.abandon()
+            self._store.check(wait=True)
+            self._script.say(self.observers)
+            super().on_close_run(task, status)
+        finally:
+            self._signals.pass_on()
+
+    def on_leave_loop(self, task: Any) -> None:
+        self._unsaved.pause()
+        self._store.wait()
+        self._signals.release()
+        super().on_leave_loop(task)

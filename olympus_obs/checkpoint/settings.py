@@ -1,0 +1,162 @@
+"""What a script was started with, as plain values that another process can compare."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from ..decisions.monitor import Monitor
+from ..observers.host import Host
+from ..observers.observer import name_of
+from ..runs.info import jsonable, run_parameters
+from ..validation.validation import Validation
+from .objects import Objects, optimizer_moved_by, tensors_in, without_accelerate
+from .weights import parameters_of
+
+_NO_SETTINGS = {"params", "param_names", "initial_lr", "last_epoch", "base_lrs"}
+# A scheduler's other private entries are its progress.
+_PRIVATE_SETTINGS = {"_schedulers", "_milestones", "_schedule_phases"}
+
+
+def _plain(value: Any) -> Any:
+    """Without subclasses of text and numbers, such as enums, which would not load safely."""
+    return json.loads(json.dumps(jsonable(value)))
+
+
+def _flat(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        for index, item in enumerate(value):
+            yield from _flat(f"{name}.{index}" if len(value) > 1 else name, item)
+    elif isinstance(value, dict) and not isinstance(value, Counter):
+        for key, item in value.items():
+            if key in _PRIVATE_SETTINGS or not (key in _NO_SETTINGS or str(key).startswith("_")):
+                yield from _flat(f"{name}.{str(key).lstrip('_')}", item)
+    else:
+        yield name, _plain(sorted(value.elements()) if isinstance(value, Counter) else value)
+
+
+def group_settings(name: str, groups: list[dict[str, Any]]) -> dict[str, Any]:
+    return dict(_flat(name, groups))
+
+
+def built_with(objects: Objects) -> dict[str, dict[str, Any]]:
+    """By object: an optimizer's or scheduler's settings, or which parameters of a model train."""
+    found: dict[str, dict[str, Any]] = {}
+    for name, thing in objects.by_name.items():
+        if name in objects.modules:
+            found[name] = {key: p.requires_grad for key, p in parameters_of(thing).items()}
+        elif name in objects.optimizers:
+            # A scheduler has moved the rate already, and noted the one that it was given.
+            groups = [g | {"lr": g.get("initial_lr", g.get("lr"))} for g in thing.param_groups]
+            found[name] = group_settings(name, groups)
+        elif optimizer_moved_by(thing) is not None:
+            with suppress(Exception):  # The save reports it.
+                state = objects.state(name)
+                # One of another kind that has tensors is a trainer, which holds more than settings.
+                if name in objects.schedulers or not tensors_in(state):
+                    found[name] = dict(_flat(name, state))
+    return found
+
+
+def is_scheduled(objects: Objects, name: str) -> bool:
+    """Whether a scheduler in `objects` moves the settings of the optimizer `name`."""
+    optimizer = without_accelerate(objects.by_name[name])
+    return any(optimizer_moved_by(thing) is optimizer for thing in objects.by_name.values())
+
+
+def classes_of(objects: Objects) -> dict[str, str]:
+    names = *objects.optimizers, *objects.schedulers
+    return {f"{n}.type": type(without_accelerate(objects.by_name[n])).__name__ for n in names}
+
+
+def rate_functions(objects: Objects) -> dict[str, Any]:
+    """What is in no state dict: a `LambdaLR`'s function, as in the schedulers of transformers."""
+    found = {}
+    for name in objects.schedulers:
+        functions = list(dict.fromkeys(_functions_in(without_accelerate(objects.by_name[name]))))
+        for index, function in enumerate(functions):
+            label = f"{name}.lr_lambda{index + 1 if index else ''}"
+            with suppress(TypeError, ValueError):  # Not written in Python, or not ready to call.
+                found[label] = getattr(getattr(function, "func", function), "__name__", None)
+                found |= {f"{label}.{key}": value for key, value in _numbers_of(function).items()}
+    return dict(_plain(found))
+
+
+def _functions_in(scheduler: Any) -> Iterator[Any]:
+    for function in getattr(scheduler, "lr_lambdas", ()):
+        if inspect.isfunction(function) or isinstance(function, partial):
+            yield function
+    for part in getattr(scheduler, "_schedulers", ()):
+        yield from _functions_in(part)
+
+
+def _numbers_of(function: Any) -> dict[str, Any]:
+    """Those that it was given or refers to, also as `args.warmup`. It is not called."""
+    plain = getattr(function, "func", function)
+    seen = inspect.getclosurevars(plain)
+    values = {name: each.default for name, each in inspect.signature(function).parameters.items()}
+    values |= {**seen.globals, **seen.nonlocals}
+    for name, value in list(values.items()):
+        if not inspect.ismodule(value):
+            attributes = getattr(value, "__dict__", {})
+            values |= {f"{name}.{key}": attributes.get(key) for key in plain.__code__.co_names}
+    return {name: value for name, value in values.items() if isinstance(value, int | float)}
+
+
+def parameter_order(objects: Objects) -> dict[str, list[str | None]]:
+    """By optimizer, the names of what it updates. Its state dict knows them only by position."""
+    names = {id(p): ".".join(key) for key, p in objects.parameters().items()}
+    return {
+        name: [names.get(id(p)) for group in optimizer.param_groups for p in group["params"]]
+        for name, optimizer in objects.optimizers.items()
+    }
+
+
+def decisions_of(observers: Host) -> dict[str, Monitor]:
+    counts: Counter[str] = Counter()
+    found = {}
+    for observer in observers:
+        if isinstance(observer, Monitor):
+            counts[name := name_of(observer)] += 1
+            found[name if counts[name] == 1 else f"{name}{counts[name]}"] = observer
+    return found
+
+
+def _validation_sets(observers: Host) -> dict[str, dict[str, Any]]:
+    sets = {}
+    for validation in observers:
+        if isinstance(validation, Validation):
+            sizes = validation.describe()
+            # Another batch size leaves the set as it is, unless only some batches are taken.
+            by_batches = sizes["samples"] is None or sizes["max_batches"] is not None
+            sets[validation.label] = sizes | {"batches": sizes["batches"] if by_batches else None}
+    return sets
+
+
+def script_settings(objects: Objects, observers: Host) -> dict[str, Any]:
+    """All that a checkpoint does not restore, but for the training loaders."""
+    trial, sets = observers.run.trial, _validation_sets(observers)
+    decisions = {}
+    for name, decision in decisions_of(observers).items():
+        monitor = (decision.monitor or "").removeprefix(observers.run.prefix)
+        labels = [label for label in sets if monitor.startswith(f"{label}_")]
+        mode = decision.mode or observers.value_modes().get(decision.monitor or "")
+        source = max(labels, key=len, default=None)
+        decisions[name] = {"monitor": decision.monitor, "mode": mode, "validation": source}
+    parameters = run_parameters(observers.parameters, trial and trial.parameters)
+    return {
+        **_plain({"parameters": parameters, "decisions": decisions, "validations": sets}),
+        "classes": classes_of(objects),
+        "functions": rate_functions(objects),
+        "order": parameter_order(objects),
+    }
+
+
+def differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """A name that only one side has is no change, since another version of torch may add one."""
+    return {name: [old[name], new[name]] for name in old if name in new and old[name] != new[name]}

@@ -1,1 +1,0 @@
-"""Observers that decide."""

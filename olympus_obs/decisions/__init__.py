@@ -1,0 +1,1 @@
+"""Observers that decide: stopping, limits and trials."""

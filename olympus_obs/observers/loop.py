@@ -1,0 +1,331 @@
+"""One rule for all loop styles: a batch or an epoch gets start, new and end, once each.
+
+Whatever call the loop leaves out is implied.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ..problems import warn
+from .batch import Blank, accelerator_of, describe
+from .dispatcher import Call, Dispatcher
+from .exchange import Exchange
+from .lifecycle import Lifecycle
+from .machine import BATCH, EPOCH, NOTHING, OUTSIDE, START, START_AND_NEW, RunState
+from .recording import Recording
+from .triggers import Triggers
+from .view import RunView
+
+_DOUBLE_END = (
+    "end_{0}() was ignored, since new_{0}() had closed that {0} already. "
+    "Call end_{0}() alone, or call new_{0}() before the work, with no context."
+)
+_UNCLEAR_EPOCH = (
+    "With no batch after it, there is no telling whether new_epoch() opens an epoch or "
+    "closes one. It was taken to open one. Call end_epoch() after each epoch instead."
+)
+
+
+class Loop:
+    def __init__(
+        self,
+        state: RunState,
+        view: RunView,
+        dispatcher: Dispatcher,
+        triggers: Triggers,
+        exchange: Exchange,
+        lifecycle: Lifecycle,
+        resets: list[Callable[[], None]],
+    ) -> None:
+        self._state, self._clock, self._view, self._batch = state, state.clock, view, view.batch
+        self._dispatcher, self._watch, self._triggers = dispatcher, dispatcher.watch, triggers
+        self._exchange, self._lifecycle, self._resets = exchange, lifecycle, resets
+        self.recording = Recording()
+        self._warned: set[str] = set()
+        self._quiet_until = 0  # No trigger is due before this update.
+        self._data_seconds: float | None = None  # The wait before the latest new_batch().
+        self._withheld: tuple[int, Any] | None = None  # An epoch's end that came after a stop.
+
+    # The run
+
+    def reset(self) -> None:
+        """Makes the list as it was before its first run."""
+        for reset in self._resets:
+            reset()
+        self.forget_open_batch()
+
+    def forget_open_batch(self) -> None:
+        self.recording.clear()
+        self._data_seconds = self._withheld = None
+        self.replan()
+
+    def replan(self) -> None:
+        self._dispatcher.replan()
+        self._state.unsteady()
+
+    def drop_observers(self) -> None:
+        self._dispatcher.members.clear()
+        self._triggers.reset()
+        self.forget_open_batch()
+
+    def begin(self, *, may_restore: bool = False, start_epoch: int | None = None) -> None:
+        if self._state.trial_over and not self._state.running:
+            self.reset()
+        self._lifecycle.begin(may_restore=may_restore, start_epoch=start_epoch)
+
+    def end_train(self) -> None:
+        state = self._state
+        if state.phase == "new":
+            self.begin()
+        if state.phase not in ("running", "left"):
+            return
+        state.enter_body(OUTSIDE)
+        self.close_batch()
+        self.begin()
+        if state.epoch_sent == START_AND_NEW and not self._clock.batch:
+            self._warn_once(_UNCLEAR_EPOCH)
+        if not state.cut_short and not state.halted:
+            self.close_epoch()
+        self._withheld = None
+        self._lifecycle.end()
+
+    def settle_soon(self) -> None:
+        """Asks for a safe point, which comes at once if the loop is between events."""
+        state = self._state
+        state.request_safe_point()
+        if self._watch.in_hook or state.phase == "new":
+            return
+        if state.phase == "left":
+            self.close_batch()
+            self.begin()
+        if not state.batch_sent:
+            self._lifecycle.settle(OUTSIDE)
+
+    # Batches
+
+    def new_batch(self, step: int, input: Any, context: Any) -> None:
+        state = self._state
+        after_end = state.batch_sent == NOTHING
+        if state.body != BATCH:
+            self.close_batch()
+        state.note_batch_closed_by_new(None)
+        if context is not None:
+            self.end_batch(step, input, context, False)
+            state.note_batch_closed_by_new(step)
+        elif state.batch_sent == NOTHING:
+            self.begin()
+            waited = self._clock.timer() - self._watch.now
+            self.start_batch(step, input)
+            self._data_seconds = waited if after_end else None
+            state.open_batch(step, START_AND_NEW)
+            self._send_early("batch", step, input, None)
+
+    def start_batch(self, step: int, input: Any) -> None:
+        if not self._state.steady:
+            self._prepare(step, ending=False)
+        self._state.open_batch(step, START)
+        self.recording.clear(input)
+        if self._dispatcher.starts_batches:
+            self._dispatcher.send_due("start_batch", step, input)
+
+    def close_batch(self) -> None:
+        """Ends the open batch, if there is one, with what was recorded for it."""
+        if sent := self._state.batch_sent:
+            context = self.recording.finished()
+            if context is None and sent == START:
+                context = Blank()
+            self._data_seconds = None
+            self.end_batch(self._state.batch_number, None, context, True)
+
+    def end_batch(self, step: int, input: Any, context: Any, implied: bool) -> None:
+        """Every batch comes through here, so the usual case calls nothing that it need not."""
+        state, dispatcher = self._state, self._dispatcher
+        if not state.steady and not self._prepare_end(step, input, context, implied):
+            return
+        if sent := state.batch_sent:
+            input = self.recording.input if input is None else input
+            self.drop_batch()
+            if self._data_seconds is not None:
+                self._watch.add_data(self._data_seconds)
+                self._watch.mark()
+        if input is None and context is None:
+            targets, size, tokens, update = None, 1, None, True
+        else:
+            targets, size, tokens, update = describe(input, context)
+        state.finish_batch(size, tokens, update)
+        if step % dispatcher.stride and self._clock.global_step < self._quiet_until:
+            calls = dispatcher.usual[sent]
+        else:
+            calls = self._due(step, sent)
+        if calls:
+            self._batch.open(input, context, targets, size, tokens)
+            try:
+                dispatcher.run(calls, (dispatcher.task, step, input, context))
+            finally:
+                self._batch.close()
+        if state.unsettled:
+            self._lifecycle.settle(BATCH)
+
+    def drop_batch(self) -> None:
+        self._state.drop_batch()
+        self.recording.clear()
+
+    def _due(self, step: int, sent: int) -> list[Call]:
+        triggers, updated = self._triggers, not self._state.accumulating
+        due = triggers.due_by_step() if updated else []
+        if not self._view.shared:
+            due += triggers.due_by_measure(self._clock)
+            self._quiet_until = 0 if triggers.measured else triggers.next_step()
+        elif updated and self._clock.global_step % self._exchange.sync_every == 0:
+            agreed = self._lifecycle.exchange_in_passing()
+            due += triggers.due_by_measure(agreed, agreed.spent) if agreed else []
+        if due or not step % self._dispatcher.stride:
+            return self._dispatcher.due_after_batch(step, sent, due)
+        return self._dispatcher.usual[sent]
+
+    def _prepare_end(self, step: int, input: Any, context: Any, implied: bool) -> bool:
+        """All that is rare before the end of a batch. False if the batch has ended already."""
+        state, watch = self._state, self._watch
+        if state.batch_closed_by_new == step and not state.batch_sent:
+            state.note_batch_closed_by_new(None)
+            self._warn_once(_DOUBLE_END.format("batch"))
+            return False
+        if state.phase == "left" and not implied:
+            self.close_batch()
+        late = not state.running
+        self._prepare(step, ending=True)
+        if late:
+            watch.restart(self._clock.batches + 1)
+        watch.note_device(watch.device or accelerator_of((context, input, self.recording.input)))
+        return True
+
+    def _prepare(self, step: int, *, ending: bool) -> None:
+        if not hasattr(step, "__index__"):
+            raise TypeError(f"A batch's step must be a whole number, not {type(step).__name__}.")
+        self.begin()
+        self._notice_ignored_stop()
+        if not self._dispatcher.usual:
+            self._dispatcher.plan_batches()
+            self._triggers.plan()
+            self._exchange.sign()
+        self._quiet_until = 0
+        self._state.prepare_batch(ending=ending)
+
+    # Epochs
+
+    def new_epoch(self, epoch: int, context: Any) -> None:
+        state = self._state
+        self.close_batch()
+        self.begin()
+        opened, has_batches = state.epoch_sent != NOTHING, self._clock.batch > 0
+        same = opened and epoch == state.epoch_number
+        if state.take_epoch_restored() and context is None and same:
+            return
+        if context is not None or same or (has_batches and not opened):
+            if opened and not same:
+                self.close_epoch()
+            self.end_epoch(epoch, context)
+            state.note_epoch_closed_by_new(epoch)
+        else:
+            if opened and not has_batches:
+                self._warn_once(_UNCLEAR_EPOCH)
+            self.close_epoch()
+            self._notice_ignored_stop()
+            self.start_epoch(epoch)
+            state.open_epoch(state.epoch_number, START_AND_NEW)
+            self._send_early("epoch", epoch, None)
+
+    def start_epoch(self, epoch: int) -> None:
+        self._state.note_epoch_closed_by_new(None)
+        if self._state.epoch_sent == NOTHING:
+            self._state.open_epoch(epoch, START)
+            self._dispatcher.send_due("start_epoch", epoch)
+
+    def close_epoch(self) -> None:
+        """Ends the open epoch, if there is one."""
+        state = self._state
+        if state.epoch_sent or state.epoch_implied:
+            number = state.epoch_number if state.epoch_sent else self._clock.epoch + 1
+            self.end_epoch(number, None if state.epoch_sent == START_AND_NEW else {})
+
+    def end_epoch(self, epoch: int, context: Any) -> None:
+        state, send = self._state, self._dispatcher.send_due
+        self.close_batch()
+        self.begin()
+        if state.epoch_closed_by_new == epoch:
+            state.note_epoch_closed_by_new(None)
+            return self._warn_once(_DOUBLE_END.format("epoch"))
+        under_way = self._clock.batch or state.epoch_sent
+        if under_way and state.halted and not state.stop_ignored and self._withheld is None:
+            self._withheld = epoch, context
+            return
+        self._notice_ignored_stop()
+        self._dispatcher.warn_of_unmet_frequencies(self._clock.batch)
+        sent = state.epoch_sent
+        self._lifecycle.merge(f"the end of epoch {self._clock.epoch + 1}", read=False)
+        state.finish_epoch()
+        if sent < START:
+            send("start_epoch", epoch)
+        if sent < START_AND_NEW:
+            send("new_epoch", epoch, context)
+        send("end_epoch", epoch, context)
+        self._lifecycle.settle(EPOCH)
+
+    # Trials
+
+    def new_trial(self, parameters: Any, uid: Any) -> None:
+        state = self._state
+        if state.trial is not None and not state.trial_over:
+            if state.started and state.phase == "new" and str(uid) == str(state.trial.uid):
+                state.open_trial(parameters, uid)  # It was open in the state that was loaded.
+                return
+            if state.phase == "left":  # Nobody ended it, so an exception did.
+                self._lifecycle.close("failed")
+            self.end_trial()
+        if state.trial_over:
+            self.reset()
+        trained = self._clock.position > 0 or state.batch_sent or state.phase == "closed"
+        if trained:
+            self.end_train()
+        self._dispatcher.send_due("new_trial", *state.open_trial(parameters, uid))
+        if trained:
+            self._lifecycle.end_trial()
+
+    def end_trial(self) -> None:
+        if self._state.running:
+            self.end_train()
+        if self._state.trial is None:
+            self.new_trial({}, self._state.trials + 1)
+        self._lifecycle.end_trial()
+
+    # Warnings
+
+    def _send_early(self, unit: str, *args: Any) -> None:
+        try:
+            self._dispatcher.send_due(f"new_{unit}", *args)
+        except Exception as error:
+            error.add_note(
+                f"The loop called new_{unit}() before the work, so this hook had no results. "
+                f"Use on_end_{unit}, which always has them."
+            )
+            raise
+
+    def _notice_ignored_stop(self) -> None:
+        state = self._state
+        if state.stop_in_force is None or state.stop_ignored:
+            return
+        state.ignore_stop()
+        warn(
+            f"The run was stopped ({state.stop_in_force.reason}), but the loop goes on. Nothing "
+            "more is saved. Add `if obs.should_stop: break` after end_batch() and end_epoch()."
+        )
+        if self._withheld is not None:
+            withheld, self._withheld = self._withheld, None
+            self.end_epoch(*withheld)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)

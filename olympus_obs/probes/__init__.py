@@ -1,0 +1,1 @@
+"""The only code that patches torch or hooks into it."""

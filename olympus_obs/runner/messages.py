@@ -1,0 +1,18 @@
+"""What `run` says beside a script, whose standard output is not ours to write to or flush."""
+
+from __future__ import annotations
+
+import sys
+
+from ..problems import say
+from ..runs.formatting import printable
+from ..views.console import PROGRAM
+
+
+def show(text: str) -> None:
+    """A script may have pointed `sys.stderr` at its standard output, or at a log of its own."""
+    say(text, sys.__stderr__)
+
+
+def remark(message: str) -> None:
+    show(f"{PROGRAM}: {printable(message)}")

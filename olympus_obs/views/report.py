@@ -1,0 +1,256 @@
+"""The final report: one layout for `report()`, a notebook, `olympus-obs show` and the page."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..runs.columns import is_number
+from ..runs.formatting import format_bytes, format_count, format_span, format_value
+from ..runs.history import Reading
+from .layout import Cell, Table, exact
+from .outcome import Outcome
+from .splits import PUBLISHED, TRAIN, by_split
+
+_MOST_CLASSES = 30
+_LARGEST_MATRIX = 12
+_LONGEST_TEXT = 200
+_MOST_RESUMES = 5
+
+_SPEEDS = (
+    "samples_per_second",
+    "tokens_per_second",
+    "step_time",
+    "data_time",
+    "epoch_time",
+    "mfu",
+)
+_MEMORIES = {"peak_memory_bytes": "at its peak", "peak_device_memory_bytes": "on the device"}
+_SETTING = re.compile(r"(lr|momentum)(_.+)?")
+_REPLAYS = {
+    "equal": "replay equal",
+    "close": "replay close (equal but for rounding)",
+    "differs": "replay differs (the steps that ran twice gave other values)",
+    "unchecked": "replay unchecked",
+}
+
+Facts = Iterator[tuple[str, str]]
+
+
+def report_tables(outcome: Outcome) -> list[Table]:
+    """How the run stands, its metrics, its per-class values and matrices, and notes on it."""
+    values = dict(_flat(outcome.values))
+    numbers = {name: value for name, value in values.items() if is_number(value)}
+    etas = [n for n in numbers if n.endswith("eta") and f"{n[:-3]}step_time" in numbers]
+    left = numbers[etas[0]] if etas and outcome.is_running else None
+    costs = {
+        name: value
+        for name, value in numbers.items()
+        if name in _SPEEDS or name in _MEMORIES or _SETTING.fullmatch(name)
+        if name not in outcome.modes
+    }
+    metrics = {name: v for name, v in numbers.items() if name not in costs and name not in etas}
+    rest = {name: value for name, value in values.items() if name not in numbers}
+    per_class = {name: value for name, value in rest.items() if _is_per_class(value)}
+    matrices = {name: v for name, v in rest.items() if 0 < _side(v) <= _LARGEST_MATRIX}
+    texts = {name: v for name, v in rest.items() if name not in per_class and name not in matrices}
+    tables = [
+        _facts([*_standing(outcome, left), *_costs(costs)]),
+        _metric_table(outcome, metrics),
+        *_class_tables(per_class),
+        *(_matrix_table(name, matrix) for name, matrix in matrices.items()),
+        _facts([(name, _brief(name, value)) for name, value in texts.items()]),
+        _facts(list(_notes(outcome))),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def other_bests(outcome: Outcome, report: Sequence[Table]) -> list[Table]:
+    """A table of the bests that `report` lacks, such as a second validation's, if there are any.
+
+    A value that is at its best now needs no row.
+    """
+    shown = [(cell.key, cell.value) for table in report for row in table.rows for cell in row]
+    rows = [
+        [Cell(name), Cell(best.value, name), Cell(_place(best))]
+        for name, last in outcome.values.items()
+        if (best := outcome.best.get(name)) and (name, best.value) not in shown
+        if not _is_better(last, best.value, outcome.modes[name])
+    ]
+    return [Table(["other values", "best", "where"], rows)] if rows else []
+
+
+def _is_better(value: Any, other: float, mode: str) -> bool:
+    return is_number(value) and (value < other if mode == "min" else value > other)
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """With nested names joined as they are in the log."""
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{name}_")
+        elif value is not None:
+            yield f"{prefix}{name}", value
+
+
+def _facts(facts: Sequence[tuple[str, str]]) -> Table:
+    return Table(["", ""], [[Cell(label), Cell(text)] for label, text in facts])
+
+
+# Above the metrics
+
+
+def _standing(outcome: Outcome, seconds_left: float | None) -> Facts:
+    if outcome.name:
+        yield "run", outcome.name
+    changed = any(resume.get("changed") for resume in outcome.annotations.get("resumes") or ())
+    yield "status", outcome.status + ", changed on a resume" * changed
+    if outcome.stop_reason:
+        yield "reason", outcome.stop_reason
+    if outcome.started:
+        yield "started", outcome.started
+    counts = {
+        "epoch": outcome.epoch,
+        "step": outcome.global_step,
+        "sample": outcome.samples,
+        "token": outcome.tokens,
+    }
+    done = [f"{format_count(n)} {unit}{'s' * (n != 1)}" for unit, n in counts.items() if n]
+    if done:
+        took = f" in {format_span(outcome.seconds)}" if outcome.seconds else ""
+        unfinished = f"; epoch {outcome.epoch + 1:,} is unfinished" * outcome.in_epoch
+        yield "trained", ", ".join(done) + took + unfinished
+    if seconds_left:
+        yield "time left", f"about {format_span(seconds_left)}"
+
+
+def _costs(costs: Mapping[str, float]) -> Facts:
+    rates = [
+        f"{format_count(costs[name])} {unit}/s"
+        for unit in ("samples", "tokens")
+        if (name := f"{unit}_per_second") in costs
+    ]
+    rates += [
+        f"{format_span(costs[name])} {unit}"
+        for name, unit in (("step_time", "a batch"), ("epoch_time", "an epoch"))
+        if name in costs
+    ]
+    if "mfu" in costs:
+        rates.append(f"MFU {costs['mfu']:.1%}")
+    if rates:
+        yield "speed", ", ".join(rates)
+    if (wait := costs.get("data_time")) is not None:
+        share = f", {wait / costs['step_time']:.0%} of its time" if costs.get("step_time") else ""
+        yield "data wait", f"{format_span(wait)} a batch{share}"
+    if peaks := [f"{format_bytes(costs[n])} {what}" for n, what in _MEMORIES.items() if n in costs]:
+        yield "memory", ", ".join(peaks)
+    if settings := [f"{n} {value:.4g}" for n, value in costs.items() if _SETTING.fullmatch(n)]:
+        yield "optimizer", ", ".join(settings)
+
+
+# The metrics
+
+
+def _metric_table(outcome: Outcome, values: Mapping[str, float]) -> Table:
+    splits = by_split(list(values), outcome.measured, outcome.modes)
+    rows = []
+    for metric in dict.fromkeys(metric for names in splits.values() for metric in names):
+        names = {split: each[metric] for split, each in splits.items() if metric in each}
+        cells = [Cell(values[names[s]], names[s]) if s in names else Cell(None) for s in splits]
+        rows.append([Cell(metric), *cells, *_best_cells(outcome, names)])
+    rows.sort(key=lambda row: row[-1].value is None)  # Those with a best are what a run is for.
+    headers = ["metric", *(["value"] if list(splits) == [PUBLISHED] else splits), "best", "where"]
+    if all(row[-1].value is None for row in rows):
+        return Table(headers[:-2], [row[:-2] for row in rows])
+    return Table(headers, rows)
+
+
+def _best_cells(outcome: Outcome, names: Mapping[str, str]) -> list[Cell]:
+    """The best of the first validation that has one, or else of training."""
+    for split in sorted(names, key=lambda split: split == TRAIN):
+        if (best := outcome.best.get(names[split])) is not None:
+            where = f"{split}, " * (len(names) > 1) + _place(best)
+            return [Cell(best.value, names[split]), Cell(where)]
+    return [Cell(None), Cell(None)]
+
+
+def _place(reading: Reading) -> str:
+    return f"epoch {reading.epoch:,}, " * bool(reading.epoch) + f"step {reading.global_step:,}"
+
+
+def _is_per_class(value: Any) -> bool:
+    return (
+        isinstance(value, list) and 0 < len(value) <= _MOST_CLASSES and all(map(is_number, value))
+    )
+
+
+def _side(value: Any) -> int:
+    """The size of a square matrix, and 0 for anything else."""
+    size = len(value) if isinstance(value, list) else 0
+    return size if size and all(isinstance(r, list) and len(r) == size for r in value) else 0
+
+
+def _class_tables(lists: Mapping[str, list[float]]) -> Iterator[Table]:
+    for size in dict.fromkeys(map(len, lists.values())):
+        names = [name for name, items in lists.items() if len(items) == size]
+        rows = [[Cell(str(i)), *(Cell(lists[n][i], n) for n in names)] for i in range(size)]
+        yield Table(["class", *names], rows)
+
+
+def _matrix_table(name: str, matrix: list[list[Any]]) -> Table:
+    rows = [[Cell(str(i)), *(Cell(item, "") for item in row)] for i, row in enumerate(matrix)]
+    return Table([name, *map(str, range(len(matrix)))], rows)
+
+
+def _brief(name: str, value: Any) -> str:
+    if side := _side(value):
+        return f"{side} x {side} matrix"
+    text = format_value(name, value)
+    return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + " ..."
+
+
+# Below the metrics
+
+
+def _notes(outcome: Outcome) -> Facts:
+    annotations = outcome.annotations
+    for finding in annotations.get("findings") or ():
+        code, step = finding.get("code"), format_value("", finding.get("global_step"))
+        message = str(finding.get("message", "")).removeprefix(f"{code}:").strip()
+        yield "finding", f"{code}, at step {step}: {message}"
+    # Starting a finished script again, as a sweep's loop does, trains nothing and is no news.
+    resumes = [
+        resume
+        for resume in annotations.get("resumes") or ()
+        if resume.get("changed") or resume.get("global_step") != (outcome.global_step or None)
+    ]
+    # A job that is preempted every hour has many resumes. Those that went well can be counted.
+    earlier = resumes[:-_MOST_RESUMES]
+    plain = [r for r in earlier if not r.get("changed") and r.get("replay") == "equal"]
+    if plain:
+        yield "resumed", f"{len(plain):,} earlier time{'s' * (len(plain) > 1)}, replay equal"
+    for resume in (*(r for r in earlier if r not in plain), *resumes[-_MOST_RESUMES:]):
+        yield "resumed", _resume(resume)
+    for key, label in (("folder", "folder"), ("best_checkpoint", "best checkpoint")):
+        if path := annotations.get(key):
+            yield label, _shortest(Path(str(path)))
+
+
+def _resume(resume: Mapping[str, Any]) -> str:
+    replay = str(resume.get("replay") or "unchecked")
+    step = format_value("", resume.get("global_step"))
+    changes = [
+        f"{name} from {exact(old)} to {exact(new)}"
+        for name, (old, new) in (resume.get("changed") or {}).items()
+    ]
+    text = f"at step {step}, {_REPLAYS.get(replay, f'replay {replay}')}"
+    return f"{text}; changed {', '.join(changes)}" if changes else text
+
+
+def _shortest(path: Path) -> str:
+    try:
+        return str(path.relative_to(Path.cwd()))
+    except (ValueError, OSError):  # It is elsewhere, or the working directory is gone.
+        return str(path)
