@@ -57,6 +57,13 @@ def say(text: str, file: TextIO | None = None) -> None:
         pass
 
 
+def check_flags(owner: str, **flags: object) -> None:
+    """Refuses text for a flag, since any text, even "false", would count as true."""
+    for name, flag in flags.items():
+        if isinstance(flag, str | bytes):
+            raise TypeError(f"{owner}: {name} must be True or False, not the text {flag!r}.")
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:
