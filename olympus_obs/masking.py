@@ -1,0 +1,475 @@
+"""Masking secrets in all that leaves the process: values, commands, output and copied source.
+
+A secret is known by its name (`api_key`) or by its form (a token's prefix, a URL's password).
+Names such as `label_key` or `start_token` are ordinary settings as often as not, so under those
+only a value that does not read as words is masked. A secret that `masked` or `masked_source` has
+met is masked wherever it recurs in this process.
+"""
+
+from __future__ import annotations
+
+import ast
+import enum
+import functools
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+MASK = "***"
+
+# Names
+
+
+class _Secrecy(enum.IntEnum):
+    """Which values a name makes secrets."""
+
+    NONE = 0
+    RANDOM_TEXT = 1
+    ANY_TEXT = 2
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_SECRET_WORD = re.compile(
+    r".*(password|passwd|passphrase|secret|credential|webhook)s?|pwd?|auth|authorization|bearer"
+    r"|.*(api|access|auth|secret|private|hf)(key|token)s?"
+)
+_DOUBTFUL_WORD = re.compile(r".*(key|token)s?|pat|sig|signature|sas|dsn|jwt|cookies?|creds?|login")
+#: A key or token of one of these opens a service.
+_SERVICES = _words(
+    "access account admin anthropic api app aws azure bot claude client cohere comet deploy "
+    "discord encryption gcp gemini gh github gitlab google groq hf hub huggingface kaggle license "
+    "master mlflow neptune oauth openai openrouter private refresh service signing slack ssh "
+    "subscription telegram wandb"
+)
+#: A name that ends in one of these says something about a secret, and is not the secret.
+_ABOUT = _words(
+    "acc accuracy bits column count dim dir enabled env field file filename folder format id ids "
+    "image len length loss method mode name path prompt rate required size sock type user username "
+    "var weight"
+)
+_PASSES = _words("backward band first forward high low multi n num one per second single two")
+
+
+@functools.lru_cache(4096)
+def _secrecy(name: str) -> _Secrecy:
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name[-200:]).lower())
+    if not words or (words[-1] in _ABOUT and words[-3:] != ["access", "key", "id"]):
+        return _Secrecy.NONE
+    of_a_service = not _SERVICES.isdisjoint(words)
+    if (
+        any(map(_SECRET_WORD.fullmatch, words))
+        or (of_a_service and ("key" in words or words[-1] in ("keys", "token", "pat")))
+        or (words[-1] == "pass" and len(words) > 1 and _PASSES.isdisjoint(words))
+    ):
+        return _Secrecy.ANY_TEXT
+    doubtful = words == ["pass"] or any(map(_DOUBTFUL_WORD.fullmatch, words))
+    return _Secrecy.RANDOM_TEXT if doubtful else _Secrecy.NONE
+
+
+def _secrecy_of_setting(name: str) -> _Secrecy:
+    """Code and output call a word of a text a `token`, but a setting of that name is a secret."""
+    return _Secrecy.ANY_TEXT if name.strip("-").lower() in ("token", "pass") else _secrecy(name)
+
+
+# Values
+
+#: What stands where a secret would: a switch, a template's field, a variable or a file's path.
+_PLACEHOLDER = re.compile(
+    r"(?i:none|null|true|false|empty|str|basic|bearer|token|~|\?+|\.+|\*+|-?\d*\.\d+(e-?\d+)?|)\s*"
+    r"|((Bearer|Basic) )?(\$?\{.*|\$[A-Z_]+|%s|%\(\w+\)s)|<[^<>]*>|\[[A-Z]+\]"
+    r"|(~|\.{0,2})(/[a-z_.-][a-z\d_.-]*+)++/?"
+)
+_WORD = re.compile(
+    r"\d{0,4}(?:[A-Z]{0,5}[a-z]{2,19}+(?![a-z])|[A-Z]{1,19}+(?![A-Za-z])|[a-z](?![a-z])){0,3}\d{0,4}[a-zA-Z]?"
+)
+
+
+def _is_random(text: str) -> bool:
+    """Whether it is unlike words, as `val_loss`, `resnet50` and `CrossEntropyLoss` are."""
+    pieces = re.findall("[A-Za-z0-9]{6,}", text)
+    return any(len(piece) > 40 or not _WORD.fullmatch(piece) for piece in pieces)
+
+
+def _hides(secrecy: _Secrecy, value: object) -> bool:
+    if type(value) is int:  # A short number is a count or a switch.
+        return secrecy is _Secrecy.ANY_TEXT and value > 999
+    if not secrecy or not isinstance(value, str) or _PLACEHOLDER.fullmatch(value):
+        return False
+    if value.isdecimal():
+        return len(value) > (3 if secrecy is _Secrecy.ANY_TEXT else 15)
+    return secrecy is _Secrecy.ANY_TEXT or _is_random(value)
+
+
+def is_secret(name: str, value: object = "a word") -> bool:
+    """Whether the setting `name` is a secret: with that value, or else whatever its text is."""
+    return _hides(_secrecy_of_setting(name), value)
+
+
+_MAX_KNOWN = 256
+#: The secrets that were met, each with the pattern that finds it, the longest first.
+_known: dict[str, re.Pattern[str]] = {}
+
+
+def _remember(secret: str) -> None:
+    """A short word such as `test` is not looked for, since most of its uses are innocent."""
+    global _known
+    if secret in _known or len(secret) < (8 if secret.isalpha() or secret.isdecimal() else 6):
+        return
+    if "\n" in secret or "\r" in secret:
+        for line in filter(_is_random, secret.splitlines()):
+            _remember(line.strip())
+    elif len(_known) < _MAX_KNOWN:
+        pattern = re.escape(secret)
+        if not _is_random(secret):
+            pattern = f"(?<![A-Za-z0-9]){pattern}(?![A-Za-z0-9])"
+        # A new dict, since another thread may be reading this one.
+        found = {**_known, secret: re.compile(pattern)}
+        _known = dict(sorted(found.items(), key=lambda item: -len(item[0])))
+
+
+def remember_environment() -> None:
+    """From here on, the values of variables such as `WANDB_API_KEY` are masked too."""
+    for name in os.environ:
+        value = os.environ[name] if _secrecy(name) else ""
+        if is_secret(name, value) and _is_random(value) and not os.path.isabs(value):
+            _remember(value)
+
+
+def masked(value: Any) -> Any:
+    """A copy of text, or of nested dicts and lists such as a command's words, without secrets."""
+    known, result = _known, _masked(value, _Secrecy.NONE)
+    # A secret may recur before the place that names it.
+    return result if _known is known else _masked(value, _Secrecy.NONE)
+
+
+def is_masked(value: Any) -> bool:
+    """Whether a result of `masked` lacks something."""
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(is_masked, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, str) and MASK in value
+
+
+_FLAG = re.compile(r"-[\w.-]+|\w+(\.\w+)+|[A-Z_]+")  # `--api-key`, or `WANDB.KEY` before a value.
+_ASSIGNMENT = re.compile(r"([\w.+-]+)=(.*)", re.DOTALL)
+
+
+def _masked(value: Any, secrecy: _Secrecy) -> Any:
+    if isinstance(value, Mapping):
+        least = min(secrecy, _Secrecy.RANDOM_TEXT)
+        return {
+            masked_text(name) if isinstance(name, str) else name: _masked(
+                item, max(least, _secrecy_of_setting(str(name)))
+            )
+            for name, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        items, named = [], _Secrecy.NONE
+        for item in value:
+            is_flag = isinstance(item, str) and item.startswith("--")
+            items.append(_masked(item, secrecy if is_flag else max(secrecy, named)))
+            if is_flag or not (named and items[-1] == MASK and _is_random(str(item))):
+                is_name = isinstance(item, str) and _FLAG.fullmatch(item)
+                named = _secrecy_of_setting(item) if is_name else _Secrecy.NONE
+            else:  # One flag may take several keys.
+                named = _Secrecy.RANDOM_TEXT
+        return items if isinstance(value, list) else tuple(items)
+    if _hides(secrecy, value):
+        _remember(str(value))
+        return MASK
+    if not isinstance(value, str):
+        return value
+    if (pair := _ASSIGNMENT.fullmatch(value)) and is_secret(pair[1], pair[2]):
+        _remember(pair[2])
+        return f"{pair[1]}={MASK}"
+    return masked_text(value)
+
+
+# Text. No mask takes a line's end or a quote with it, so code and JSON stay valid.
+
+_TOKEN = re.compile(
+    r"(?<![A-Za-z0-9])(?:(?:hf_|[sr]k[-_]|gh[pousr]_|github_pat_|glpat-|AIza|xox[a-z]-|xapp-|gsk_"
+    r"|xai-|pplx-|r8_|nvapi-|wandb_v1_|pypi-|npm_|dapi|tvly-|ya29\.|(?:bot)?\d{8,10}:AA)[\w-]{20,}+"
+    r"|A[KS]IA[A-Z0-9]{16}\b|eyJ[\w-]{10,}+(?:\.[\w-]++){0,2}|(?<=Bearer )[\w.~+/=-]{16,}+)",
+    re.ASCII,
+)
+_PRIVATE_KEY = re.compile(r"(BEGIN [A-Z ]{0,12}PRIVATE KEY-----)((?:[\w\s+/=:,]|\\[nr]|-(?!-))*+)")
+_URL_LOGIN = re.compile(r"(?<=://)(?:[^\s/\"'\\@]*+@)++")
+_WEBHOOK = re.compile(
+    r"((?://hooks?\.[\w.-]++|/(?:web)?hooks?(?:b2)?|//hc-ping\.com)/)([\w/@%.~-]++)", re.ASCII
+)
+_NAME = re.compile(
+    r"""(?<![\w.-])(?:(--[\w.-]++)(?:=|["']?,?[ \t]++(?!["']?-))"""
+    r"""|([\w.-]++)(?:\\?["']\]?)?[ \t]*+(?:=(?!=)|:(?!//))[ \t]*+)"""
+)
+_RANDOM_VALUE = re.compile(r"""(?:b?\\?["'])?([\w+/.~%-]*+=*+)""")
+_ANY_VALUE = re.compile(
+    r"""b?\\["']([^\\\r\n]*+)|b?"((?:[^"\\\r\n]|\\.)*+)(?=")|b?'((?:[^'\\\r\n]|\\.)*+)(?=')"""
+    r"""|["']?((?:(?:Bearer|Basic|[Tt]oken) )?(?:[^\s"'`\\&{},;)\]]|[,;)\]]++(?=\w++(?![=:])))*+)"""
+)
+#: After a name, these are a sentence or code, and no value.
+_NO_VALUE = re.compile(
+    r"(?!Bearer|Basic|[Tt]oken )[A-Za-z]++,? [a-z]++(?![\w:=])|[A-Za-z_.]++[(\[]|[(\[$]|[A-Z_]++\]"
+)
+#: A part of every name that has a secrecy. Most text has none, and is passed over quickly.
+_HINT = re.compile(
+    "key|token|s(?:ecret|ig|as)|p(?:ass|at|w)|auth|c(?:red|ookie)|hook|bearer|dsn|jwt|login"
+)
+_LONG_WORD = re.compile(r"[\w-]{16}", re.ASCII)
+
+
+def masked_text(text: str) -> str:
+    """Output, a message or a traceback without secrets. The time is in proportion to its length."""
+    if "://" in text:
+        text = _WEBHOOK.sub(_masked_webhook, _URL_LOGIN.sub(_masked_login, text))
+    if "PRIVATE KEY-----" in text:
+        text = _PRIVATE_KEY.sub(_masked_private_key, text)
+    for secret, pattern in _known.items():
+        if secret in text:
+            text = pattern.sub(MASK, text)
+    if _LONG_WORD.search(text):
+        text = _TOKEN.sub(lambda token: MASK if _is_random(token[0]) else token[0], text)
+    return "".join(_without_named_values(text)) if _HINT.search(text.lower()) else text
+
+
+def _masked_private_key(key: re.Match[str]) -> str:
+    return key[1] + re.sub(r"(\\[nr])|[\w+/=]+", lambda part: part[1] or MASK, key[2])
+
+
+def _masked_login(login: re.Match[str]) -> str:
+    user, has_password, password = login[0][:-1].partition(":")
+    secrecy = _Secrecy.ANY_TEXT if has_password else _Secrecy.RANDOM_TEXT
+    return f"{MASK}@" if _hides(secrecy, password or user) else login[0]
+
+
+def _masked_webhook(url: re.Match[str]) -> str:
+    return url[1] + MASK if _is_random(url[2]) else url[0]
+
+
+def _without_named_values(text: str) -> Iterator[str]:
+    """The pieces of `text`, for pairs as in a URL's query, a header, a command or a `repr`."""
+    copied = position = 0
+    while name := _NAME.search(text, position):
+        position, secrecy = name.end(), _secrecy((name[1] or name[2])[-200:])
+        if not secrecy or _NO_VALUE.match(text, position):
+            continue
+        value = (_ANY_VALUE if secrecy is _Secrecy.ANY_TEXT else _RANDOM_VALUE).match(
+            text, position
+        )
+        assert value and value.lastindex
+        found, start = value[value.lastindex], value.start(value.lastindex)
+        is_variable = start == position and found.replace(".", "_").isidentifier()
+        if _hides(secrecy, found) and not (is_variable and _names_itself(found, name[0])):
+            yield text[copied:start] + MASK
+            copied = position = value.end()
+        elif secrecy is _Secrecy.ANY_TEXT:
+            position = value.end()
+    yield text[copied:]
+
+
+def _names_itself(value: str, name: str) -> bool:
+    """As in `api_key=args.api_key` in a traceback, or `--api-key API_KEY` in a usage message."""
+    own = re.sub("[^a-z]", "", name.lower())
+    return re.sub("[^a-z]", "", value.rpartition(".")[2].lower()) == own
+
+
+# Source files
+
+
+def masked_source(text: str, suffix: str = ".py") -> str:
+    """A Python, YAML or JSON file without secrets. It stays valid, with the same line numbers.
+
+    Args:
+        text: The file's text. The result is equal to it if there was nothing to mask.
+        suffix: The ending of the file's name.
+    """
+    mask = {".json": _masked_json, ".yaml": _masked_yaml, ".yml": _masked_yaml}
+    once = mask.get(suffix.lower(), _masked_python)
+    # A secret may recur before the place that names it.
+    return text if (result := once(text)) == text else once(result)
+
+
+_PYTHON_TEXT = re.compile(
+    rb"""(\#)([^\r\n]*+)()|('''|\"\"\"|'|")((?:\\\r\n|\\.|(?!\4)[^\\])*+)(\4|\Z)""", re.DOTALL
+)
+
+
+def _masked_python(text: str) -> str:
+    """Only strings and comments are changed."""
+    data = text.encode(errors="surrogatepass")  # `ast` counts columns in bytes.
+    secret: set[int] = set()
+    if _HINT.search(text.lower()):
+        try:
+            with warnings.catch_warnings(action="ignore"):  # Python has given them already.
+                tree = ast.parse(text.removeprefix("\ufeff"))
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            return masked_text(text)
+        starts = [
+            3 * text.startswith("\ufeff"),
+            *(m.end() for m in re.finditer(rb"\r\n?|\n", data)),
+        ]
+        for node in _secret_literals(tree):
+            assert node.end_lineno and node.end_col_offset is not None
+            start = starts[node.lineno - 1] + node.col_offset
+            secret.update(range(start, starts[node.end_lineno - 1] + node.end_col_offset))
+
+    def replace(token: re.Match[bytes]) -> bytes:
+        opening, body, closing = token.group(1, 2, 3) if token[1] else token.group(4, 5, 6)
+        if not token[1] and token.start() in secret:
+            ends = b"".join(b"\\" + end for end in re.findall(rb"\r\n?|\n", body))
+            return opening + MASK.encode() + ends + closing
+        inside = masked_text(body.decode(errors="surrogatepass"))
+        return opening + inside.encode(errors="surrogatepass") + closing
+
+    return _PYTHON_TEXT.sub(replace, data).decode(errors="surrogatepass")
+
+
+def _secret_literals(tree: ast.AST) -> Iterator[ast.Constant]:
+    for node in ast.walk(tree):
+        for target, value in _bindings(node):
+            if secrecy := _secrecy(target if isinstance(target, str) else _name_of(target)):
+                for literal in _literals(value):
+                    text = literal.value
+                    text = text.decode("latin-1") if isinstance(text, bytes) else text
+                    # The name of a variable to read the secret from is none.
+                    if isinstance(text, str) and _hides(secrecy, text) and not _is_variable(text):
+                        _remember(text)
+                        yield literal
+
+
+def _is_variable(text: str) -> bool:
+    return bool(re.fullmatch("[A-Z]+(_[A-Z]+)+", text) and _secrecy(text))
+
+
+def _bindings(node: ast.AST) -> Iterator[tuple[Any, ast.expr | None]]:
+    """Each name, or expression with a name, to which `node` gives a value."""
+    if isinstance(node, ast.Assign):
+        for target in node.targets:
+            if isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple):
+                yield from zip(target.elts, node.value.elts, strict=False)
+            yield target, node.value
+    elif isinstance(node, ast.AnnAssign | ast.NamedExpr):
+        yield node.target, node.value
+    elif isinstance(node, ast.Dict):
+        yield from zip(node.keys, node.values, strict=True)
+    elif isinstance(node, ast.arguments):
+        names = [argument.arg for argument in node.posonlyargs + node.args]
+        yield from zip(reversed(names), reversed(node.defaults), strict=False)
+        yield from zip((a.arg for a in node.kwonlyargs), node.kw_defaults, strict=True)
+    elif isinstance(node, ast.Call):
+        yield from ((keyword.arg, keyword.value) for keyword in node.keywords)
+        called, defaults = (
+            _name_of(node.func),
+            [k.value for k in node.keywords if k.arg == "default"],
+        )
+        if called in ("get", "getenv", "setdefault", "putenv") or called.startswith("DEFINE_"):
+            yield from zip(node.args[:1], node.args[1:2] or defaults, strict=False)
+        elif called == "login":
+            yield from (("login", argument) for argument in node.args)
+        else:  # As in `add_argument("-k", "--api-key", default="...")`.
+            yield from ((flag, default) for flag in node.args for default in defaults)
+
+
+def _name_of(node: ast.expr | None) -> str:
+    if isinstance(node, ast.Subscript):
+        node = node.slice
+    name = getattr(node, "id", None) or getattr(node, "attr", None) or getattr(node, "value", None)
+    return name if isinstance(name, str) and " " not in name else ""
+
+
+def _literals(node: ast.expr | None) -> Iterator[ast.Constant]:
+    """The literals that may become the value of `node`, or a part of it."""
+    parts: list[ast.expr] = []
+    if isinstance(node, ast.Constant):
+        yield node
+    elif isinstance(node, ast.List | ast.Tuple | ast.Set):
+        parts = node.elts
+    elif isinstance(node, ast.BoolOp):
+        parts = node.values
+    elif isinstance(node, ast.IfExp):
+        parts = [node.body, node.orelse]
+    elif isinstance(node, ast.Dict | ast.BinOp | ast.Call):  # These hold ordinary words too.
+        found = (part for part in ast.walk(node) if isinstance(part, ast.Constant))
+        yield from (c for c in found if isinstance(c.value, str) and _is_one_random_word(c.value))
+    for part in parts:
+        yield from _literals(part)
+
+
+def _is_one_random_word(text: str) -> bool:
+    return bool(re.fullmatch(r"[\w+=-]{12,}", text)) and _is_random(text)
+
+
+_JSON_VALUE = re.compile(r'("(?:[^"\\]|\\.)*+"?)(\s*+:)?|-?\d[\d.eE+-]*+')
+
+
+def _masked_json(text: str) -> str:
+    secrecy = _Secrecy.NONE
+
+    def replace(token: re.Match[str]) -> str:
+        nonlocal secrecy
+        value = json.loads(token[1] or token[0])
+        if token[2]:
+            secrecy = _secrecy_of_setting(value)
+            return masked_text(token[0])
+        return token[0] if (new := _masked(value, secrecy)) == value else json.dumps(new)
+
+    try:
+        masked(json.loads(text.removeprefix("\ufeff")))  # Finds the secrets that nesting names.
+        return _JSON_VALUE.sub(replace, text)
+    except (ValueError, RecursionError):
+        return masked_text(text)
+
+
+_YAML_LINE = re.compile(
+    r"""(?P<indent>\ufeff?[ \t]*+)(?P<items>(?:-[ \t]++)*+)"""
+    r"""(?:["']?(?P<name>[\w./-]++)["']?[ \t]*+:(?:[ \t]++|$))?(?:[&!]\S*+[ \t]*+)*+"""
+    r"""(?P<value>"(?:[^"\\]|\\.)*+"|'(?:[^']|'')*+'|(?:[^\s#]\S*+(?:[ \t]++[^\s#]\S*+)*+)?)"""
+)
+
+
+def _masked_yaml(text: str) -> str:
+    lines = re.split(r"(\r\n?|\n)", text)
+    #: The indent and secrecy of the key that the next lines may belong to, and whether as one text.
+    depth, around, in_text = -1, _Secrecy.NONE, False
+    for index in range(0, len(lines), 2):
+        line = _YAML_LINE.match(lines[index])
+        assert line
+        indent, name, value = len(line["indent"]), line["name"], line["value"]
+        if (name or value) and indent + bool(line["items"]) <= depth:
+            depth, around, in_text = -1, _Secrecy.NONE, False
+        if in_text:
+            if _hides(around, part := lines[index].strip()):
+                _remember(part)
+                lines[index] = line["indent"] + MASK
+            continue
+        secrecy = (
+            max(_secrecy_of_setting(name), min(around, _Secrecy.RANDOM_TEXT)) if name else around
+        )
+        bare = value[1:-1] if value[:1] in "\"'" else value
+        if re.fullmatch(r"([|>][\d+-]*)?", value):
+            if secrecy > around or (secrecy and value):
+                depth, around, in_text = indent + len(line["items"]), secrecy, bool(value)
+            new = value
+        elif value[0] in "[{":
+            new = _YAML_ITEM.sub(functools.partial(_masked_item, secrecy), value)
+            new = _BARE_MASK.sub(r'\1"\2"', masked_text(new))
+        elif value[0] == "*" or (new := _masked(bare, secrecy)) == bare:
+            new = value
+        else:
+            new = json.dumps(new)
+        before, after = lines[index][: line.start("value")], lines[index][line.end() :]
+        lines[index] = before + new + masked_text(after)
+    return "".join(lines)
+
+
+_YAML_ITEM = re.compile(r"[\w+/=.-]++(?!['\"]?:)")
+_BARE_MASK = re.compile(r"([\[{,:] *+)(\*\*\*)(?= *[,\]}])")  # YAML would read it as an alias.
+
+
+def _masked_item(secrecy: _Secrecy, item: re.Match[str]) -> str:
+    return str(_masked(item[0], min(secrecy, _Secrecy.RANDOM_TEXT)))
