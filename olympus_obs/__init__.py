@@ -20,7 +20,6 @@ if _TYPE_CHECKING:
     from .decisions.tuners import OptunaPruning, TrialReporter
     from .health.observer import Health
     from .metrics.accuracy import Accuracy
-    from .metrics.average import Average
     from .metrics.confusion import F1, ConfusionMatrix, MeanIoU, Precision, Recall
     from .metrics.gradients import Gradients
     from .metrics.learning_rate import LearningRate
@@ -29,8 +28,7 @@ if _TYPE_CHECKING:
     from .metrics.next_token import next_token
     from .metrics.ranking import AUROC, AveragePrecision
     from .metrics.regression import MAE, MSE, R2
-    from .metrics.scalar import Scalar
-    from .metrics.scalars import Scalars
+    from .metrics.scalars import Average, Scalar, Scalars
     from .metrics.speed import Speed
     from .metrics.wrap import Wrap
     from .observers.callback import Callback
@@ -122,7 +120,6 @@ _BUILT_INS = {
     "decisions.trial_table": ("TrialTable",),
     "decisions.tuners": ("OptunaPruning", "TrialReporter"),
     "metrics.accuracy": ("Accuracy",),
-    "metrics.average": ("Average",),
     "metrics.confusion": ("F1", "ConfusionMatrix", "MeanIoU", "Precision", "Recall"),
     "validation.evaluate": ("Evaluate",),
     "metrics.gradients": ("Gradients",),
@@ -132,8 +129,7 @@ _BUILT_INS = {
     "metrics.memory": ("Memory",),
     "metrics.ranking": ("AUROC", "AveragePrecision"),
     "metrics.regression": ("MAE", "MSE", "R2"),
-    "metrics.scalar": ("Scalar",),
-    "metrics.scalars": ("Scalars",),
+    "metrics.scalars": ("Average", "Scalar", "Scalars"),
     "metrics.speed": ("Speed",),
     "validation.validation": ("Validation",),
     "metrics.wrap": ("Wrap",),

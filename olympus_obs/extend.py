@@ -1,10 +1,8 @@
 """The names for people who write observers, metrics and decisions of their own."""
 
-from .accumulators.accumulator import Accumulator
-from .accumulators.by_name import ByName
-from .accumulators.moments import Moments
+from .accumulators.accumulator import Accumulator, ByName
 from .accumulators.samples import Samples
-from .accumulators.scalars import Last, Max, Mean, Median, Min, Sum, Total
+from .accumulators.scalars import Last, Max, Mean, Median, Min, Moments, Sum, Total
 from .decisions.monitor import Monitor
 from .metrics.mergeable import MergeableMetric, series_of
 from .observers.batch import BadBatch, Batch

@@ -1,14 +1,12 @@
-"""What a model takes, behind its wrappers, and how to see into a compiled one."""
+"""What a model takes, behind its wrappers."""
 
 from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import nn
 
 _PASSED_ON = [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
@@ -56,13 +54,3 @@ def is_sharded(module: nn.Module) -> bool:
     """Whether its forward pass gathers parameters from the other ranks."""
     fsdp = sys.modules.get("torch.distributed.fsdp")  # Without the import there can be none.
     return fsdp is not None and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel)
-
-
-@contextmanager
-def uncompiled() -> Iterator[None]:
-    """Compiled code runs as it was written, so that it can be watched and is not compiled anew."""
-    if "torch._dynamo" not in sys.modules:  # Nothing is compiled, and the import takes a second.
-        yield
-        return
-    with torch.compiler.set_stance("force_eager"):
-        yield

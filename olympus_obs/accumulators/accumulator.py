@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, ItemsView, Iterator, Mapping
+from numbers import Number
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -17,6 +19,7 @@ _WORTH_REDUCING = 4096
 # What may wait on a device for want of a read: 65,536 batches, or about 4 million numbers.
 _MOST_WAITING, _A_CALL = 2**22, 64
 _ARRAYS = (np.ndarray, tuple)
+_CHOICES = "Use Min(), Max() or Last() for such a number, and ByName(...) for several of a kind."
 
 
 class Accumulator:
@@ -78,6 +81,9 @@ class Accumulator:
                 field.load_state_dict(saved)
             else:
                 setattr(self, name, saved)
+
+
+A = TypeVar("A", bound=Accumulator)
 
 
 def fields_of(accumulator: Accumulator) -> dict[str, Any]:
@@ -213,3 +219,94 @@ class Reduction(Accumulator):
 
     def state_dict(self) -> dict[str, Any]:
         return {"host": self.read()}
+
+
+class ByName(Accumulator, Generic[A]):
+    """An accumulator for each name, made at its first use. Ranks need not have the same names.
+
+    Args:
+        empty: Makes one of the accumulators.
+
+    Example:
+        by_source = ByName(Mean)
+        by_source["books"].add(losses)
+        {name: mean.result() for name, mean in by_source.items()}
+    """
+
+    def __init__(self, empty: Callable[[], A]) -> None:
+        if not callable(empty):
+            raise TypeError("ByName takes what makes an accumulator, as in ByName(Mean).")
+        self._empty = empty
+        self.parts: dict[Any, A] = {}
+
+    def __getitem__(self, name: Any) -> A:
+        if name not in self.parts:
+            if hasattr(name, "item"):  # Equal tensors would be different keys.
+                return self[name.item()]
+            self.parts[name] = self._empty()
+        return self.parts[name]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.parts)
+
+    def get(self, name: Any) -> A | None:
+        """The accumulator for `name`, if that has been used."""
+        return self.parts.get(name)
+
+    def items(self) -> ItemsView[Any, A]:
+        """The names and their accumulators."""
+        return self.parts.items()
+
+    def merge(self, other: Self) -> None:
+        for name, part in other.items():
+            self[name].merge(part)
+
+    def stages(self) -> Iterator[Stage]:
+        return (stage for part in self.parts.values() for stage in part.stages())
+
+    def keeps_samples(self) -> bool:
+        return self._empty().keeps_samples()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, saved in state.items():
+            self[name].load_state_dict(saved)
+
+
+def check_summary(summary: Any, empty: Any, where: str, *, used: bool) -> None:
+    """`summary` and `empty` come from two calls of `empty()`. The first may have been `used`."""
+    if not isinstance(summary, Accumulator):
+        raise TypeError(
+            f"{where} gave a {type(summary).__name__}. Give an accumulator, such as Mean(), or "
+            "several as Accumulator(hits=Sum(), seen=Sum())."
+        )
+    if summary is empty:
+        raise TypeError(f"{where} is the same object each time. Make a new one at each call.")
+    if type(summary).merge is not Accumulator.merge:
+        return
+    for name, field in fields_of(summary).items():
+        place = f"{where}.{name}"
+        if hasattr(Accumulator, name):
+            raise TypeError(f"{place} hides a method of Accumulator. Give the field another name.")
+        if not hasattr(empty, name):
+            raise TypeError(f"{place} is missing, but update() sets it. Start it at 0.")
+        if isinstance(field, Accumulator):
+            check_summary(field, getattr(empty, name), place, used=used)
+        elif isinstance(field, Tensor):
+            raise TypeError(
+                f"{place} {'has become' if used else 'is'} a tensor. Add tensors to a Sum() or a "
+                "Total(), which count in 64 bits, hold no graph, and merge across devices."
+            )
+        elif not used and not _adds_nothing(field):
+            raise TypeError(
+                f"{place} is {field!r}. A field that is no accumulator merges by +, so it has to "
+                f"start as 0, an array of zeros or an empty list. {_CHOICES}"
+            )
+
+
+def _adds_nothing(field: Any) -> bool:
+    if isinstance(field, Number | np.ndarray):
+        return bool(np.all(field == 0))
+    return isinstance(field, list | tuple | collections.Counter) and not field

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
-from .accumulator import Accumulator
-
-A = TypeVar("A", bound=Accumulator)
+from .accumulator import A
 
 _FAN_OUT = 4
 

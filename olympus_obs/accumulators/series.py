@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, Generic, NamedTuple, Protocol
 
-from .accumulator import Accumulator
-from .moving import A, MovingWindow
+from .accumulator import A, Accumulator
+from .moving import MovingWindow
 from .samples import Removable
 from .stage import Stage, fetch
 
@@ -120,6 +120,12 @@ class Series(Generic[A]):
         else:
             self.ready_for = clock.epoch
         self.open, self._agreed, self.is_ahead_of_the_ranks = summary, None, True
+
+    def pass_over(self, clock: Epochs) -> None:
+        """A batch adds nothing, but the window of an earlier epoch is over all the same."""
+        if (place := self._place(clock))[0] != self._epoch:
+            self._enter(*place)
+            self._agreed, self.is_ahead_of_the_ranks = None, True
 
     def next(self, clock: Epochs) -> A:
         """`target` and `commit` in one, for a batch that is sure to be added."""

@@ -90,6 +90,11 @@ def owned(tensor: Tensor) -> Tensor:
     return tensor if hasattr(tensor, _SNAPSHOT) else tensor.detach().clone()
 
 
+def place_of(chunk: Array | Tensor) -> torch.device | None:
+    """Only chunks in one place can be joined or added. A NumPy array's is None."""
+    return chunk.device if isinstance(chunk, Tensor) else None
+
+
 def joined(chunks: list[Any]) -> Any:
     if len(chunks) == 1:
         return chunks[0]
@@ -103,20 +108,22 @@ class Stage:
     were made in inference mode.
     """
 
-    __slots__ = ("_loose", "chunks", "on_device", "rows")
+    __slots__ = ("_loose", "_place", "chunks", "on_device", "rows")
 
     def __init__(self) -> None:
         self.chunks: list[Any] = []
         self.rows = 0
         self.on_device = False
-        self._loose = 0  # The small chunks of one kind at the end.
+        self._loose = 0  # The small chunks in one place at the end.
+        self._place: torch.device | None = None
 
     def add(self, chunk: Array | Tensor) -> None:
         """Takes the chunk over without a copy."""
         chunks, rows = self.chunks, chunk.shape[0]
-        if not chunks or type(chunk) is not type(chunks[-1]):
-            self._loose = 0
-            self.on_device = self.on_device or isinstance(chunk, Tensor)
+        place = chunk.device if isinstance(chunk, Tensor) else None
+        if place != self._place:
+            self._loose, self._place = 0, place
+        self.on_device = self.on_device or place is not None
         chunks.append(chunk)
         self.rows += rows
         self._loose = self._loose + 1 if rows < _SMALL else 0
@@ -129,7 +136,7 @@ class Stage:
 
     def runs(self) -> Iterator[Any]:
         """The rows where they are, in as few pieces as that allows."""
-        return (joined(list(run)) for _, run in groupby(self.chunks, type))
+        return (joined(list(run)) for _, run in groupby(self.chunks, place_of))
 
     def read(self, start: int = 0) -> Array:
         """The rows from `start` on, of which there must be some, on the host."""
@@ -166,4 +173,4 @@ def fetch(stages: Iterable[Stage]) -> None:
             arrays[key], start = buffer[start:end].copy().view(dtype).reshape(chunk.shape), end
     for stage in waiting:
         stage.chunks = [arrays[id(c)] if isinstance(c, Tensor) else c for c in stage.chunks]
-        stage.on_device = False
+        stage.on_device, stage._place, stage._loose = False, None, 0

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .accumulator import Accumulator
-from .stage import Array, Stage
+from .stage import Array, Stage, place_of
 
 _WORTH_COUNTING = 4096
 
@@ -24,7 +24,7 @@ class Tally(Accumulator):
     def __init__(self, size: int) -> None:
         self._size = size
         self._codes = Stage()
-        self._tables = Stage()  # Rows whose sum is the table: one for the host, one for a device.
+        self._tables = Stage()  # Rows whose sum is the table: one for each place.
 
     def add(self, codes: Any, counted: Any = None) -> None:
         """Takes over int64 `codes`, of which only the `counted` ones count."""
@@ -54,9 +54,9 @@ class Tally(Accumulator):
             else:
                 tables.append(np.bincount(codes, minlength=self._size + 1)[None])
         self._codes, self._tables = Stage(), Stage()
-        for kind in (np.ndarray, torch.Tensor):
-            if alike := [table for table in tables if isinstance(table, kind)]:
-                self._tables.add(sum(alike[1:], alike[0]))
+        for place in dict.fromkeys(map(place_of, tables)):
+            first, *others = (table for table in tables if place_of(table) == place)
+            self._tables.add(sum(others, first))
 
     def counts(self) -> Array:
         self._count()

@@ -14,12 +14,11 @@ from ..accumulators.stage import on_host
 from ..accumulators.tally import Tally
 from ..observers.batch import BadBatch, Batch, is_floating
 from ..observers.schedule import checked_choice, checked_count
-from ..problems import warn
 from . import labels
 from .mergeable import IDENTITY, MergeableMetric
 from .options import KEYS, checked_type
 from .packed import LabelCounter
-from .shapes import Pair, Reading, as_tensor, by_piece, moved_last, pair_of
+from .shapes import Pair, Pairing, as_tensor, by_piece, moved_last, pair_of
 
 _MACRO_CLASSES = 2**16
 _WHOLE_SHARE = 1.02  # 1, and the rounding of half precision.
@@ -73,7 +72,7 @@ class HitsByClass(LabelCounter):
 
 
 class Accuracy(
-    MergeableMetric[Any], same_on_ranks=(IDENTITY, "top_k", "average", "soft_targets", "_reading")
+    MergeableMetric[Any], same_on_ranks=(IDENTITY, "top_k", "average", "soft_targets", "_pairing")
 ):
     """The share of the targets that are predicted rightly.
 
@@ -111,9 +110,8 @@ class Accuracy(
         self.soft_targets = checked_type("Accuracy", "soft_targets", soft_targets, bool)
         if soft_targets and (average == "macro" or threshold is not None):
             raise ValueError("Accuracy: soft_targets goes with neither a threshold nor 'macro'.")
-        self._reading = Reading(keys, class_dim, ignore_index, threshold).checked(self)
-        _, self.class_dim, self.ignore_index, self.threshold = self._reading
-        self._warned = False
+        self._pairing = Pairing(keys, class_dim, ignore_index, threshold).checked(self)
+        _, self.class_dim, self.ignore_index, self.threshold = self._pairing
         name = name or ("accuracy" if top_k == 1 else f"top{top_k}_accuracy")
         super().__init__(name, window=window, mode="max")
 
@@ -122,17 +120,17 @@ class Accuracy(
         return (HitsAndShares if self.soft_targets else kind)(self.ignore_index)
 
     def update(self, summary: Any, batch: Batch) -> bool | None:
-        reading = self._reading
-        if self.soft_targets and (pair := pair_of(batch, reading)).is_elementwise():
+        pairing = self._pairing
+        if self.soft_targets and (pair := pair_of(batch, pairing)).is_elementwise():
             summary.shares.add(self._shares(pair))
             summary.largest_sum.add(
                 pair.targets.reshape(pair.predictions.shape).sum(pair.class_dim)
             )
             return None
         if self.top_k == 1:
-            rows, kind = labels.labels_of(batch, reading)
+            rows, kind = labels.labels_of(batch, pairing)
         else:
-            rows, kind = self._top_labels(pair_of(batch, reading))
+            rows, kind = self._top_labels(pair_of(batch, pairing))
         if kind[0] > _MACRO_CLASSES and self.average == "macro":
             if kind[0] < labels.ANY_CLASS:
                 raise BadBatch(
@@ -188,9 +186,8 @@ class Accuracy(
             labels.raise_faults(self, more[2])
             right, counted = right + int(more[0]), counted + int(more[1])
         if isinstance(summary, HitsAndShares):
-            if (summary.largest_sum.result() or 0) > _WHOLE_SHARE and not self._warned:
-                self._warned = True
-                warn(
+            if (summary.largest_sum.result() or 0) > _WHOLE_SHARE:
+                raise ValueError(
                     "Accuracy(soft_targets=True) got targets that add up to more than 1 for a "
                     "sample. For several labels a sample, give a threshold in its place."
                 )

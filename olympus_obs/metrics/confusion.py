@@ -14,12 +14,11 @@ from ..accumulators.stage import Array, on_host
 from ..accumulators.tally import Tally
 from ..observers.batch import BadBatch, Batch, is_floating
 from ..observers.schedule import checked_choice, checked_count
-from ..problems import warn
 from . import labels
 from .mergeable import IDENTITY, MergeableMetric
 from .options import KEYS, checked_type
 from .packed import LabelCounter
-from .shapes import Pair, Reading, pair_of
+from .shapes import Pair, Pairing, pair_of
 
 _AVERAGES = ("macro", "micro", "weighted", "binary", "none", None)
 _MULTILABEL = (2, None)  # The kind of rows that have each sample's labels in turn.
@@ -81,7 +80,7 @@ def _tally_labels(tally: Tally, predicted: Any, targets: Any, counted: Any, coun
 class _FromLabels(
     MergeableMetric[Meetings],
     slow=True,
-    same_on_ranks=(IDENTITY, "num_classes", "average", "multilabel", "_reading"),
+    same_on_ranks=(IDENTITY, "num_classes", "average", "multilabel", "_pairing"),
 ):
     default_name: ClassVar[str]
     #: Whether it comes to one number that is better if higher, and can take several labels.
@@ -112,9 +111,8 @@ class _FromLabels(
             self.multilabel = False
         num_classes = 2 if average == "binary" else num_classes
         self.num_classes = checked_count(owner, "num_classes", num_classes, least=2)
-        self._reading = Reading(keys, class_dim, ignore_index, threshold).checked(self)
-        _, self.class_dim, self.ignore_index, self.threshold = self._reading
-        self._warned = False
+        self._pairing = Pairing(keys, class_dim, ignore_index, threshold).checked(self)
+        _, self.class_dim, self.ignore_index, self.threshold = self._pairing
         mode = "max" if self.is_ratio and self.average != "none" else None
         super().__init__(name or self.default_name, window=window, mode=mode)
 
@@ -124,21 +122,21 @@ class _FromLabels(
         raise NotImplementedError
 
     def update(self, summary: Meetings, batch: Batch) -> None:
-        reading, classes = self._reading, self.num_classes
-        if self.multilabel or (self.multilabel is None and reading.threshold is not None):
-            pair = pair_of(batch, reading)
+        pairing, classes = self._pairing, self.num_classes
+        if self.multilabel or (self.multilabel is None and pairing.threshold is not None):
+            pair = pair_of(batch, pairing)
             if self.multilabel or self._shows_several_labels(pair):
                 summary.add(self._label_rows(pair), _MULTILABEL)
                 summary.multilabel_batches += 1
                 return
-        rows, kind = labels.labels_of(batch, reading)
+        rows, kind = labels.labels_of(batch, pairing)
         if kind[0] == labels.ANY_CLASS:
             labels.check_classes(rows[:, 1], classes, "target")
             labels.check_classes(rows[:, 0], classes, "predicted label")
         elif kind[0] != classes:
             raise BadBatch(
                 f"has num_classes={classes}, but the scores are for {kind[0]} classes: it got "
-                f"{pair_of(batch, reading).shapes()}."
+                f"{pair_of(batch, pairing).shapes()}."
             )
         summary.add(rows, kind)
 
@@ -146,12 +144,11 @@ class _FromLabels(
         if not (pair.is_elementwise() and is_floating(pair.predictions)):
             return False
         shape = pair.targets.shape
-        if self.num_classes == 2 and len(shape) == 2 and shape[1] > 1 and not self._warned:
-            self._warned = True
-            warn(
-                f"{type(self).__name__} pools all of the {tuple(shape)} targets as two classes. If "
-                f"each column is a label, pass num_classes={shape[1]} and multilabel=True. If you "
-                "mean to pool them, pass multilabel=False."
+        if self.num_classes == 2 and len(shape) == 2 and shape[1] > 1:
+            raise BadBatch(
+                f"got scores and targets of shape {tuple(shape)}. If each column is a label, pass "
+                f"num_classes={shape[1]} and multilabel=True. To pool them as two classes, pass "
+                "multilabel=False."
             )
         return self.num_classes > 2
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..accumulators.stage import on_host, widest_float
 from ..observers.batch import BadBatch, Batch, is_floating
 from .packed import packed_labels
-from .shapes import Misfit, Pair, Reading, by_piece, pair_of
+from .shapes import Misfit, Pair, Pairing, by_piece, pair_of
 
 #: What is staged: rows `(M, 2)` of a predicted label and its target, or their packed form. Then the
 #: number of classes, and whether the rows are clean: each target is a class, and counts.
@@ -21,23 +21,23 @@ Labels = tuple[Any, tuple[int, bool]]
 ANY_CLASS = 2**62
 
 
-def labels_of(batch: Batch, reading: Reading) -> Labels:
+def labels_of(batch: Batch, pairing: Pairing) -> Labels:
     shared = batch.shared
-    labels: Labels | None = shared.get(reading) if shared else None
+    labels: Labels | None = shared.get(pairing) if shared else None
     if labels is None:
-        labels = shared[reading] = packed_labels(batch, reading) or any_labels(batch, reading)
+        labels = shared[pairing] = packed_labels(batch, pairing) or any_labels(batch, pairing)
     return labels
 
 
-def any_labels(batch: Batch, reading: Reading) -> Labels:
-    pair = pair_of(batch, reading)
+def any_labels(batch: Batch, pairing: Pairing) -> Labels:
+    pair = pair_of(batch, pairing)
     if pair.is_elementwise():
         classes = 2 if is_floating(pair.predictions) else ANY_CLASS
-        predicted = decided(pair, pair.predictions, reading.threshold)
+        predicted = decided(pair, pair.predictions, pairing.threshold)
     else:
         scores = pair.class_scores()
         predicted, classes = argmax(scores), scores.shape[-1]
-    return staged(predicted, pair.targets, classes, reading.ignore_index)
+    return staged(predicted, pair.targets, classes, pairing.ignore_index)
 
 
 def decided(pair: Pair, predictions: Any, threshold: float | None) -> Any:

@@ -18,7 +18,7 @@ from .labels import check_classes
 from .mergeable import MergeableMetric
 from .next_token import IGNORED
 from .options import KEYS
-from .shapes import Reading, as_tensor, by_piece, pair_of
+from .shapes import Pairing, as_tensor, by_piece, pair_of
 
 
 class Loss(MergeableMetric[Mean]):
@@ -78,19 +78,19 @@ class Perplexity(Loss):
     ) -> None:
         super().__init__(name=name, window=window)
         ignore_index = IGNORED if ignore_index is None else ignore_index
-        self._reading = Reading(keys, 1 if class_dim is None else class_dim, ignore_index).checked(
+        self._pairing = Pairing(keys, 1 if class_dim is None else class_dim, ignore_index).checked(
             self
         )
-        _, self.class_dim, self.ignore_index, _ = self._reading
+        _, self.class_dim, self.ignore_index, _ = self._pairing
 
     def update(self, summary: Mean, batch: Batch) -> bool | None:
-        context, reading = batch.context, self._reading
+        context, pairing = batch.context, self._pairing
         has_logits_alone = context.get("loss") is None and "predictions" in context
-        if reading.keys == KEYS and not has_logits_alone:
+        if pairing.keys == KEYS and not has_logits_alone:
             return super().update(summary, batch)
-        pair = pair_of(batch, reading)
+        pair = pair_of(batch, pairing)
         scores, targets = pair.class_scores(), as_tensor(pair.targets).reshape(-1).long()
-        counted: Any = targets != reading.ignore_index
+        counted: Any = targets != pairing.ignore_index
         check_classes(on_host(targets), scores.shape[-1], "target", on_host(counted))
         losses = by_piece(lambda piece, rows: self._losses(as_tensor(piece), targets[rows]), scores)
         summary.total.add(losses.sum(dtype=widest_float(losses.device)))

@@ -7,9 +7,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, Generic
 
-from ..accumulators.accumulator import Accumulator
-from ..accumulators.checks import check_summary
-from ..accumulators.moving import A
+from ..accumulators.accumulator import A, Accumulator, check_summary
 from ..accumulators.series import Series, Window
 from ..observers.batch import NO_CONTEXT, BadBatch, Batch, Blank, Leftover, describe
 from ..observers.observer import Observer, name_of
@@ -147,6 +145,8 @@ class MergeableMetric(
         if isinstance(context, Leftover):
             return True
         self.__lacking = lacking
+        if self.__optional:
+            self.__series.pass_over(self.__batch.clock)
         return self.__optional or type(context) is Blank
 
     def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..accumulators.accumulator import Counter
 from ..observers.batch import Batch
 from .options import KEYS
-from .shapes import Reading
+from .shapes import Pairing
 
 _SMALL = 4096  # Scores in a batch, up to which the arg-max waits too.
 _FULL = 2**16  # Bytes.
@@ -24,9 +24,9 @@ _CLASSES = [bytes(range(classes)) for classes in range(257)]
 _FLOAT, _WHOLE, _UNSIGNED = np.dtype(np.float32), np.dtype(np.int64), np.dtype(np.uint64)
 
 
-def packed_labels(batch: Batch, reading: Reading) -> tuple[Any, tuple[int, bool]] | None:
+def packed_labels(batch: Batch, pairing: Pairing) -> tuple[Any, tuple[int, bool]] | None:
     """For CPU scores `(N, C)` whose targets `(N,)` are all classes and all count; else None."""
-    keys, class_dim, ignore_index, _ = reading
+    keys, class_dim, ignore_index, _ = pairing
     scores, targets = batch.context.get("predictions"), batch.targets
     if not (type(scores) is type(targets) is Tensor and scores.is_cpu and keys == KEYS):
         return None

@@ -15,11 +15,10 @@ from ..accumulators.series import Window
 from ..accumulators.stage import Array, on_host, widest_float
 from ..observers.batch import BadBatch, Batch
 from ..observers.schedule import checked_choice
-from ..problems import warn
 from .labels import check_classes, counted_among, raise_faults, screened
 from .mergeable import IDENTITY, MergeableMetric, series_of
 from .options import KEYS, checked_type
-from .shapes import Pair, Reading, as_tensor, pair_of, where
+from .shapes import Pair, Pairing, as_tensor, pair_of, where
 
 _IGNORED, _FAULTY = -1, -2
 _ROUNDING = 1e-3
@@ -35,15 +34,15 @@ _ARGS = """
         ignore_index: Targets of this value do not count.
         class_dim: The dimension of the scores that has the classes.
         softmax: Whether to turn scores for several classes into probabilities first. By default
-            they are ranked as given, with a warning if they look like logits.
-        multilabel: Whether each of the columns of targets `(N, C)` is a label of 0 or 1. By
-            default all are ranked together, with a warning.
+            that is done unless all scores in the window lie between 0 and 1.
+        multilabel: Whether each of the columns of targets `(N, C)` is a label of 0 or 1. If
+            False, all are ranked together. Such targets need one or the other.
         keys: The context's items that are the predictions and the targets.
         name: The name of the value, in place of "{name}".
         window: "epoch", "global", or a number of the latest batches.
 
     Example:
-        obs = oo.ObserverList(oo.{cls}(softmax=True))
+        obs = oo.ObserverList(oo.{cls}())
     """
 
 
@@ -56,13 +55,28 @@ class Scored(Removable):
         # What earlier reads have sorted, so that a read pays only for the rows since.
         self._ranked: list[Ranked] = []
         self._rows = self._faults = 0
+        self._are_logits = False
 
-    def ranked(self, pooled: bool, see: Callable[[Array], None]) -> tuple[list[Ranked], int]:
-        """Each column, or all as one if `pooled`; and the number of faulty targets."""
+    def ranked(self, pooled: bool, may_be_logits: bool) -> tuple[list[Ranked], int]:
+        """Each column, or all as one if `pooled`; and the number of faulty targets.
+
+        Logits are told from probabilities here, since a look at each batch would stall a device,
+        and a small batch of logits can look like probabilities.
+        """
         for part, sign in ((self, 1), (self._removed, -1)):
-            if part is not None and (rows := part._unread()) is not None:
-                self._faults += sign * int(np.count_nonzero(rows[1] == _FAULTY))
-                self._rank(*rows, sign, pooled, see)
+            if part is None or (rows := part._unread()) is None:
+                continue
+            scores, targets = rows
+            self._faults += sign * int(np.count_nonzero(targets == _FAULTY))
+            if targets.ndim == 1 and (ignored := targets == _IGNORED).any():
+                scores, targets = scores[~ignored], targets[~ignored]
+            if self._are_logits:
+                scores = torch.from_numpy(scores).double().softmax(1).numpy()
+            elif may_be_logits and targets.ndim == 1 < scores.shape[1] and _are_logits(scores):
+                self._are_logits, self._ranked, self._faults = True, [], 0
+                self._rows = (self._removed or self)._rows = 0
+                return self.ranked(pooled, True)
+            self._rank(scores, targets, sign, pooled)
         return self._ranked, self._faults
 
     def size(self) -> int:
@@ -73,16 +87,10 @@ class Scored(Removable):
         self._rows = len(self.scores)
         return None if scores is None or targets is None else (scores, targets)
 
-    def _rank(
-        self, scores: Array, targets: Array, sign: int, pooled: bool, see: Callable[[Array], None]
-    ) -> None:
+    def _rank(self, scores: Array, targets: Array, sign: int, pooled: bool) -> None:
         columns = scores.shape[1]
         if not self._ranked:
             self._ranked = [Ranked() for _ in range(1 if pooled else columns)]
-        if targets.ndim == 1 and (ignored := targets == _IGNORED).any():
-            scores, targets = scores[~ignored], targets[~ignored]
-        if targets.ndim == 1 and columns > 1:
-            see(scores)
         for column in range(columns):
             own = scores[:, column]
             if targets.ndim == 1:
@@ -93,10 +101,14 @@ class Scored(Removable):
             self._ranked[0 if pooled else column].change(own, positive, sign)
 
 
+def _are_logits(scores: Array) -> bool:
+    return bool(((scores < -_ROUNDING) | (scores > 1 + _ROUNDING)).any())
+
+
 class _Ranking(
     MergeableMetric[Scored],
     slow=True,
-    same_on_ranks=(IDENTITY, "average", "softmax", "multilabel", "_reading"),
+    same_on_ranks=(IDENTITY, "average", "softmax", "multilabel", "_pairing"),
 ):
     default_name: ClassVar[str]
     area: ClassVar[Callable[[Ranked], float]]
@@ -119,9 +131,8 @@ class _Ranking(
         self.multilabel = checked_type(owner, "multilabel", multilabel, bool, optional=True)
         if softmax and multilabel:
             raise ValueError(f"{owner}: softmax=True is for one class a sample, not multilabel.")
-        self._reading = Reading(keys, class_dim, ignore_index).checked(self)
-        _, self.class_dim, self.ignore_index, _ = self._reading
-        self._may_warn = softmax is None
+        self._pairing = Pairing(keys, class_dim, ignore_index).checked(self)
+        _, self.class_dim, self.ignore_index, _ = self._pairing
         mode = None if self.average == "none" else "max"
         super().__init__(name or self.default_name, window=window, mode=mode)
         self.state.columns = None
@@ -130,7 +141,7 @@ class _Ranking(
         return Scored()
 
     def update(self, summary: Scored, batch: Batch) -> None:
-        scores, targets = map(on_host, self._rows_of(pair_of(batch, self._reading)))
+        scores, targets = map(on_host, self._rows_of(pair_of(batch, self._pairing)))
         columns = scores.shape[1]
         if self.state.columns not in (None, columns):
             raise BadBatch(f"got {columns} scores a sample, after {self.state.columns} before.")
@@ -160,28 +171,16 @@ class _Ranking(
                 scores = scores.softmax(1, dtype=widest_float(scores.device))
             return scores, pair.targets.reshape(-1)
         shape = tuple(pair.predictions.shape)
-        unsaid = self.multilabel is None and self.state.columns is None
-        if unsaid and len(shape) == 2 and shape[1] > 1:
-            warn(
-                f"{type(self).__name__} ranks all of the {shape} scores together. If you mean "
-                "that, pass multilabel=False. For classes, give targets of shape (N,); for a "
-                "multi-label mean, pass multilabel=True."
+        if self.multilabel is None and len(shape) == 2 and shape[1] > 1:
+            raise BadBatch(
+                f"got scores and targets of shape {shape}. If each column is a label, pass "
+                "multilabel=True. To rank all scores together, pass multilabel=False. For classes, "
+                "give targets of shape (N,)."
             )
         return pair.predictions.reshape(-1, 1), pair.targets.reshape(-1)
 
-    def _warn_of_logits(self, scores: Array) -> None:
-        # This waits for a read, since a look at the values on a device would stall it.
-        are_logits = self._may_warn and (scores > _ROUNDING).any()
-        if are_logits and ((scores < -_ROUNDING) | (scores > 1 + _ROUNDING)).any():
-            self._may_warn = False
-            warn(
-                f"{type(self).__name__} got scores for several classes that are neither "
-                "probabilities nor their logs, and ranks them as given. For logits, pass "
-                "softmax=True. To rank them as they are, pass softmax=False."
-            )
-
     def compute(self, summary: Scored) -> Any:
-        columns, faults = summary.ranked(self.average == "micro", self._warn_of_logits)
+        columns, faults = summary.ranked(self.average == "micro", self.softmax is None)
         raise_faults(self, faults, self._classes(self.state.columns or len(columns)))
         area = type(self).area
         defined = {c: area(c) for c in columns if c.positives and c.negatives}

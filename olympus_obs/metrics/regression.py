@@ -8,18 +8,17 @@ from typing import Any
 import numpy as np
 
 from ..accumulators.accumulator import Accumulator
-from ..accumulators.moments import Moments
-from ..accumulators.scalars import Mean, Total, widened
+from ..accumulators.scalars import Mean, Moments, Total, widened
 from ..accumulators.series import Window
 from ..observers.batch import BadBatch, Batch
 from .mergeable import MergeableMetric
 from .options import KEYS
-from .shapes import Reading, pair_of
+from .shapes import Pairing, pair_of
 
 
-def _errors_and_targets(batch: Batch, reading: Reading) -> tuple[Any, Any]:
+def _errors_and_targets(batch: Batch, pairing: Pairing) -> tuple[Any, Any]:
     """Both `(M, columns)`, in 64 bits. Only targets of two dimensions have several columns."""
-    pair = pair_of(batch, reading)
+    pair = pair_of(batch, pairing)
     if not pair.is_elementwise():
         raise pair.mismatch("Give one prediction for each target, or name others with keys=.")
     columns = pair.targets.shape[1] if pair.targets.ndim == 2 else 1
@@ -33,13 +32,13 @@ class _MeanError(MergeableMetric[Mean]):
 
     def __init__(self, keys: Sequence[str], name: str, window: Window) -> None:
         super().__init__(name, window=window, mode="min")
-        self._reading = Reading(keys).checked(self)
+        self._pairing = Pairing(keys).checked(self)
 
     def empty(self) -> Mean:
         return Mean()
 
     def update(self, summary: Mean, batch: Batch) -> None:
-        summary.add(abs(_errors_and_targets(batch, self._reading)[0]) ** self.power)
+        summary.add(abs(_errors_and_targets(batch, self._pairing)[0]) ** self.power)
 
     def compute(self, summary: Mean) -> Any:
         return summary.result()
@@ -107,14 +106,14 @@ class R2(MergeableMetric[Fit]):
         self, *, keys: Sequence[str] = KEYS, name: str = "r2", window: Window = "epoch"
     ) -> None:
         super().__init__(name, window=window, mode="max")
-        self._reading = Reading(keys).checked(self)
+        self._pairing = Pairing(keys).checked(self)
         self.state.columns = None
 
     def empty(self) -> Fit:
         return Fit()
 
     def update(self, summary: Fit, batch: Batch) -> bool:
-        errors, targets = _errors_and_targets(batch, self._reading)
+        errors, targets = _errors_and_targets(batch, self._pairing)
         if self.state.columns not in (None, columns := targets.shape[1]):
             raise BadBatch(
                 f"got {columns} outputs a sample, after {self.state.columns} before. "

@@ -28,7 +28,7 @@ class Misfit(BadBatch):
     """The predictions are not of the kind that the metric is for."""
 
 
-class Reading(NamedTuple):
+class Pairing(NamedTuple):
     """Which items of the context a metric compares, and how. Equal ones share their work."""
 
     keys: Sequence[str]
@@ -36,9 +36,9 @@ class Reading(NamedTuple):
     ignore_index: int | None = None
     threshold: float | None = None
 
-    def checked(self, metric: object) -> Reading:
+    def checked(self, metric: object) -> Pairing:
         owner = type(metric).__name__
-        return Reading(
+        return Pairing(
             checked_keys(owner, self.keys, 2),
             checked_type(owner, "class_dim", self.class_dim, Integral),
             checked_type(owner, "ignore_index", self.ignore_index, Integral, optional=True),
@@ -98,16 +98,16 @@ class Pair(NamedTuple):
         )
 
 
-def pair_of(batch: Batch, reading: Reading) -> Pair:
-    predictions, targets = (numbers(batch[key], repr(key)) for key in reading.keys)
+def pair_of(batch: Batch, pairing: Pairing) -> Pair:
+    predictions, targets = (numbers(batch[key], repr(key)) for key in pairing.keys)
     for array in (predictions, targets):
         if isinstance(array, Tensor) and not array.is_cpu:
             predictions, targets = _beside(array, predictions), _beside(array, targets)
             break
-    if not hasattr(batch.context.get(reading.keys[0]), CLASSES_FIRST):
-        return Pair(predictions, targets, reading.class_dim)
-    if reading.ignore_index not in (IGNORED, None):
-        targets = where(targets == IGNORED, reading.ignore_index, targets)
+    if not hasattr(batch.context.get(pairing.keys[0]), CLASSES_FIRST):
+        return Pair(predictions, targets, pairing.class_dim)
+    if pairing.ignore_index not in (IGNORED, None):
+        targets = where(targets == IGNORED, pairing.ignore_index, targets)
     return Pair(predictions, targets, 1)
 
 

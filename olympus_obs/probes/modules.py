@@ -8,7 +8,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -16,14 +16,66 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from ..models import uncompiled
-
 T = TypeVar("T")
+
+
+class Shared:
+    """A change of the whole process, which its first user makes and its last one undoes."""
+
+    def __init__(self, change: Callable[[], Iterator[None]]) -> None:
+        self._change, self._undo = contextmanager(change), ExitStack()
+        self._lock, self._users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._undo.enter_context(self._change())
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+
+@Shared
+def _forced_eager() -> Iterator[None]:
+    with torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Using `torch.compile.*global hooks")
+        yield
+
+
+def uncompiled() -> AbstractContextManager[None]:
+    """Compiled code runs as it was written, so that it can be watched and is not compiled anew."""
+    # Without that import nothing is compiled, and it takes a second.
+    return _forced_eager if "torch._dynamo" in sys.modules else nullcontext()
+
+
+#: The watches whose `call` is under way, by process and thread.
+_CALLING: dict[tuple[int, int], ModuleWatch] = {}
 
 
 def _here() -> tuple[int, int]:
     """A forked worker of a loader has its parent's thread number."""
     return os.getpid(), threading.get_ident()
+
+
+@Shared
+def _train_is_watched() -> Iterator[None]:
+    train = nn.Module.train
+
+    @functools.wraps(train)
+    def watched_train(module: nn.Module, mode: bool = True) -> Any:
+        if not torch.compiler.is_compiling() and (watch := _CALLING.get(_here())):
+            watch.on_train(module)
+        return train(module, mode)
+
+    nn.Module.train = watched_train  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        nn.Module.train = train  # type: ignore[method-assign]
 
 
 class ModuleWatch:
@@ -33,55 +85,43 @@ class ModuleWatch:
     """
 
     def __init__(
-        self, on_run: Callable[[nn.Module], None], on_train: Callable[[nn.Module, bool], None]
+        self, on_run: Callable[[nn.Module], None], on_train: Callable[[nn.Module], object]
     ) -> None:
-        self._on_run, self._on_train = on_run, on_train
+        self._on_run, self.on_train = on_run, on_train
         self._ran: set[nn.Module] = set()
-        self._thread: tuple[int, int] | None = None
         self._hook = ExitStack()
         self._first = True
         self._compiled = False
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        train = nn.Module.train
-
-        @functools.wraps(train)
-        def watched_train(module: nn.Module, mode: bool = True) -> Any:
-            if not torch.compiler.is_compiling() and self._thread == _here():
-                self._on_train(module, mode)
-            return train(module, mode)
-
-        with self._hook:
+        with _train_is_watched, self._hook:
             self._hook.enter_context(register_module_forward_pre_hook(self._before_forward))
-            nn.Module.train = watched_train  # type: ignore[method-assign,assignment]
-            try:
-                yield
-            finally:
-                nn.Module.train = train  # type: ignore[method-assign]
+            yield
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """Compiled code runs uncompiled in the first call. If there is any, later calls are not
         watched for new modules, since a hook would become a part of what is compiled.
         """
-        self._thread = _here()
+        outer, _CALLING[here] = _CALLING.get(here := _here()), self
         try:
             if not self._first:
                 return function(*args)
-            with uncompiled(), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Using `torch.compile.*global hooks")
+            with uncompiled():
                 result = function(*args)
             self._first = False
             if self._compiled:
                 self._hook.close()
             return result
         finally:
-            self._thread = None
+            del _CALLING[here]
+            if outer is not None:
+                _CALLING[here] = outer
 
     def _before_forward(self, module: nn.Module, args: Any) -> None:
         if torch.compiler.is_compiling() or module in self._ran:
             return
-        if self._thread == _here():
+        if _CALLING.get(_here()) is self:
             for each in reversed(self._callers()):
                 if each not in self._ran:
                     self._ran.add(each)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..models import uncompiled
+from .modules import uncompiled
 
 Count = Tensor | int
 _ADDING = {"add", "add_", "sub", "sub_", "__radd__", "__iadd__", "__rsub__", "__isub__"}

@@ -18,7 +18,7 @@ from ..metrics.gradients import Gradients, gradient_squares
 from ..metrics.loss import Loss
 from ..metrics.memory import Memory
 from ..metrics.mergeable import series_of
-from ..metrics.scalar import Scalar
+from ..metrics.scalars import Scalar
 from ..metrics.speed import Speed
 from ..models import is_sharded
 from ..observers.batch import Observed

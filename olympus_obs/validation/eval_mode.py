@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
@@ -17,7 +17,105 @@ from ..models import is_sharded
 from ..probes.modules import ModuleWatch
 from ..ranks import Ranks
 
-T = TypeVar("T")
+#: The bytes of weights, buffers and gradients that are copied, the smallest tensors first.
+_COPIED = 2**28
+_ALWAYS_COPIED = 2**16
+
+
+def _is_copyable(tensor: Tensor) -> bool:
+    """Other processes may be training a weight that is in shared memory."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    is_shared = is_plain and tensor.requires_grad and tensor.is_cpu and tensor.is_shared()
+    return is_plain and not (is_shared or tensor.is_meta or tensor.is_nested)
+
+
+class _Kept:
+    """A weight or a buffer as it was. Without a copy, only an assignment to it can be undone."""
+
+    def __init__(self, tensor: Tensor, copies: bool) -> None:
+        self.tensor, self._data = tensor, tensor.detach()
+        self._copy = self._data.clone() if copies else None
+        self.has_copy = copies
+
+    def _is_overwritten(self) -> bool:
+        return self._copy is not None and not self._data.equal(self._copy)
+
+    def _is_replaced(self) -> bool:
+        now, was = self.tensor, self._data
+        return (now.data_ptr(), now.shape) != (was.data_ptr(), was.shape)
+
+    def has_changed(self) -> bool:
+        return self._is_replaced() or self._is_overwritten()
+
+    def put_back(self) -> None:
+        with torch.inference_mode(self._data.is_inference()):
+            if self._copy is not None and self._is_overwritten():
+                self._data.data.copy_(self._copy)
+            self.tensor.data = self._data
+
+
+def _is_renormed(module: nn.Module) -> bool:
+    return getattr(module, "max_norm", None) is not None
+
+
+class _Contents:
+    """The weights, buffers and gradients of modules, which a forward or backward pass may change.
+
+    A module whose tensors did change gets its other attributes back too, since those may describe
+    them: the length of a cache, or whether a layer has been initialized from data.
+    """
+
+    def __init__(self, modules: list[nn.Module], with_weights: bool, named: bool) -> None:
+        self._named, self._room = named, _COPIED
+        self._modules = {
+            m: (dict(vars(m)), dict(m._buffers), dict(m._parameters) if with_weights else {})
+            for m in modules
+            if not any(map(is_lazy, (m._buffers | m._parameters).values()))
+        }
+        owners = {
+            tensor: module
+            for module, (_, buffers, weights) in self._modules.items()
+            for tensor in (buffers | weights).values()
+            if tensor is not None and _is_copyable(tensor)
+        }
+        self._kept = {
+            tensor: _Kept(tensor, self._fits(tensor) or _is_renormed(owners[tensor]))
+            for tensor in sorted(owners, key=lambda tensor: tensor.nbytes)
+        }
+        self._gradients = {t: t.grad for t in owners if t.requires_grad and t.is_leaf}
+        for weight, gradient in self._gradients.items():
+            if gradient is not None:
+                weight.grad = gradient.clone() if self._fits(gradient) else None
+        #: The trained weights of torch's own layers, whose forward passes leave them alone.
+        self._steady = {
+            weight
+            for weight in self._gradients
+            if type(owner := owners[weight]).__module__.startswith("torch.nn.modules")
+            and not _is_renormed(owner)
+            and self._kept[weight].has_copy
+        }
+
+    def _fits(self, tensor: Tensor) -> bool:
+        size = tensor.numel() * tensor.itemsize
+        self._room -= size
+        return self._room >= 0 or size <= _ALWAYS_COPIED
+
+    def put_back(self) -> None:
+        changed = {tensor for tensor, kept in self._kept.items() if kept.has_changed()}
+        if 2 * len(changed & self._steady) > len(self._steady):
+            # The user's code has swapped the weights, as for their average, and sees to the rest.
+            # A model that nobody named was first seen when the other weights were in it.
+            changed = {t for t in changed if self._named and not isinstance(t, nn.Parameter)}
+        for tensor in changed:
+            self._kept[tensor].put_back()
+        for module, (attributes, buffers, weights) in self._modules.items():
+            now, was = module._buffers | module._parameters, buffers | weights
+            if any(t in changed or now.get(name) is not t for name, t in was.items()):
+                vars(module).update(attributes)
+                module._buffers.update(buffers)
+                module._parameters.update(weights)
+        for weight, gradient in self._gradients.items():
+            weight.grad = gradient
 
 
 class EvalMode:
@@ -26,7 +124,7 @@ class EvalMode:
     def __init__(self) -> None:
         self._roots: list[nn.Module] = []
         self._modes: dict[nn.Module, bool] = {}
-        self._buffers: dict[nn.Module, list[tuple[str, torch.Tensor, torch.Tensor]]] = {}
+        self._contents: list[_Contents] = []
         self._syncs: dict[DistributedDataParallel, bool] = {}
         self._switching = True
         #: The modules that nobody named, and that were found in train mode.
@@ -37,10 +135,10 @@ class EvalMode:
     def entered(self, models: Iterable[Any], ranks: Ranks) -> Iterator[None]:
         """Without gradients. DDP does not communicate in it, so ranks need not keep step."""
         roots = [model for model in models if isinstance(model, nn.Module)]
-        for root in roots:
-            self._remember(root)
         with torch.no_grad():
             try:
+                for root in roots:
+                    self._remember(root, named=True)
                 if ranks.size > 1:
                     self._take_first_ranks_buffers(ranks)
                 for wrapper in self._syncs:
@@ -52,11 +150,20 @@ class EvalMode:
                 self._put_back()
 
     @contextmanager
-    def watching(self, function: Callable[..., T]) -> Iterator[Callable[..., T]]:
-        """Gives the function in a form whose modules are in eval mode when they run."""
-        watch = ModuleWatch(self._before_run, self._before_train)
-        with watch.installed():
-            yield partial(watch.call, function)
+    def running(self, function: Callable[..., Any] | None) -> Iterator[Any]:
+        """Around the forward passes. Gives the function, with its modules put in eval mode."""
+        watch = ModuleWatch(self._before_run, self._remember)
+        try:
+            if function is None:
+                yield None
+            else:
+                with watch.installed():
+                    yield partial(watch.call, function)
+        finally:
+            # With no backward pass to come, FSDP2 would leave the root's parameters gathered.
+            for module in self.sharded:
+                if hasattr(type(module), "reshard"):
+                    module.reshard()  # type: ignore[operator]
 
     def switch_back(self) -> nn.Module | None:
         """Puts the modules that nobody named back in train mode, or else the named ones.
@@ -68,55 +175,33 @@ class EvalMode:
         switched, self._unnamed = self._unnamed or switched, []
         for module in switched:
             module.training = True
-        self._keep_buffers(switched)
         return next(iter(switched), None)
 
-    @contextmanager
-    def resharding(self) -> Iterator[None]:
-        """With no backward pass to come, FSDP2 would leave the root's parameters gathered."""
-        try:
-            yield
-        finally:
-            for module in self.sharded:
-                if hasattr(type(module), "reshard"):
-                    module.reshard()  # type: ignore[operator]
-
-    def _remember(self, root: nn.Module) -> list[nn.Module]:
+    def _remember(self, root: nn.Module, named: bool = False) -> list[nn.Module]:
+        if root in self._modes:
+            return []
         new = [module for module in root.modules() if module not in self._modes]
         self._roots.append(root)
         for module in new:
             self._modes[module] = module.training
             if isinstance(module, DistributedDataParallel):
                 self._syncs[module] = module.require_forward_param_sync
-                if module.broadcast_buffers:
-                    self._keep_buffers(module.modules())
             elif is_sharded(module):
                 self.sharded.append(module)
+        # FSDP swaps its parameters itself, and runs the forward pass on copies of them.
+        self._contents.append(_Contents(new, not self.sharded, named))
         return new
-
-    def _keep_buffers(self, modules: Iterable[nn.Module]) -> None:
-        for module in modules:
-            if module not in self._buffers:
-                own = module.named_buffers(recurse=False)
-                self._buffers[module] = [(name, b, b.clone()) for name, b in own if not is_lazy(b)]
 
     def _before_run(self, root: nn.Module) -> None:
         if root in self._modes:
             return
         chosen = {module: module.training for module in root.modules() if module in self._modes}
         new = self._remember(root)
-        if not self._switching:
-            return self._keep_buffers(new)
-        self._unnamed += [module for module in new if module.training]
-        root.eval()
-        for module, mode in chosen.items():
-            module.training = mode
-
-    def _before_train(self, module: nn.Module, mode: bool) -> None:
-        if module not in self._modes:
-            self._remember(module)
-        if mode:
-            self._keep_buffers([module])
+        if self._switching:
+            self._unnamed += [module for module in new if module.training]
+            root.eval()
+            for module, mode in chosen.items():
+                module.training = mode
 
     def _take_first_ranks_buffers(self, ranks: Ranks) -> None:
         """All validate the model that rank 0 saves."""
@@ -125,9 +210,7 @@ class EvalMode:
                 wrapper._sync_buffers()
         # The loop may hold the DDP wrapper where it cannot be seen from here.
         norms = [m for m in self._modes if isinstance(m, _NormBase) and not self._syncs]
-        if norms:
-            self._keep_buffers(norms)
-            buffers = [buffer for module in norms for _, buffer, _ in self._buffers[module]]
+        if buffers := [b for module in norms for b in module.buffers(False) if not is_lazy(b)]:
             first = ranks.on_first(
                 "sharing batch statistics", lambda: [b.tolist() for b in buffers]
             )
@@ -135,16 +218,11 @@ class EvalMode:
                 buffer.data.copy_(buffer.new_tensor(values))
 
     def _put_back(self) -> None:
-        for module, kept in self._buffers.items():
-            for name, buffer, values in kept:
-                # One of another shape is a cache that has grown, whose size the module has noted.
-                if getattr(now := getattr(module, name, None), "shape", None) == values.shape:
-                    buffer.data.copy_(values)
-                    if now is not buffer:
-                        setattr(module, name, buffer)
-        for wrapper, syncs in self._syncs.items():
-            wrapper.require_forward_param_sync = syncs
         for root in self._roots:  # Some modules do more in train() than set the flag.
             root.train(self._modes[root])
+        for contents in reversed(self._contents):
+            contents.put_back()
+        for wrapper, syncs in self._syncs.items():
+            wrapper.require_forward_param_sync = syncs
         for module, mode in self._modes.items():
             module.training = mode

@@ -125,8 +125,7 @@ class Evaluate(Evaluator):
     def _measure(self) -> None:
         with (
             self._harmless([model_of(self.observers.task)]) as modules,
-            modules.watching(self.fn) as fn,
-            modules.resharding(),
+            modules.running(self.fn) as fn,
         ):
             values = fn()
         if not isinstance(values, Mapping):

@@ -203,8 +203,7 @@ class Validation(Evaluator):
             self.__iterator.lent_to(self.loader),
             self.metrics,
             nullcontext() if self.within is None else self.within(),
-            nullcontext() if self.step is None else modules.watching(self.step) as step,
-            modules.resharding(),
+            modules.running(self.step) as step,
         ):
             self.__pass(models[0], self.__contexts(models[0], step, modules), modules)
         self.state.values = tuple(self.metrics.value().items())

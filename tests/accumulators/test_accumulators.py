@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from olympus_obs.accumulators import scalars, stage
-from olympus_obs.accumulators.moments import Moments
 from olympus_obs.accumulators.samples import Samples
+from olympus_obs.accumulators.scalars import Moments
 from olympus_obs.accumulators.tally import Tally
 from tests.devices import Remote
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import olympus_obs as oo
 from olympus_obs.metrics import labels
-from olympus_obs.metrics.shapes import Reading
+from olympus_obs.metrics.shapes import Pairing
 from olympus_obs.observers.batch import Batch, describe
 from tests.support import feed, pair, value_of
 
@@ -60,7 +60,7 @@ def test_top_k_is_what_repeated_argmax_gives(rows, target, k):
 @pytest.mark.parametrize("metric", [oo.Accuracy(), oo.ConfusionMatrix(400)])
 @given(st.lists(st.tuples(tables, st.sampled_from([1, 100])), min_size=1, max_size=4))
 def test_the_tuned_path_agrees_with_the_plain_one(metric, batches):
-    batch, reading = Batch(oo.ObserverList().clock), Reading(("predictions", "targets"))
+    batch, reading = Batch(oo.ObserverList().clock), Pairing(("predictions", "targets"))
     tuned, plain = metric.empty(), metric.empty()
     for rows, wider in batches:
         context = pair(torch.tensor(rows).repeat(1, wider), torch.arange(len(rows)) % 4)
@@ -85,7 +85,7 @@ def test_a_named_tuples_labels_win_over_its_second_item():
 
 
 def test_soft_targets_that_are_no_shares_are_warned_of():
-    with pytest.warns(oo.ObserverWarning, match="add up to more than 1"):
+    with pytest.raises(ValueError, match="add up to more than 1"):
         value_of(oo.Accuracy(soft_targets=True), pair(torch.eye(3), torch.ones(3, 3)))
 
 

@@ -195,3 +195,35 @@ def test_host_targets_are_not_copied_behind_the_loops_back(monkeypatch):
     context = {"predictions": torch.zeros(4, 3, device="meta"), "targets": torch.zeros(4).long()}
     feed(oo.ObserverList(oo.Accuracy()), context)
     assert set(asked) == {False}
+
+
+class OnOneOfTwo(Remote):
+    """Torch refuses to join or add tensors of sibling classes, as it does those of two devices."""
+
+    def to(self, *args, **options):
+        if args and isinstance(args[0], torch.device):
+            return self.as_subclass((First, Second)[args[0].index])
+        return super().to(*args, **options)
+
+
+class First(OnOneOfTwo):
+    device = torch.device("cpu", 0)
+
+
+class Second(OnOneOfTwo):
+    device = torch.device("cpu", 1)
+
+
+def test_batches_on_two_devices_are_never_joined(device_waits):
+    def fresh():
+        return oo.ObserverList(oo.Loss(), oo.Accuracy(), oo.F1(3), oo.AUROC())
+
+    batches = [
+        {"predictions": torch.randn(70, 3), "targets": torch.randint(3, (70,)), "loss": loss}
+        for loss in torch.rand(130)
+    ]
+    spread = [
+        {key: item.as_subclass((First, Second)[n % 2]) for key, item in batch.items()}
+        for n, batch in enumerate(batches)
+    ]
+    assert_close(feed(fresh(), *spread).value(), feed(fresh(), *batches).value())

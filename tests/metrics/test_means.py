@@ -114,3 +114,14 @@ def test_a_loss_counts_alike_as_a_tensor_and_as_a_number():
     for size, loss in enumerate([torch.tensor(0.3), 0.7, torch.tensor([2]), torch.tensor(5)], 1):
         obs.end_batch(size, None, {"loss": loss, "batch_size": size})
     assert obs.value()["loss"] == obs.value()["plain"] == pytest.approx(2.77)
+
+
+def test_a_name_with_no_number_in_an_epoch_or_an_interval_is_absent(tmp_path):
+    obs = oo.ObserverList(oo.Scalars(), oo.Scalar("kl"), oo.Logger(tmp_path, interval=2))
+    recorded = [{"a": 1.0, "b": 2.0, "kl": 3.0}, {"b": 4.0}, {}, {"a": 5}]
+    for epoch in obs.epochs(4):
+        for _ in obs.batches(range(2)):
+            obs.record(loss=0.0, **recorded[epoch - 1])
+    for kind in ("step", "epoch"):
+        rows = [row for row in oo.read_log(tmp_path) if row["kind"] == kind]
+        assert [{k: row[k] for k in ("a", "b", "kl") if k in row} for row in rows] == recorded

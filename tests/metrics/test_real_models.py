@@ -152,19 +152,18 @@ def test_a_single_label_may_be_ignored(place):
     assert auroc == pytest.approx([sk.roc_auc_score(t, s) for t, s in columns])
 
 
-def test_two_classes_pool_several_labels_and_say_so():
+def test_two_classes_pool_several_labels_only_if_told():
     scores, targets = tagged(labels=3)
     pooled = {
         "f1": pytest.approx(sk.f1_score(targets.ravel(), scores.ravel() > 0, average="macro"))
     }
-    with pytest.warns(oo.ObserverWarning, match="num_classes=3 and multilabel=True") as caught:
-        assert value_of(oo.F1(2, threshold=0), *[pair(scores, targets)] * 2) == pooled
-    assert len(caught) == 1
+    with pytest.raises(ValueError, match="num_classes=3 and multilabel=True"):
+        value_of(oo.F1(2, threshold=0), pair(scores, targets))
     assert value_of(oo.F1(2, threshold=0, multilabel=False), pair(scores, targets)) == pooled
 
 
 @PLACES
-def test_logits_of_several_classes_need_a_softmax(place):
+def test_logits_of_several_classes_are_ranked_as_probabilities(place):
     targets = torch.arange(60) % 3
     logits = torch.randn(60, 3).double() + F.one_hot(targets) + 3 * torch.randn(60, 1)
     expected = {
@@ -172,10 +171,20 @@ def test_logits_of_several_classes_need_a_softmax(place):
     }
     assert value_of(oo.AUROC(softmax=True), place(pair(logits, targets))) == expected
     assert value_of(oo.AUROC(), place(pair(logits.log_softmax(1), targets))) == expected
-    obs = oo.ObserverList(oo.AUROC())
-    with pytest.warns(oo.ObserverWarning, match="softmax=True") as caught:
-        values = [feed(obs, place(pair(logits, targets))).value() for _ in range(2)]
-    assert (len(caught), values[0] == expected) == (1, False)
+    assert value_of(oo.AUROC(), place(pair(logits.softmax(1), targets))) == expected
+    assert value_of(oo.AUROC(softmax=False), place(pair(logits, targets))) != expected
+
+
+@pytest.mark.parametrize("window", ["epoch", 4])
+def test_logits_that_first_look_like_probabilities(window):
+    targets, logits = torch.arange(60) % 3, 3 * torch.randn(60, 3)
+    logits[:50] = torch.rand(50, 3)
+    obs = oo.ObserverList(oo.AveragePrecision(window=window))
+    for batch in zip(logits.split(10), targets.split(10), strict=True):
+        value = feed(obs, pair(*batch)).value()["average_precision"]
+    rows = slice(0 if window == "epoch" else 20, None)
+    expected = sk.average_precision_score(F.one_hot(targets[rows]), logits[rows].softmax(1))
+    assert value == pytest.approx(expected)
 
 
 @PLACES

@@ -195,8 +195,8 @@ def test_metrics_on_one_table_share_the_work(monkeypatch):
 
 
 def test_ranking_several_labels_together_warns():
-    with pytest.warns(oo.ObserverWarning, match="multi-label"):
-        assert value_of(oo.AUROC(), pair(torch.eye(3), torch.eye(3).long())) == {"auroc": 1}
+    with pytest.raises(ValueError, match="multilabel=True"):
+        value_of(oo.AUROC(), pair(torch.eye(3), torch.eye(3).long()))
 
 
 def test_a_wrapped_metric_with_too_little_data_leaves_its_key_out():
