@@ -15,6 +15,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from ..masking import masked
 from ..problems import warn
 from .durable import replacing
 
@@ -83,17 +84,17 @@ def flat_parameters(parameters: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def run_parameters(*sources: Any) -> dict[str, Any]:
-    """The list's parameters and then the trial's, as one dict."""
+    """The list's parameters and then the trial's, as one dict without secrets."""
     parameters: dict[str, Any] = {}
     for given in map(jsonable, sources):
         if given is not None:
             parameters |= given if isinstance(given, dict) else {"parameters": given}
-    return parameters
+    return dict(masked(parameters))
 
 
 def changes_between(old: Any, new: Any) -> dict[str, list[Any]]:
-    """`{name: [old, new]}` for what differs between two results of `jsonable`."""
-    before, after = flat_parameters(old), flat_parameters(new)
+    """`{name: [old, new]}` for what differs between two results of `jsonable`, but secrets."""
+    before, after = (flat_parameters(side) for side in masked([old, new]))
     pairs = {name: [before.get(name), after.get(name)] for name in before | after}
     return {
         name: pair for name, pair in pairs.items() if _comparable(pair[0]) != _comparable(pair[1])
