@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import copy
 import itertools
+import re
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,8 +18,8 @@ from torch.utils.data import DataLoader
 
 from ..problems import warn
 from . import loaders
-from .dataset_epoch import DatasetEpoch
-from .randomness import Generator, capture_random, restore_random, set_state
+from .epochs import EpochSetter, note_epochs, order_of
+from .randomness import Generator, capture_random, restore_random, same_random, set_state, state_of
 
 #: Tells the observers of an event.
 Send = Callable[..., None]
@@ -29,19 +31,29 @@ class _Pass:
     def __init__(self, loader: Any, previous: _Pass | None, random: dict[str, Any]) -> None:
         # Held weakly, or its workers would live as long as the list.
         self.loader = weakref.ref(loader) if isinstance(loader, DataLoader) else lambda: loader
-        self.generators = loaders.generators_of(loader)
+        self.generators = loaders.held_generators(loader)
         self.random = random
         self.random_at_end: dict[str, Any] | None = None
         samplers = loaders.stateful_samplers_of(loader)
         self.samplers_at_start = [copy.deepcopy(sampler.state_dict()) for sampler in samplers]
-        self.generators_at_start = [generator.get_state() for generator in self.generators]
+        self.generators_at_start = self.generator_states()
+        #: As the loop left them, before the code that precedes the next pass.
+        self.generators_left = self.generators_at_start
         self.warm = loaders.is_warm(loader)
         self.batch_size = loaders.batch_size_of(loader)
         #: The samples that were taken with another batch size, before a resume.
         self.offset = 0
-        # Whether the loop uses the last epoch's loader and generators again, or makes new ones.
+        # Whether the loop uses the last epoch's loader again, or makes a new one.
         self.same_loader = previous is None or previous.loader() is loader
-        self.same_generators = previous and previous.generators == self.generators
+        #: For each generator, whether it goes on from the last epoch or is made or seeded anew.
+        self.carried = {
+            path: same_random(state, previous.generators_left.get(path))
+            for path, state in self.generators_at_start.items()
+            if previous is not None
+        }
+
+    def generator_states(self) -> dict[str, Any]:
+        return {path: state_of(generator) for path, generator in self.generators.items()}
 
     def state_dict(self) -> dict[str, Any]:
         loader: Any = self.loader()
@@ -50,21 +62,37 @@ class _Pass:
             "random_at_end": self.random_at_end,
             "samplers_at_start": self.samplers_at_start,
             "generators_at_start": self.generators_at_start,
-            "generators": [generator.get_state() for generator in self.generators],
-            "seeds": [generator.initial_seed() for generator in self.generators],
+            "generators": self.generator_states(),
+            "samplers": [each.state_dict() for each in loaders.stateful_samplers_of(loader)],
             "warm": self.warm,
             "batch_size": self.batch_size,
             "offset": self.offset,
             "warm_now": loaders.is_warm(loader),
             "same_loader": self.same_loader,
-            "same_generators": self.same_generators,
+            "carried": self.carried,
             "own": loader.state_dict() if loaders.keeps_own_state(loader) else None,
         }
 
 
-def _set_generators(loader: Any, states: Iterable[Any]) -> None:
-    for generator, state in zip(loaders.generators_of(loader), states, strict=False):
-        set_state(generator, state)
+def _with_paths(saved: dict[str, Any], loader: Any) -> dict[str, Any]:
+    """A saved pass. Older ones list only the `generator` of a loader and of its samplers."""
+    if "carried" in saved:
+        return saved
+    held = loaders.held_generators(loader)
+    paths = [path for path in held if re.fullmatch(r"(\.(batch_)?sampler)*\.generator", path)]
+    same = saved["same_generators"]
+    by_path = {
+        key: dict(zip(paths, saved[key], strict=False))
+        for key in ("generators", "generators_at_start")
+    }
+    carried = {} if same is None else dict.fromkeys(paths, same)
+    return saved | by_path | {"carried": carried, "samplers": []}
+
+
+def _set_generators(loader: Any, states: Mapping[str, Any]) -> None:
+    for path, generator in loaders.held_generators(loader).items():
+        if path in states:
+            set_state(generator, states[path])
 
 
 def _skip(loader: Any, batches: Iterator[Any], count: int, send: Send) -> None:
@@ -114,7 +142,9 @@ class LoaderPosition:
         self._begun = 0  # `batches()` calls in this epoch.
         #: Finished epochs when the first of them began; or under `steps()`, finished rounds.
         self.epoch = 0
-        self._dataset_epochs: dict[int, DatasetEpoch] = {}
+        #: For each pass, who sets the epoch of its dataset, and who that of its samplers.
+        self._dataset_epochs: dict[int, EpochSetter] = defaultdict(EpochSetter)
+        self._sampler_epochs: dict[int, EpochSetter] = defaultdict(EpochSetter)
         self._unset_epoch: int | None = None  # It began without the dataset's `set_epoch`.
         self._passes: dict[int, _Pass] = {}
         self._random_at_epoch: dict[str, Any] | None = None
@@ -126,6 +156,8 @@ class LoaderPosition:
         """At the top of an epoch's body, whose draws a resume in mid-epoch has to repeat."""
         if self._target is None or epoch != self.epoch:
             self._random_at_epoch, self._begun = capture_random(self.generators), 0
+            for each in self._passes.values():
+                each.generators_left = each.generator_states()
         elif self._random_at_epoch is not None:
             self._random_at_resume = capture_random(self.generators)
             restore_random(self._random_at_epoch, self.generators)
@@ -139,6 +171,10 @@ class LoaderPosition:
             self.load_state_dict(self.state_dict())
             self.redistribute(1)  # A loader's own state has counted the interrupted batch.
         return self.resumes_in(epoch)
+
+    def abandon_pass(self) -> None:
+        """The next pass starts at its first batch, although the last one was not finished."""
+        self._begun, self._target, self._random_at_resume = 0, None, None
 
     def count(self, batches: int) -> None:
         self.taken += batches
@@ -156,14 +192,16 @@ class LoaderPosition:
             self.epoch, self._begun, self._target = epoch, 0, None
         index, self._begun = self._begun, self._begun + 1
         self.skipped = 0
-        loaders.set_epoch(given, epoch + 1)
-        if epoch != self._unset_epoch:
-            self._dataset_epochs.setdefault(index, DatasetEpoch()).set(given, epoch)
+        loader = loaders.inside_progress_bar(given)
+        # A loader's own `set_epoch` passes the epoch on to its dataset.
+        if epoch != self._unset_epoch and not hasattr(loader, "set_epoch"):
+            self._dataset_epochs[index].set([(getattr(loader, "dataset", None), 0)], epoch)
+        self._sampler_epochs[index].set(order_of(loader), epoch)
 
     def open(self, given: Iterable[Any], send: Send) -> Iterator[Any]:
         """The iterator for the pass that has just begun."""
         loader, index = loaders.inside_progress_bar(given), self._begun - 1
-        saved = self._saved.pop(index, None)
+        saved = _with_paths(self._saved.pop(index), loader) if index in self._saved else None
         if saved is not None and getattr(loader, "persistent_workers", False) and not self._warned:
             self._warned = True
             warn(
@@ -174,10 +212,11 @@ class LoaderPosition:
         if saved is not None and self._target is not None and index == self._target[0]:
             return self._find_position(given, index, saved, self._target[1], send)
         if saved is not None:
-            self._carry_over(loader, saved)
-        self._passes[index] = _Pass(
-            loader, self._passes.get(index), capture_random(self.generators)
-        )
+            carried = self._carry_over(loader, saved)
+        current = _Pass(loader, self._passes.get(index), capture_random(self.generators))
+        self._passes[index] = current
+        if saved is not None:
+            current.same_loader, current.carried = saved["same_loader"], carried
         if self._target is not None:  # This pass was over before the checkpoint.
             if saved is not None and saved["random_at_end"] and self._random_at_resume:
                 restore_random(saved["random_at_end"], self.generators)
@@ -189,23 +228,32 @@ class LoaderPosition:
         """After a pass. What the body draws before the next one has to be drawn again too."""
         if (current := self._passes.get(self._begun - 1)) is not None:
             current.random_at_end = capture_random(self.generators)
-            if (dataset_epoch := self._dataset_epochs.get(self._begun - 1)) is not None:
-                dataset_epoch.note(current.loader())
+            current.generators_left = current.generator_states()
+            loader = current.loader()
+            note_epochs(getattr(loader, "dataset", None), *(each for each, _ in order_of(loader)))
 
-    def _carry_over(self, loader: Any, saved: Mapping[str, Any]) -> None:
-        """Makes `loader` what its saved twin was at the end of a pass."""
+    def _carry_over(self, loader: Any, saved: Mapping[str, Any]) -> dict[str, bool]:
+        """Makes `loader` as it was when saved after a pass. Says which generators went on."""
         stateful = saved["own"] is not None and loaders.keeps_own_state(loader)
         if saved["same_loader"]:
             if stateful:
                 loader.load_state_dict(saved["own"])
             if isinstance(loader, DataLoader) and (stateful or saved["warm_now"]):
                 loaders.warm_up(loader)
-        same = saved["same_generators"]
-        if same is None:  # After one epoch, a generator made anew shows only by its seed.
-            seeds = [generator.initial_seed() for generator in loaders.generators_of(loader)]
-            same = stateful or seeds == saved["seeds"]
-        if same:
-            _set_generators(loader, saved["generators"])
+            unused = all(each.loader() is not loader for each in self._passes.values())
+            samplers = zip(loaders.stateful_samplers_of(loader), saved["samplers"], strict=False)
+            for sampler, state in samplers:
+                if unused and not hasattr(sampler, "set_epoch"):  # Or it has moved on already.
+                    sampler.load_state_dict(state)
+        carried = {}
+        for path, generator in loaders.held_generators(loader).items():
+            if path in saved["generators"]:
+                # After one epoch, a generator that is seeded anew shows only by another state.
+                as_built = same_random(state_of(generator), saved["generators_at_start"][path])
+                carried[path] = saved["carried"].get(path, stateful or as_built)
+                if carried[path]:
+                    set_state(generator, saved["generators"][path])
+        return carried
 
     def _find_position(
         self, given: Any, index: int, saved: Mapping[str, Any], taken: int, send: Send
@@ -222,8 +270,7 @@ class LoaderPosition:
         for sampler, state in zip(samplers, saved["samplers_at_start"], strict=False):
             sampler.load_state_dict(state)
         self._passes[index] = current = _Pass(loader, None, saved["random"])
-        current.same_loader = saved["same_loader"]
-        current.same_generators = saved["same_generators"]
+        current.same_loader, current.carried = saved["same_loader"], saved["carried"]
         current.offset, taken = _in_new_batches(loader, saved, taken)
         self.taken = self.skipped = taken
         if stateful and taken:
@@ -257,6 +304,7 @@ class LoaderPosition:
             "taken": taken,
             "random_at_epoch": self._random_at_epoch,
             "set_by_others": {i: each.set_by_others for i, each in self._dataset_epochs.items()},
+            "samplers_set_by_others": {i: e.set_by_others for i, e in self._sampler_epochs.items()},
             "unset_epoch": self._unset_epoch,
             "passes": self._saved | {i: each.state_dict() for i, each in self._passes.items()},
         }
@@ -265,5 +313,11 @@ class LoaderPosition:
         self.reset()
         self.epoch, self._saved = state["epoch"], state["passes"]
         self._random_at_epoch, self._unset_epoch = state["random_at_epoch"], state["unset_epoch"]
-        self._dataset_epochs = {i: DatasetEpoch(seen) for i, seen in state["set_by_others"].items()}
+        for index, by_others in state["set_by_others"].items():
+            self._dataset_epochs[index].set_by_others = by_others
+        # A run that was saved without this entry had its samplers' epochs set for it.
+        for index, by_others in state.get(
+            "samplers_set_by_others", dict.fromkeys(self._saved, False)
+        ).items():
+            self._sampler_epochs[index].set_by_others = by_others
         self._target = (state["pass"], state["taken"]) if state["pass"] >= 0 else None

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..packing import plain
 from .threads import warn_of_drawing_threads
 
-Generator = torch.Generator | np.random.Generator | random.Random
+Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
 
 def state_of(generator: Generator) -> Any:
@@ -20,6 +21,8 @@ def state_of(generator: Generator) -> Any:
         return generator.get_state()
     if isinstance(generator, random.Random):
         return generator.getstate()
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
     return generator.bit_generator.state
 
 
@@ -28,8 +31,15 @@ def set_state(generator: Generator, state: Any) -> None:
         generator.set_state(state.cpu())
     elif isinstance(generator, random.Random):
         generator.setstate(state)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
     else:
         generator.bit_generator.state = state
+
+
+def same_random(one: Any, other: Any) -> bool:
+    """Whether two results of `state_of` are equal."""
+    return bool(plain(one) == plain(other))
 
 
 def capture_random(generators: Iterable[Generator] = ()) -> dict[str, Any]:
