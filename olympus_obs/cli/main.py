@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from .. import __version__
 from ..views.console import PROGRAM, tell
 from . import arguments as reading
-from . import run
+from . import run, sweep
 from .parsing import BAD_INPUT, Commands
 
 _INTERRUPTED = 130
@@ -44,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def build_parser() -> ArgumentParser:
     commands = Commands("Observe a training script, and look at runs.")
     commands.parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
-    for module in (run, reading):
+    for module in (run, sweep, reading):
         module.add_to(commands)
     return commands.parser
 

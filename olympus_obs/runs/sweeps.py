@@ -26,6 +26,11 @@ class Dimension:
     high: float = 0
     log: bool = False
 
+    def __str__(self) -> str:
+        if self.values is not None:
+            return ",".join(map(str, self.values))
+        return f"{self.low}..{self.high}" + ":log" * self.log
+
 
 @dataclass(frozen=True)
 class SweepInfo:
@@ -41,6 +46,9 @@ class SweepInfo:
     #: The key whose best value is a trial's score, and "min" or "max". A grid needs neither.
     objective: str | None = None
     mode: str | None = None
+    #: A search's seed, and a checksum of the script's text.
+    seed: int | None = None
+    source: str | None = None
     #: Each parameter's share in the differences between scores, once the sweep has ended.
     importances: dict[str, float] = field(default_factory=dict)
 
@@ -64,6 +72,7 @@ def read_sweep(directory: Path) -> SweepInfo | None:
         space = {name: Dimension(**each) for name, each in stored["space"].items()}
         importances = {name: float(share) for name, share in stored["importances"].items()}
         rest = {key: stored[key] for key in ("command", "method", "trials", "objective", "mode")}
+        rest |= {key: stored.get(key) for key in ("seed", "source")}
         return SweepInfo(space=space, importances=importances, **rest)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged ({error!r}).") from None
