@@ -40,13 +40,16 @@ class _Mark:
     first: bool = True
     #: Whether the laps so far are another process's.
     stale: bool = False
+    #: Whether the lap began at an epoch's end, so that it may hold other work than a batch.
+    between_epochs: bool = False
 
 
 class Speed(MergeableMetric[Laps]):
     """`step_time`, `update_time`, `data_time`, `epoch_time`, `eta`, and rates a second.
 
     Rates are for the whole job, and leave out the time in observers and between epochs.
-    `update_time` is given if an update takes several batches.
+    `update_time` is given if an update takes several batches. A loop that tells only of its
+    batches' ends does not show where an epoch's first batch begins, so that one is not timed.
 
     Args:
         flops_per_sample: The floating-point operations of training on one sample, for `mfu`.
@@ -75,7 +78,7 @@ class Speed(MergeableMetric[Laps]):
         self.flops_per_sample, self.peak_flops = flops_per_sample, peak_flops
         self.state.this_epoch, self.state.epoch_time = 0.0, None
         self._epoch_time = f"{name}_epoch_time" if name else "epoch_time"
-        self._mark = _Mark()
+        self._mark, self._epoch_began = _Mark(), 0
 
     def empty(self) -> Laps:
         return Laps()
@@ -89,10 +92,11 @@ class Speed(MergeableMetric[Laps]):
         watch, mark = self._watch, self._mark
         mark.time, mark.data = watch.began - watch.paused, watch.data
         mark.batches, mark.updates, mark.first = self._clock.batches, self._clock.global_step, True
+        mark.between_epochs = False
 
     def on_start_train(self, task: Any, step: int | None = None) -> None:
         self._start_lap()
-        self._mark.unfinished = 0.0
+        self._mark.unfinished, self._epoch_began = 0.0, self._clock.earlier_batches
 
     def on_loader_restored(self, task: Any, restored: list[Any]) -> None:
         self._start_lap()
@@ -103,7 +107,20 @@ class Speed(MergeableMetric[Laps]):
 
     def on_start_epoch(self, task: Any, epoch: int) -> None:
         if self._clock.epoch_open:  # Or else this comes with the epoch's end.
+            between_epochs = self._mark.between_epochs
             self._start_lap()
+            self._mark.between_epochs = between_epochs
+
+    def on_start_pass(self, task: Any) -> None:
+        if self._clock.epoch_open or self._clock.batch:
+            self._skip_lap()
+        else:
+            self._start_lap()
+
+    def _skip_lap(self) -> None:
+        """The time since the lap began is part of the epoch, but of no step."""
+        self.state.this_epoch += max(0.0, self._watch.began - self._watch.paused - self._mark.time)
+        self._start_lap()
 
     def on_measurement(self, task: Any, measurement: Measurement) -> None:
         if not self._clock.batch:  # The loop's own validation, between epochs.
@@ -114,6 +131,9 @@ class Speed(MergeableMetric[Laps]):
         if mark.first:
             if clock.batches <= watch.origin[1]:  # The run began only when this batch was over.
                 self._start_lap()
+                return False
+            if mark.between_epochs:
+                self._skip_lap()
                 return False
             mark.first = False
             if mark.stale:  # This batch goes to a new summary, and the given one is dropped.
@@ -159,7 +179,10 @@ class Speed(MergeableMetric[Laps]):
     def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
         now = self._watch.began - self._watch.paused
         self.state.epoch_time = self.state.this_epoch + max(0.0, now - self._mark.time)
-        self.state.this_epoch, self._mark.time = 0.0, now
+        self.state.this_epoch, mark = 0.0, self._mark
+        # An epoch of one batch has no other to be timed by.
+        mark.between_epochs = self._clock.batches - self._epoch_began > 1
+        mark.time, mark.first, self._epoch_began = now, True, self._clock.batches
 
     def on_end_train(self, task: Any, step: int | None = None) -> None:
         """It times epochs too, so a run with no batches is no reason to warn."""

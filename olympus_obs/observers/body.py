@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .batch import Blank, Leftover, describe
+from torch import Tensor
+
+from .batch import Blank, Leftover, describe, snapshot
 from .lifecycle import Lifecycle
 from .loop import Loop
 from .machine import BATCH, EPOCH, OUTSIDE, RunState
@@ -44,7 +46,7 @@ class Body:
     def forget_micro_batches(self) -> None:
         # Once a body has closed a micro-batch: its input, and the samples that had results.
         self._input: Any = None
-        self._closed = self._weight = 0
+        self.closed = self._weight = 0
         self._group: MicroBatches | None = None
 
     @property
@@ -52,7 +54,7 @@ class Body:
         return bool(self._recording.context)
 
     def record(self, context: dict[str, Any]) -> None:
-        state = self._state
+        state, recording = self._state, self._recording
         if not state.batch_sent:
             if state.body != BATCH and not (state.body == EPOCH and state.body_is_a_batch):
                 raise RuntimeError(
@@ -61,9 +63,27 @@ class Body:
                 )
             self._loop.start_batch(self._clock.batch + 1, self._input)
         if self._group is not None and not _RESULTS.isdisjoint(context):
-            self._recording.set_input(self._group.under_way(self._closed))
-        if context:
-            self._recording.add(context)
+            recording.input = self._group.under_way(self.closed)
+        if recording.context is None:
+            recording.context = context or None
+        elif repeated := recording.context.keys() & context.keys():
+            raise ValueError(
+                f"record() got {', '.join(map(repr, sorted(repeated)))} twice for one batch. Give "
+                "each value its own name, or pass update=False to close a micro-batch."
+            )
+        else:
+            recording.context |= context
+        # Scalars count as they are now, since a loop may go on to `loss /= 4`. On the CPU,
+        # noting the number is many times cheaper than a copy of the tensor.
+        on_device = False
+        for key, value in context.items():
+            if isinstance(value, Tensor) and value.numel() == 1:
+                if value.is_cpu:
+                    recording.scalars.append((key, value, value.item()))
+                else:
+                    on_device = True
+        if on_device and recording.context:
+            recording.context |= snapshot(context)
         if "update" in context and not context["update"]:
             self._close_micro_batch()
 
@@ -72,21 +92,19 @@ class Body:
         recorded = recording.context or {}
         self._input = recording.input if self._group is None else None
         if len(recorded) == 1:
-            recording.set_context(Blank(update=False))
-        self._closed += 1
+            recording.context = Blank(update=False)
+        self.closed += 1
         self._loop.close_batch()
         if not _RESULTS.isdisjoint(recorded):
             self._weight += self._clock.own_samples - samples
 
     def assume_no_update(self) -> None:
         """Unless the body has said which it was."""
-        context = self._recording.context
+        recording, context = self._recording, self._recording.context
         if self._state.batch_sent and "update" not in (context or ()):
-            self._recording.set_context(
-                {**context, "update": False} if context else Blank(update=False)
-            )
+            recording.context = {**context, "update": False} if context else Blank(update=False)
 
-    def start_step(self, input: Any) -> None:
+    def start(self, input: Any) -> None:
         self._state.enter_body(BATCH)
         if isinstance(input, MicroBatches):
             self._group, input = input, input[0]
@@ -99,14 +117,13 @@ class Body:
             self._loop.start_batch(self._clock.batch + 1, None)
         context = recording.context or {}
         if self._weight and state.batch_sent and _RESULTS.isdisjoint(context):
-            leftover = Leftover(context)
+            recording.context = leftover = Leftover(context)
             leftover.weight = self._weight
-            recording.set_context(leftover)
-        elif self._group is not None and len(self._group) > 1 and not self._closed:
+        elif self._group is not None and len(self._group) > 1 and not self.closed:
             # What was recorded once for the whole update stands for all of its samples.
             size = sum(describe(batch, None)[1] for batch in self._group)
-            recording.set_input(None)
-            recording.set_context(
+            recording.input = None
+            recording.context = (
                 {"batch_size": size, **context} if context else Blank(batch_size=size)
             )
         self.finish(OUTSIDE)
@@ -114,10 +131,10 @@ class Body:
     def finish(self, outer: int) -> None:
         state = self._state
         state.enter_body(outer)
-        if self._closed or self._group is not None:
+        if self.closed or self._group is not None:
             self.forget_micro_batches()
         if state.batch_sent:
-            self._loop.close_batch()
+            self._loop.end_batch(state.batch_number, None, None, outer)
         elif state.unsettled:
             self._lifecycle.settle(BATCH)
 
@@ -125,4 +142,5 @@ class Body:
         """After a break or an exception. A batch that has results counts at the next event."""
         self.forget_micro_batches()
         if not self.has_results:
-            self._loop.drop_batch()
+            self._state.drop_batch()
+            self._recording.clear()

@@ -93,9 +93,12 @@ class Clock:
 
     def finish_epoch(self) -> None:
         self.epoch += 1
+        self.epoch_open = False
+        self.set_batches_aside()
+
+    def set_batches_aside(self) -> None:
         self.earlier_batches += self.batch
         self.batch = 0
-        self.epoch_open = False
 
     def batches_left(self) -> float | None:
         """An estimate, from the last epochs' length where no other is known."""

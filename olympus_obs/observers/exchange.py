@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 from ..accumulators.series import series_in
 from ..ranks import IN_PASSING, Ranks
-from .machine import RunState
+from .machine import RunState, Stop
 from .measurements import Measurement, Measurements
 from .members import Members
 from .observer import modes_of, schedule_of
-from .stop import Stop
 from .triggers import Triggers
 
 

@@ -17,11 +17,12 @@ class Host(Protocol):
 
     task: Any
     name: str | None
-    parameters: Any
     clock: Clock
     run: RunView
     ranks: Ranks
 
+    @property
+    def parameters(self) -> Any: ...
     @property
     def stop_reason(self) -> str | None: ...
     def __iter__(self) -> Iterator[Any]: ...
@@ -58,6 +59,9 @@ class Link:
 
     def attach(self, observer: object) -> None:
         object.__setattr__(observer, _LINK, self)
+
+    def detach(self, observer: object) -> None:
+        object.__delattr__(observer, _LINK)
 
     def strengthen(self, host: Host) -> None:
         """From now on, the observers that are still in use keep the list alive."""

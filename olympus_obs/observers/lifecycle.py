@@ -6,9 +6,8 @@ from typing import Any
 
 from .dispatcher import Dispatcher
 from .exchange import Exchange, Flags
-from .machine import BATCH, EPOCH, OUTSIDE, RunState
+from .machine import BATCH, EPOCH, OUTSIDE, RunState, Stop
 from .measurements import Measurements
-from .stop import Stop
 from .values import Values
 from .view import RunView
 
@@ -27,10 +26,12 @@ class Lifecycle:
         self._measurements, self._dispatcher = measurements, dispatcher
         self._values, self._exchange = values, exchange
         self._left_at = 0.0
+        self._deferred: BaseException | None = None
 
     def begin(self, *, may_restore: bool = False, start_epoch: int | None = None) -> None:
         """Starts or resumes the run, unless it is running."""
         state, clock, send = self._state, self._clock, self._dispatcher.send
+        self.raise_deferred()
         if state.phase == "left":
             state.come_back()
             self._dispatcher.watch.pause_since(self._left_at)
@@ -62,9 +63,19 @@ class Lifecycle:
         if not self._view.shared:
             self._state.agree_stop(stop)
 
+    def defer(self, error: BaseException) -> None:
+        """Keeps an `error` that cannot reach the loop now, for the loop's next call."""
+        self._deferred = error
+
+    def raise_deferred(self) -> None:
+        if (error := self._deferred) is not None:
+            self._deferred = None
+            if self._state.phase != "closed":
+                self.close("failed" if isinstance(error, Exception) else "stopped")
+            raise error
+
     def annotate(self, name: str, value: Any) -> None:
-        self._measurements.annotate(name, value)
-        self._dispatcher.send("annotate_run", name, value)
+        self._dispatcher.send("annotate_run", name, self._measurements.annotate(name, value))
 
     def merge(self, point: str, *, read: bool) -> None:
         """Waits for the device, and makes all ranks' values one. Every rank must get here."""

@@ -8,13 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ..problems import warn
 from .batch import Blank, accelerator_of, describe
 from .dispatcher import Call, Dispatcher
 from .exchange import Exchange
 from .lifecycle import Lifecycle
 from .machine import BATCH, EPOCH, NOTHING, OUTSIDE, START, START_AND_NEW, RunState
-from .recording import Recording
 from .triggers import Triggers
 from .view import RunView
 
@@ -26,6 +27,24 @@ _UNCLEAR_EPOCH = (
     "With no batch after it, there is no telling whether new_epoch() opens an epoch or "
     "closes one. It was taken to open one. Call end_epoch() after each epoch instead."
 )
+
+
+class Recording:
+    """What the loop has told of the open batch so far."""
+
+    __slots__ = ("context", "input", "scalars")
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def __reduce__(self) -> tuple[type[Recording], tuple[()]]:
+        return Recording, ()  # A loss that has a graph cannot be copied.
+
+    def clear(self) -> None:
+        self.input: Any = None
+        self.context: dict[str, Any] | None = None
+        #: The context's CPU scalars, each with its key and the number that it was recorded as.
+        self.scalars: list[tuple[str, torch.Tensor, Any]] = []
 
 
 class Loop:
@@ -77,6 +96,7 @@ class Loop:
 
     def end_train(self) -> None:
         state = self._state
+        self._lifecycle.raise_deferred()
         if state.phase == "new":
             self.begin()
         if state.phase not in ("running", "left"):
@@ -112,10 +132,13 @@ class Loop:
             self.close_batch()
         state.note_batch_closed_by_new(None)
         if context is not None:
-            self.end_batch(step, input, context, False)
+            self.end_batch(step, input, context)
             state.note_batch_closed_by_new(step)
         elif state.batch_sent == NOTHING:
             self.begin()
+            if self._clock.epoch and not self._clock.batch:
+                self._watch.mark()
+                self._dispatcher.send("start_pass")
             waited = self._clock.timer() - self._watch.now
             self.start_batch(step, input)
             self._data_seconds = waited if after_end else None
@@ -126,35 +149,48 @@ class Loop:
         if not self._state.steady:
             self._prepare(step, ending=False)
         self._state.open_batch(step, START)
-        self.recording.clear(input)
+        self.recording.clear()
+        self.recording.input = input
         if self._dispatcher.starts_batches:
             self._dispatcher.send_due("start_batch", step, input)
 
     def close_batch(self) -> None:
         """Ends the open batch, if there is one, with what was recorded for it."""
-        if sent := self._state.batch_sent:
-            context = self.recording.finished()
-            if context is None and sent == START:
-                context = Blank()
-            self._data_seconds = None
-            self.end_batch(self._state.batch_number, None, context, True)
+        if self._state.batch_sent:
+            self.end_batch(self._state.batch_number, None, None, self._state.body)
 
-    def end_batch(self, step: int, input: Any, context: Any, implied: bool) -> None:
-        """Every batch comes through here, so the usual case calls nothing that it need not."""
-        state, dispatcher = self._state, self._dispatcher
-        if not state.steady and not self._prepare_end(step, input, context, implied):
+    def end_batch(self, step: int, input: Any, context: Any, outer: int | None = None) -> None:
+        """Every batch comes through here, so the usual case calls nothing that it need not.
+
+        With `outer`, the loop has not called `end_batch`: the context is what it recorded, and
+        it goes on in that body.
+        """
+        state, dispatcher, recording = self._state, self._dispatcher, self.recording
+        if outer is not None:
+            context, self._data_seconds = recording.context, None
+            if context is None:
+                context = Blank() if state.batch_sent == START else None
+            else:
+                for key, tensor, number in recording.scalars:
+                    if tensor.item() != number:
+                        context[key] = torch.full_like(tensor, number)
+        if not state.steady and not self._prepare_end(step, input, context, outer is not None):
             return
         if sent := state.batch_sent:
-            input = self.recording.input if input is None else input
-            self.drop_batch()
+            input = recording.input if input is None else input
+            recording.input, recording.context, recording.scalars = None, None, []
             if self._data_seconds is not None:
                 self._watch.add_data(self._data_seconds)
                 self._watch.mark()
         if input is None and context is None:
             targets, size, tokens, update = None, 1, None, True
         else:
-            targets, size, tokens, update = describe(input, context)
-        state.finish_batch(size, tokens, update)
+            try:
+                targets, size, tokens, update = describe(input, context)
+            except Exception:
+                state.drop_batch()  # Or the next event would count it, with no results.
+                raise
+        state.finish_batch(size, tokens, update, outer)
         if step % dispatcher.stride and self._clock.global_step < self._quiet_until:
             calls = dispatcher.usual[sent]
         else:
@@ -167,10 +203,6 @@ class Loop:
                 self._batch.close()
         if state.unsettled:
             self._lifecycle.settle(BATCH)
-
-    def drop_batch(self) -> None:
-        self._state.drop_batch()
-        self.recording.clear()
 
     def _due(self, step: int, sent: int) -> list[Call]:
         triggers, updated = self._triggers, not self._state.accumulating
@@ -300,7 +332,7 @@ class Loop:
             self.new_trial({}, self._state.trials + 1)
         self._lifecycle.end_trial()
 
-    # Warnings
+    # Warnings and notes
 
     def _send_early(self, unit: str, *args: Any) -> None:
         try:

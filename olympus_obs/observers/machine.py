@@ -11,7 +11,6 @@ from typing import Any, Literal, NamedTuple
 
 from ..accumulators.stage import Number
 from .clock import Clock
-from .stop import Stop, stronger
 
 #: A run is "left" when a break or an exception took the loop out of its outermost wrapper.
 Phase = Literal["new", "running", "left", "ending", "closed"]
@@ -37,21 +36,34 @@ class Trial(NamedTuple):
     uid: Any
 
 
+class Stop(NamedTuple):
+    reason: str
+    #: What the run's status becomes.
+    status: str = "stopped"
+    #: Raised in the loop once the run has ended cleanly.
+    error: BaseException | None = None
+
+    @property
+    def urgent(self) -> bool:
+        """Whether the process is about to exit, so that nothing long should be begun."""
+        return isinstance(self.error, SystemExit)
+
+
+def _stronger(first: Stop | None, second: Stop | None) -> Stop | None:
+    """The first holds, unless only the second ends the process or raises."""
+    if first is None or second is None:
+        return first or second
+    return max(first, second, key=lambda stop: (stop.urgent, stop.error is not None))
+
+
 class RunState:
     # With slots, reading a field stays quick however many there are.
     __slots__ = (
         *("clock", "identity", "phase", "outcome", "started", "trial", "trial_over", "trials"),
         *("batch_sent", "batch_number", "batch_closed_by_new", "accumulating"),
         *("epoch_sent", "epoch_number", "epoch_closed_by_new", "epoch_implied", "epoch_restored"),
-        *(
-            "body",
-            "body_is_a_batch",
-            "cut_short",
-            "replaying",
-            "steady",
-            "unsettled",
-            "owes_exchange",
-        ),
+        *("body", "body_is_a_batch", "cut_short", "replaying", "in_steps"),
+        *("steady", "unsettled", "owes_exchange"),
         *("stop_requested", "stop_agreed", "stop_in_force", "halted", "stop_ignored"),
     )
 
@@ -80,6 +92,8 @@ class RunState:
         self.cut_short = False
         #: Whether a resumed epoch's body is doing again what it did before the checkpoint.
         self.replaying = False
+        #: Whether the batches since the last epoch were those of `steps()`.
+        self.in_steps = False
         # An ordinary batch tests these two flags, and nothing else.
         self.steady = False  # Nothing needs a look before the next batch.
         self.unsettled = False  # Something needs a look after this event.
@@ -170,12 +184,21 @@ class RunState:
     def open_batch(self, number: int, sent: int) -> None:
         self.batch_sent, self.batch_number = sent, number
 
+    def open_body(self, number: int) -> None:
+        """The loop enters the body of `batches()` or `steps()`, whose batch has this number."""
+        self.body, self.batch_sent, self.batch_number = BATCH, START, number
+
     def drop_batch(self) -> None:
         self.batch_sent = NOTHING
 
-    def finish_batch(self, samples: int, tokens: Number | None, update: bool) -> None:
+    def finish_batch(
+        self, samples: int, tokens: Number | None, update: bool, outer: int | None = None
+    ) -> None:
+        """If a wrapper's body ends with the batch, the loop is back in that of `outer`."""
         clock = self.clock
         self.batch_sent = NOTHING
+        if outer is not None:
+            self.body = outer
         clock.batch += 1
         clock.own_samples += samples
         if tokens is not None:
@@ -224,6 +247,14 @@ class RunState:
     def finish_pass(self) -> None:
         self.cut_short, self.epoch_implied = False, self.body == OUTSIDE
 
+    def start_steps(self) -> None:
+        self.in_steps = True
+
+    def finish_steps(self) -> None:
+        """Epochs follow, and the batches of `steps()` belong to none of them."""
+        self.in_steps = self.steady = False
+        self.clock.set_batches_aside()
+
     def set_replaying(self, replaying: bool) -> None:
         self.replaying = replaying
 
@@ -244,10 +275,10 @@ class RunState:
         self.stop_ignored = False
 
     def request_stop(self, stop: Stop) -> None:
-        self.stop_requested = stronger(self.stop_requested, stop)
+        self.stop_requested = _stronger(self.stop_requested, stop)
 
     def agree_stop(self, stop: Stop | None) -> None:
-        self.stop_agreed, self.unsettled = stronger(self.stop_agreed, stop), True
+        self.stop_agreed, self.unsettled = _stronger(self.stop_agreed, stop), True
 
     def ignore_stop(self) -> None:
         self.stop_ignored = True
@@ -293,6 +324,7 @@ class RunState:
             # A wrapper starts its batch again. A loop that called new_batch() does not.
             "batch_sent": self.batch_sent if self.batch_sent == START_AND_NEW else NOTHING,
             "step": int(self.batch_number),
+            "in_steps": self.in_steps,
         }
         return {"run": run | {"trial": self.trial, "trial_over": self.trial_over}, "events": events}
 
@@ -303,10 +335,11 @@ class RunState:
         if not self.running:
             self._clear_stop()
         self.started, self.accumulating, self.steady = run["started"], run["accumulating"], False
-        if not self.in_trial:  # An open trial is the loop's own word.
+        if not self.in_trial:  # A trial that the loop has opened is kept.
             self.trials, self.trial_over = run["trials"], run["trial_over"]
             self.trial = run["trial"] and Trial(*run["trial"])
         self._clear_batch_and_epoch()
         self.epoch_sent, self.epoch_number = events["epoch_sent"], events["epoch"]
         self.batch_sent, self.batch_number = events["batch_sent"], events["step"]
+        self.in_steps = events.get("in_steps", False)
         self.epoch_restored = True

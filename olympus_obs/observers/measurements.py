@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..masking import masked
+from ..runs.info import jsonable
 from .clock import Clock
 
 
@@ -82,8 +84,24 @@ class Measurements:
         self.names.update(values)
         self.ready.append(self._here(values))
 
-    def annotate(self, name: str, value: Any) -> None:
-        self.annotations[name] = value
+    def annotate(self, name: str, value: Any) -> Any:
+        """Returns what stands under `name` now. Findings add up, and any other fact is replaced."""
+        self.annotations[name] = self._with_findings(value) if name == "findings" else value
+        return self.annotations[name]
+
+    def _with_findings(self, posted: Any) -> list[dict[str, Any]]:
+        if not isinstance(posted, list | tuple) or not all(
+            isinstance(finding, Mapping) and "code" in finding for finding in posted
+        ):
+            raise TypeError(
+                "annotate(): findings is a list of dicts, each with a code and a message, "
+                f"not {posted!r:.80}."
+            )
+        findings: dict[tuple[str, str], dict[str, Any]] = {}
+        for given in (*self.annotations.get("findings", ()), *masked(jsonable(posted))):
+            finding = given | {"global_step": given.get("global_step", self._clock.global_step)}
+            findings.setdefault((str(finding["code"]), str(finding.get("message"))), finding)
+        return list(findings.values())
 
     def place(self, *, shared: bool) -> None:
         """Gives published values the clock's present position."""
@@ -125,12 +143,16 @@ class Measurements:
             "measured": sorted(self.names),
             "outbox": [each._replace(values=_storable(each.values)) for each in self.outbox],
             "ready": [each._replace(values=_storable(each.values)) for each in self.ready],
+            "findings": self.annotations.get("findings"),
             "best": self.best,
             "best_unknown": sorted(self._best_unknown),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.published, self.names = state["published"], set(state["measured"])
+        self.annotations.pop("findings", None)
+        if state.get("findings") is not None:
+            self.annotations["findings"] = state["findings"]
         self._unplaced, self._best_unknown = [], set(state["best_unknown"])
         self.outbox = [Measurement(*fields) for fields in state["outbox"]]
         self.ready = [Measurement(*fields) for fields in state["ready"]]

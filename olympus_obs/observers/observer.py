@@ -339,6 +339,9 @@ class Observer:
         If `resumable`, a run could go on exactly from the state that `task` and the list have.
         """
 
+    def on_start_pass(self, task: Any) -> None:
+        """The batches of `task` begin now. What the loop did since the last one was no step."""
+
     def on_loader_restored(self, task: Any, restored: list[Any]) -> None:
         """`task` resumes in mid-epoch, and the loader and samplers in `restored` are in place."""
 

@@ -12,10 +12,12 @@ from typing import Any, Self, TypeVar, overload
 from torch.optim import Optimizer
 
 from ..data import randomness
-from ..data.loaders import check_loader, length_of
+from ..data.loaders import check_loader
 from ..data.position import LoaderPosition
-from ..problems import say
+from ..masking import masked
+from ..problems import check_flags, say
 from ..ranks import Ranks
+from ..runs.info import jsonable
 from ..views.tables import costs_table
 from .batch import Batch
 from .body import Body
@@ -27,20 +29,19 @@ from .exchange import Exchange
 from .host import Link
 from .lifecycle import Lifecycle
 from .loop import Loop
-from .machine import EPOCH, RunState
+from .machine import EPOCH, RunState, Stop
 from .measurements import Measurements
 from .members import Member, Members
 from .observer import Context, Observer
 from .report import html_report, text_report
 from .saving import Part, Saving
 from .schedule import checked_choice, checked_count, checked_number
-from .stop import Stop
 from .stopwatch import Stopwatch
 from .triggers import Triggers
-from .updates import Updates
+from .updates import StepWatcher
 from .values import Values
 from .view import RunView
-from .wrappers import SizedBatches, Wrappers, warn_of_mid_epoch
+from .wrappers import Wrappers, warn_of_mid_epoch
 
 T = TypeVar("T")
 
@@ -58,7 +59,7 @@ class ObserverList:
             list to its own rank, without the warning that None gives under a process group.
         sync_every: Ranks tell each other of stops and published values every so many updates.
         timer: A function that gives the time in seconds.
-        parameters: The run's settings, for its log.
+        parameters: The run's settings, for its log. The list keeps no secret among them.
 
     Example:
         obs = oo.ObserverList(oo.Loss(), oo.Progress(), task=model)
@@ -98,11 +99,10 @@ class ObserverList:
         self._members = members = Members()
         self._dispatcher = dispatcher = Dispatcher(members, watch, task)
         self._values = values = Values(dispatcher, measurements)
-        triggers, self._updates = Triggers(members, clock), Updates()
+        triggers, self._updates = Triggers(members, clock), StepWatcher()
         exchange = Exchange(ranks, state, measurements, members, triggers, sync_every)
         self._lifecycle = life = Lifecycle(state, view, measurements, dispatcher, values, exchange)
-        parts: dict[str, Part] = {"results": measurements, "triggers": triggers}
-        parts |= {"stopwatch": watch, "updates": self._updates}
+        parts: dict[str, Part] = {"results": measurements, "triggers": triggers, "stopwatch": watch}
         self._saving = Saving(state, members, ranks, position, parts)
         resets = [state.reset, *(part.reset for part in self._saving.parts.values())]
         self._loop = loop = Loop(state, view, dispatcher, triggers, exchange, life, resets)
@@ -157,7 +157,9 @@ class ObserverList:
         key = self._members.free_key(m, key)
         link = self._link or Link(self)
         link.attach(m)
-        link.attach(receiver := m.on_join_list(self.task) or m)
+        if (receiver := m.on_join_list(self.task) or m) is not m:
+            link.detach(m)  # It may outlive this list, and must not keep its model alive.
+            link.attach(receiver)
         self._members.add(Member(key, m, receiver))
         self.replan()
 
@@ -187,6 +189,23 @@ class ObserverList:
 
     def __len__(self) -> int:
         return len(self._members.by_key)
+
+    def __repr__(self) -> str:
+        named = ((key, type(member.given).__name__) for key, member in self._members.by_key.items())
+        observers = [kind if key.startswith(kind) else f"{key}={kind}" for key, kind in named]
+        clock, name = self.clock, f" {self.name!r}" if self.name else ""
+        position = f"epoch {clock.current_epoch}, " if clock.current_epoch else ""
+        status = f"{self.run.status}, {position}step {clock.global_step}"
+        return f"<{type(self).__name__}{name} [{', '.join(observers)}]: {status}>"
+
+    @property
+    def parameters(self) -> Any:
+        """The run's settings, with their secrets masked."""
+        return self._parameters
+
+    @parameters.setter
+    def parameters(self, parameters: Any) -> None:
+        self._parameters = _without_secrets(parameters)
 
     @property
     def task(self) -> Any:
@@ -229,7 +248,7 @@ class ObserverList:
 
     def end_batch(self, step: int, input: Any = None, context: Context | None = None) -> None:
         """Tells that batch number `step` is over, with its `input` and its results in `context`."""
-        self._loop.end_batch(step, input, context, False)
+        self._loop.end_batch(step, input, context)
 
     def new_epoch(self, epoch: int, context: Context | None = None) -> None:
         """Opens the epoch numbered `epoch`; or with a `context` or after its batches, closes it."""
@@ -244,7 +263,7 @@ class ObserverList:
 
     def new_trial(self, parameters: Any, uid: Any) -> None:
         """Begins the trial `uid`, with these `parameters`, and resets the observers for it."""
-        self._loop.new_trial(parameters, uid)
+        self._loop.new_trial(_without_secrets(parameters), uid)
 
     def end_trial(self) -> None:
         """Ends the trial, and its run if that is still going."""
@@ -267,6 +286,8 @@ class ObserverList:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if error is None:
+            self._lifecycle.raise_deferred()
         if error is not None and self._state.phase != "closed":
             self._lifecycle.close("failed" if isinstance(error, Exception) else "stopped")
         elif self._state.running:
@@ -277,17 +298,24 @@ class ObserverList:
     # The wrappers
 
     def epochs(self, n: int) -> Iterator[int]:
-        """Epochs 1 to `n`, without those that a checkpoint has done."""
+        """Epochs 1 to `n`, without those that a checkpoint has done.
+
+        A `break` after an epoch's batches ends that epoch, with its validation, row and
+        checkpoint. An earlier `break`, or an exception, leaves it open for a resume. The run stays
+        open until `end_train()` or the end of `with`. If a variable holds the wrapper, the list
+        learns of a `break` only at `end_train()`.
+        """
         return self._wrappers.epochs(self, checked_count("epochs()", "n", n, 0))
 
     def batches(self, loader: Iterable[T], *, limit: int | None = None) -> Iterator[T]:
-        """The batches of `loader`, from where a checkpoint left them, up to `limit` in all."""
+        """The batches of `loader`, from where a checkpoint left them, up to `limit` in all.
+
+        Outside `epochs()`, each call is an epoch. After a resume in mid-epoch, an `enumerate`
+        directly around it goes on from the count that it had.
+        """
         check_loader("batches()", loader)
         limit = None if limit is None else checked_count("batches()", "limit", limit, 0)
-        batches = self._wrappers.batches(self, loader, limit)
-        if (length := length_of(loader)) is None:
-            return batches
-        return SizedBatches(batches, length if limit is None else min(length, limit))
+        return self._wrappers.batches(self, loader, limit)
 
     @overload
     def steps(self, n: int) -> Iterator[int]: ...
@@ -303,7 +331,8 @@ class ObserverList:
         """Updates 1 to `n`, for a loop with no epochs.
 
         With a `loader` it gives `(step, batch)`, and goes round the loader as often as it takes.
-        With `accumulate` too, it gives a list of that many batches in place of one.
+        With `accumulate` too, it gives a list of that many batches in place of one. `epochs()` may
+        follow on the same list, as after a warm-up: its epochs are whole, and the updates go on.
         """
         n = checked_count("steps()", "n", n, 0)
         if loader is not None:
@@ -315,7 +344,13 @@ class ObserverList:
         return self._wrappers.steps(self, n, loader, accumulate)
 
     def record(self, /, **context: Any) -> None:
-        """Adds to the `context` of the batch under way, which is sent when its body is over."""
+        """Adds to the `context` of the batch under way, which is sent when its body is over.
+
+        A scalar counts as it is now, and a larger tensor as it is then. A key may come once for a
+        batch. `update=False` closes a micro-batch, so give `targets` with each that is cut from a
+        larger batch. Once a loop has said so, a batch that records no `update` is a micro-batch
+        too if no optimizer of `watch_objects` has stepped in it.
+        """
         self._body.record(context)
 
     # Stopping
@@ -367,6 +402,8 @@ class ObserverList:
         self, pprint: bool = True, print_fun: Callable[[str], object] = print
     ) -> dict[str, Any]:
         """Returns `value()`. If `pprint` is true, rank 0 also hands the report to `print_fun`."""
+        check_flags("report()", pprint=pprint)
+        self._lifecycle.raise_deferred()
         if pprint and self.ranks.rank == 0:
             _print_with(print_fun, text_report(self))
         return self.value()
@@ -382,6 +419,7 @@ class ObserverList:
         self, pprint: bool = True, print_fun: Callable[[str], object] = print
     ) -> dict[str, dict[str, float]]:
         """Returns `costs()`. If `pprint` is true, `print_fun` gets where the wall time went."""
+        check_flags("report_costs()", pprint=pprint)
         if pprint and self.ranks.rank == 0:
             data = self._watch.data if self._watch.shows_data else None
             _print_with(print_fun, costs_table(self.costs(), self.clock.seconds, data))
@@ -409,6 +447,7 @@ class ObserverList:
 
         If there are any and `strict` is true, it raises.
         """
+        check_flags("load_state_dict()", strict=strict)
         differences = self._saving.load_state_dict(state_dict, strict)
         self._loop.forget_open_batch()
         return differences
@@ -432,7 +471,11 @@ class ObserverList:
         self._loop.settle_soon()
 
     def annotate(self, **facts: Any) -> None:
-        """Posts `facts` about the run, for the observers that show or store them."""
+        """Posts `facts` about the run, for the observers that show or store them.
+
+        A fact replaces the last of its name, except that `findings` add up. They are dicts of
+        `code`, `message` and `global_step`, and one that is posted again counts once.
+        """
         for name, value in facts.items():
             self._lifecycle.annotate(name, value)
 
@@ -476,6 +519,13 @@ class ObserverList:
     def replan(self) -> None:
         """Observers call this themselves, when their schedule or priority changes."""
         self._loop.replan()
+
+
+def _without_secrets(parameters: Any) -> Any:
+    """`parameters` themselves if they hold no secret, and else as the log has them, masked."""
+    stored = jsonable(parameters)
+    safe = masked(stored)
+    return parameters if safe == stored else safe
 
 
 def _print_with(print_fun: Callable[[str], object], text: str) -> None:

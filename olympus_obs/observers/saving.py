@@ -16,6 +16,7 @@ from typing import Any, Protocol
 
 from ..accumulators.series import series_in
 from ..data.position import LoaderPosition
+from ..masking import masked
 from ..packing import pack, unpack
 from ..problems import warn
 from ..ranks import Ranks
@@ -55,7 +56,7 @@ class Saving:
 
     def state_dict(self, event: float) -> dict[str, Any]:
         loop: dict[str, Any] = self._state.state_dict()
-        loop["run"]["trial"] = self._state.trial and jsonable(self._state.trial)
+        loop["run"]["trial"] = self._state.trial and masked(jsonable(self._state.trial))
         loop |= {name: part.state_dict() for name, part in self.parts.items()}
         loop["types"] = {m.key: type(m.given).__name__ for m in self._members}
         loop["ranks"] = self._ranks.size
@@ -89,6 +90,7 @@ class Saving:
                 "list, or pass strict=False to load what matches."
             )
         self._load_observers({key: entries[key] for key in matching})
+        loop["events"].setdefault("in_steps", not clock["has_epochs"])
         self._clock.load_state_dict(clock)
         self._state.load_state_dict(loop)
         self._stamp = (None, 0.0)
@@ -157,7 +159,6 @@ class Saving:
 
 def _upgrade_version_1(clock: dict[str, Any], loop: dict[str, Any]) -> None:
     clock["has_epochs"] = True
-    loop["updates"] = {"unfinished": False}
     loop["results"] |= {"best": {"min": {}, "max": {}}, "best_unknown": loop["results"]["measured"]}
     position = loop["place"]
     position |= {

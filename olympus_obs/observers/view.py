@@ -13,9 +13,8 @@ from ..data.randomness import Generator
 from ..ranks import Ranks
 from .batch import Batch
 from .clock import Clock
-from .machine import OUTSIDE, RunState, Trial
+from .machine import OUTSIDE, RunState, Stop, Trial
 from .measurements import Best, Measurement, Measurements
-from .stop import Stop
 from .stopwatch import IN_HOOKS, Stopwatch
 
 __all__ = ["Best", "Clock", "Measurement", "Oversized", "RunView", "Stop", "Timing", "Trial"]

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Generator, Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
+from typing import Any, TypeVar
 
-from ..data.loaders import description_of
+from ..data.loaders import description_of, length_of
 from ..data.position import LoaderPosition
 from ..problems import say, warn
 from ..ranks import Ranks
 from .body import Body, MicroBatches
 from .dispatcher import Dispatcher
+from .iteration import Batches, SizedBatches, is_break
 from .lifecycle import Lifecycle
 from .loop import Loop
 from .machine import BATCH, EPOCH, OUTSIDE, RunState
-from .updates import Updates
+from .updates import StepWatcher
 
 T = TypeVar("T")
 
@@ -37,22 +39,31 @@ class Wrappers:
         dispatcher: Dispatcher,
         position: LoaderPosition,
         body: Body,
-        updates: Updates,
+        updates: StepWatcher,
         ranks: Ranks,
     ) -> None:
         self._state, self._clock, self._loop, self._lifecycle = state, state.clock, loop, lifecycle
         self._dispatcher, self._watch, self._position = dispatcher, dispatcher.watch, position
         self._body, self._updates, self._ranks = body, updates, ranks
-        # A resumed epoch that the loop cut short, with the batches before and after the resume.
-        self._doubted: tuple[int, int, int] | None = None
 
-    def _break_out(self, outer: int) -> None:
-        """A `break` and an exception look alike from here, so neither sends nor saves."""
-        if not self._is_exiting():
-            self._state.break_out(outer)
-            self._body.abandon()
-            if outer == OUTSIDE:
-                self._lifecycle.leave()
+    def _break_out(self, outer: int, finish: Callable[[], None] | None) -> None:
+        """The loop has left a wrapper early, which ran in the body of `outer`.
+
+        After an exception nothing is sent or saved. After a `break` from the outermost wrapper,
+        `finish` ends the step or epoch whose work is done. That cannot wait for the next call:
+        there may be none, and by then the model may have other weights.
+        """
+        state = self._state
+        try:
+            if finish and outer == OUTSIDE and state.phase == "running" and not state.halted:
+                finish()
+        except BaseException as error:  # Python would ignore it here, in a generator's finalizer.
+            say(f"Ending the loop after its break raised {error!r}.")
+            self._lifecycle.defer(error)
+        state.break_out(outer)
+        self._body.abandon()
+        if outer == OUTSIDE:
+            self._lifecycle.leave()
 
     def _begin(self, loader: Iterable[Any] | None = None) -> None:
         self._loop.close_batch()
@@ -62,7 +73,7 @@ class Wrappers:
         if self._state.unsettled and self._state.body == OUTSIDE:
             self._lifecycle.settle(EPOCH)
 
-    def _set_out(self, done: int, wanted: int, unit: str) -> None:
+    def _start_counting(self, done: int, wanted: int, unit: str) -> None:
         self._watch.restart(self._clock.batches)  # The ETA leaves out a pause before this.
         stop = self._state.stop_in_force
         if self._clock.position and (stop or done >= wanted) and self._ranks.rank == 0:
@@ -76,8 +87,10 @@ class Wrappers:
         steps = clock.max_steps if clock.has_epochs else None
         clock.set_totals(max_epochs=count, max_steps=steps, has_epochs=True)
         self._begin()
-        self._set_out(clock.epoch, count, "epochs")
-        outer, self._doubted = state.body, None
+        if clock.epoch < count:
+            self._finish_steps()
+        self._start_counting(clock.epoch, count, "epochs")
+        outer = state.body
         try:
             while clock.epoch < count and state.running and not state.halted:
                 epoch = clock.epoch + 1
@@ -89,8 +102,10 @@ class Wrappers:
                 state.enter_epoch_body()
                 yield epoch
                 self._finish_epoch_body(epoch)
-        except BaseException:
-            self._break_out(outer)
+        except BaseException as error:
+            if not self._is_exiting():
+                finish = partial(self._break_epoch, epoch) if is_break(error) else None
+                self._break_out(outer, finish)
             raise
         if clock.epoch >= count and clock.batch and position.resumes_in(clock.epoch):
             state.start_pass()  # The checkpoint's pass stays open, for a later loop to finish.
@@ -102,33 +117,46 @@ class Wrappers:
         state.enter_body(BATCH)  # The whole body is over, so no save may point into it.
         self._body.forget_micro_batches()
         self._loop.close_batch()
-        if not state.halted:
-            self._warn_if_cut_elsewhere(epoch)
         state.leave_epoch_body()
         if state.running and clock.epoch == epoch:  # The body called end_epoch().
             self._lifecycle.settle(EPOCH)
         elif state.running and not state.halted:
             self._loop.close_epoch()
 
-    def _warn_if_cut_elsewhere(self, epoch: int) -> None:
-        """A loop that counts its own batches starts from 0 again after a resume."""
-        clock, position, doubted = self._clock, self._position, self._doubted
-        self._doubted = None
-        if self._state.cut_short and position.skipped:
-            doubted = epoch, position.skipped, position.taken
-            if clock.epoch == 0 and clock.max_epochs != 1:  # Only the next epoch can show it.
-                self._doubted = doubted
-                return
-        is_usual = 0 < clock.epoch < epoch and clock.batch * clock.epoch == clock.earlier_batches
-        if doubted and not is_usual:
-            warn(
-                f"Epoch {doubted[0]} was resumed after {doubted[1]} batches, and then the loop cut "
-                f"it short after {doubted[2]}. If islice or enumerate counts those batches, it "
-                "began again at the resume, and the epoch was too long. "
-                "batches(loader, limit=n) counts from the epoch's start."
-            )
+    def _break_epoch(self, epoch: int) -> None:
+        """An epoch that has had all its batches is over. Any other stays open for a resume."""
+        state, clock = self._state, self._clock
+        self._loop.close_batch()
+        if clock.epoch == epoch:  # The body called end_epoch().
+            is_whole = True
+        elif state.cut_short:
+            is_usual = clock.epoch > 0 and clock.batch * clock.epoch == clock.earlier_batches
+            is_whole = is_usual or clock.batch == clock.epoch_length
+        else:  # A break may come before the batches, and some loops tell of no batch at all.
+            is_whole = not state.replaying and bool(clock.batch or not clock.earlier_batches)
+        if is_whole:
+            self._finish_epoch_body(epoch)
+        else:
+            state.start_pass()
+
+    def _finish_steps(self) -> None:
+        """Epochs that follow `steps()` begin at their first batch."""
+        if self._state.in_steps:
+            self._state.finish_steps()
+            self._position.abandon_pass()
+            self._clock.set_totals(max_steps=None, has_epochs=True)
 
     # batches()
+
+    def batches(self, owner: object, loader: Iterable[T], limit: int | None) -> Batches[T]:
+        may_resume = not self._state.started or self._position.resumes_in(self._clock.epoch)
+        position, length = self._position if may_resume else None, length_of(loader)
+        batches = self._batches(owner, loader, limit)
+        if length is None:
+            return Batches(batches, self._clock, position)
+        sized = SizedBatches(batches, self._clock, position)
+        sized.length = length if limit is None else min(length, limit)
+        return sized
 
     def _begin_batches(self, loader: Iterable[Any]) -> None:
         state, clock = self._state, self._clock
@@ -144,6 +172,8 @@ class Wrappers:
                 self._loop.close_epoch()
         fresh = not state.started
         self._begin(loader)
+        if state.body == OUTSIDE:
+            self._finish_steps()
         if fresh and clock.epoch:
             warn(
                 f"The run goes on after epoch {clock.epoch}, but the loop around batches() does "
@@ -153,7 +183,7 @@ class Wrappers:
             # The model is about to move on, and no run could resume from inside this body.
             self._dispatcher.send("safe_point", False)
 
-    def batches(
+    def _batches(
         self, owner: object, loader: Iterable[T], limit: int | None
     ) -> Generator[T, None, None]:
         state, clock, position, updates = self._state, self._clock, self._position, self._updates
@@ -161,32 +191,40 @@ class Wrappers:
         outer = state.body
         if state.halted:
             return
+        loop, body, dispatcher = self._loop, self._body, self._dispatcher
         try:
             state.start_pass()
-            updates.start_pass()
+            dispatcher.send("start_pass")
             for input in self._pass_over(loader, clock.epoch, limit):
-                state.enter_body(BATCH)
-                self._loop.start_batch(clock.batch + 1, input)
+                if state.steady and not dispatcher.starts_batches:  # The same, in fewer calls.
+                    state.open_body(clock.batch + 1)
+                    loop.recording.input = input
+                else:
+                    body.start(input)
                 if accumulates := clock.earlier_batches + clock.batch > clock.global_step:
                     updates.start_body()
                 try:
                     yield input
                 except GeneratorExit:
                     if not self._is_exiting():
-                        position.count(self._body.has_results)
+                        position.count(body.has_results)
                         position.close()
                     raise
                 position.count(1)
                 if accumulates and updates.none_stepped:
-                    self._body.assume_no_update()
-                self._body.finish(outer)
+                    body.assume_no_update()
+                if state.steady and state.batch_sent and not body.closed:  # Likewise.
+                    loop.end_batch(state.batch_number, None, None, outer)
+                else:
+                    body.finish(outer)
                 if not state.steady and (state.halted or not state.running):
                     return
-        except BaseException:
-            self._break_out(outer)
+        except BaseException as error:
+            if not self._is_exiting():
+                is_done = body.has_results and is_break(error)
+                self._break_out(outer, partial(body.finish, outer) if is_done else None)
             raise
         position.close()
-        updates.end_pass(state.accumulating)
         state.finish_pass()
 
     def _pass_over(self, loader: Iterable[T], epoch: int, limit: int | None) -> Iterator[T]:
@@ -240,18 +278,23 @@ class Wrappers:
             )
         clock.set_totals(max_steps=count, has_epochs=False)
         self._begin(loader)
-        self._set_out(clock.global_step, count, "steps")
+        if clock.global_step < count:
+            state.start_steps()
+        elif not state.in_steps and (clock.epoch or clock.epoch_open):  # Epochs have followed.
+            clock.set_totals(max_steps=None, has_epochs=True)
+            state.start_pass()  # An epoch that is open stays so, for its own loop to finish.
+        self._start_counting(clock.global_step, count, "steps")
         stream = None if loader is None else self._rounds(loader)
         try:
             while clock.global_step < count and state.running and not state.halted:
                 step = clock.global_step + 1
                 if stream is None:
-                    body.start_step(None)
+                    body.start(None)
                     yield step
                 else:
                     rounds, batches = zip(*itertools.islice(stream, accumulate or 1), strict=True)
                     input = batches[0] if accumulate is None else MicroBatches(batches)
-                    body.start_step(input)
+                    body.start(input)
                     try:
                         yield step, input
                     except GeneratorExit:
@@ -259,8 +302,10 @@ class Wrappers:
                         raise
                     position.count(rounds.count(rounds[-1]))
                 body.finish_step(step)
-        except BaseException:
-            self._break_out(OUTSIDE)
+        except BaseException as error:
+            if not self._is_exiting():
+                is_done = body.has_results and is_break(error)
+                self._break_out(OUTSIDE, partial(body.finish_step, step) if is_done else None)
             raise
         self._loop.end_train()
 
@@ -279,25 +324,6 @@ class Wrappers:
                     "steps() got no batch: its loader is empty or exhausted. Pass one that can be "
                     "gone through again and again, such as a DataLoader or a list."
                 )
-
-
-class SizedBatches(Generic[T]):
-    """What `batches()` returns for a loader that has a length: a generator with that length."""
-
-    def __init__(self, batches: Generator[T, None, None], length: int) -> None:
-        self._batches, self._length = batches, length
-
-    def __iter__(self) -> Iterator[T]:
-        return self._batches
-
-    def __next__(self) -> T:
-        return next(self._batches)
-
-    def __len__(self) -> int:
-        return self._length
-
-    def close(self) -> None:
-        self._batches.close()
 
 
 def warn_of_mid_epoch(batches: int) -> None:
