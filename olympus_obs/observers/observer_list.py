@@ -201,7 +201,7 @@ class ObserverList:
     @property
     def parameters(self) -> Any:
         """The run's settings, with their secrets masked."""
-        return self._parameters
+        return _without_secrets(self._parameters)  # The user may have added one since.
 
     @parameters.setter
     def parameters(self, parameters: Any) -> None:

@@ -125,3 +125,26 @@ def test_an_update_of_several_batches_has_its_own_time(timer):
             stepping.record(loss=1, batch_size=1, update=False)
         timer.advance(1)
     assert stepping.value()["update_time"] == 9
+
+
+@pytest.mark.parametrize("style", ["wrappers", "two passes", "new_batch", "end_batch"])
+def test_work_between_passes_is_part_of_the_epoch_and_of_no_step(style, timer):
+    obs = oo.ObserverList(oo.Speed(window="global"), timer=timer)
+    if style in ("wrappers", "two passes"):
+        for _ in obs.epochs(3):
+            for length in [4] if style == "wrappers" else [2, 2]:
+                timer.advance(12.5 * length)
+                for _ in obs.batches(range(length)):
+                    timer.advance(2)
+        assert obs.value()["epoch_time"] == 58
+    else:
+        obs.start_train()
+        for epoch in (1, 2, 3):
+            for step in range(4):
+                if style == "new_batch":
+                    obs.new_batch(step)
+                timer.advance(2)
+                obs.end_batch(step)
+            obs.end_epoch(epoch)
+            timer.advance(50)
+    assert obs.value()["step_time"] == 2

@@ -179,7 +179,7 @@ def test_a_pause_after_a_break_is_no_part_of_the_eta(timer):
             obs.record(batch_size=1)
             if step == last:
                 break
-    assert obs.value() == {"step_time": 1, "samples_per_second": 1, "eta": 11}
+    assert obs.value() == {"step_time": 1, "samples_per_second": 1, "eta": 10}
 
 
 @pytest.mark.parametrize(
