@@ -179,10 +179,6 @@ class LoaderPosition:
     def count(self, batches: int) -> None:
         self.taken += batches
 
-    def abandon_pass(self) -> None:
-        """The next pass starts at its first batch, although the last one was not finished."""
-        self._begun, self._target, self._random_at_resume = 0, None, None
-
     def length(self, loader: Any, limit: int | None) -> int | None:
         """The batches of the pass that was just opened, if that is known."""
         length, current = loaders.length_of(loader), self._passes[self._begun - 1]

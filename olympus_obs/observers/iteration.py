@@ -64,10 +64,17 @@ class Batches(Generic[T]):
     def _starts_from_the_clock(self, counter: object) -> bool:
         """As in `enumerate(obs.batches(loader), obs.clock.batch)`, which needs no help."""
         clock, start = self._clock, cast(int, counter.__reduce__()[1][1])
-        if not {start, start - 1} & {clock.batch, clock.batches, clock.global_step}:
+        counts = {clock.batch, clock.batches, clock.global_step}
+        if not start or counts.isdisjoint((start, start - 1)):
             return False
-        frames = itertools.islice(user_frames(), 2)  # The first may be a progress bar's.
-        return any("clock" in f.f_code.co_names + f.f_code.co_varnames for f in frames)
+        # A literal start, such as 1, may equal a count by chance.
+        for frame in itertools.islice(user_frames(), 2):  # The first may be a progress bar's.
+            earlier = [i for i in dis.get_instructions(frame.f_code) if i.offset < frame.f_lasti]
+            call = list(itertools.takewhile(lambda i: i.argval != "enumerate", reversed(earlier)))
+            if len(call) < len(earlier):
+                literals = [i.argval for i in call if i.opname in ("LOAD_CONST", "LOAD_SMALL_INT")]
+                return start not in literals or any(i.argval == "clock" for i in call)
+        return True
 
     def close(self) -> None:
         self._batches.close()

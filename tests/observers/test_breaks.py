@@ -1,6 +1,5 @@
 """Leaving a wrapper early, going from steps to epochs, and counting batches across a resume."""
 
-import itertools
 from contextlib import suppress
 
 import pytest
@@ -175,19 +174,13 @@ def test_epochs_after_steps_are_whole_and_resume(stop_at, tmp_path):
 
 
 @pytest.mark.parametrize("stop_at", [1, 3])
-@pytest.mark.parametrize(
-    "counted",
-    [
-        lambda obs, loader: enumerate(obs.batches(loader)),
-        lambda obs, loader: enumerate(obs.batches(loader), 1),
-        lambda obs, loader: enumerate(obs.batches(iter(loader)), 100),
-        lambda obs, loader: tqdm(enumerate(obs.batches(loader)), disable=True),
-    ],
-)
-def test_enumerate_goes_on_counting_after_a_resume(counted, stop_at):
+@pytest.mark.parametrize("form", ["plain", "from 1", "no length", "in a bar"])
+def test_enumerate_goes_on_counting_after_a_resume(form, stop_at):
     def train(obs, stop_at):
         for _ in obs.epochs(2):
-            for pair in counted(obs, "abcde"):
+            batches = obs.batches(iter("abcde") if form == "no length" else "abcde")
+            pairs = enumerate(batches) if form == "plain" else enumerate(batches, 1)
+            for pair in tqdm(pairs, disable=True) if form == "in a bar" else pairs:
                 yield pair
                 if obs.clock.global_step + 1 == stop_at:
                     obs.request_stop("pre-empted")
@@ -198,7 +191,7 @@ def test_enumerate_goes_on_counting_after_a_resume(counted, stop_at):
     assert seen + list(train(second, None)) == list(train(oo.ObserverList(), None))
 
 
-@pytest.mark.parametrize(("stop_at", "first"), itertools.product([1, 3], [0, 1]))
+@pytest.mark.parametrize(("stop_at", "first"), [(1, 0), (1, 1), (3, 0), (3, 1)])
 def test_an_enumerate_that_starts_from_the_clock_is_left_alone(stop_at, first):
     obs, seen = oo.ObserverList(), []
     for _ in range(2):
