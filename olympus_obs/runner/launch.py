@@ -1,27 +1,30 @@
-"""`olympus-obs run`: running a script as `python` would, with a session watching it.
+"""`olympus-obs run`: running a script as `python` would, and keeping its record.
 
 Nothing here imports torch. A script may set environment variables before it does so itself.
 """
 
 from __future__ import annotations
 
-import builtins
 import os
+import shlex
 import sys
 import tempfile
 import time
-from argparse import Namespace
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec, SourceFileLoader
-from importlib.util import find_spec
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType, TracebackType
 from typing import Any
 
+from ..masking import masked
+from ..runs import source
+from ..runs.info import flat_parameters, jsonable
+from .arguments import ParsedArguments
+from .changes import Changes
+from .hydra_jobs import HydraJobs
 from .messages import remark
-from .parameters import ScriptArguments
+from .patching import AfterImport
+from .script import Script, without_our_frames
 
-_PACKAGE = str(Path(__file__).parent.parent) + os.sep
 # Where torchrun, srun and the two kinds of mpirun put a process's rank and the number of ranks.
 _LAUNCHERS = {
     "RANK": "WORLD_SIZE",
@@ -31,52 +34,81 @@ _LAUNCHERS = {
 }
 
 
-class Script:
+@dataclass
+class RunOptions:
+    #: What would follow `python`.
+    command: list[str]
+    folder: Path | None = None
+    changes: dict[str, str] = field(default_factory=dict)
+    scalars: dict[str, str] = field(default_factory=dict)
+    config: Path | None = None
+    health: bool = True
+    strict: bool = False
+
+
+class Launch:
     """Building it checks the options, so that bad ones are refused before the script starts."""
 
-    def __init__(self, options: Namespace) -> None:
-        self._argv: list[str] = options.script[options.script[:1] == ["--"] :]
-        if not self._argv:
-            raise ValueError("run needs a script, as in: olympus-obs run train.py --lr 0.1")
-        self._path = os.path.join(os.getcwd(), self._argv[0])
-        with open(self._argv[0], "rb") as file:
-            self._source = file.read()
-        self._folder = _checked_folder(options.dir or _default_folder(Path(self._path).stem))
-        self._health = not options.no_health
+    def __init__(self, options: RunOptions) -> None:
+        self._options = options
+        self._script = Script(options.command)
+        self._folder = _checked_folder(options.folder or _default_folder(self._script.name))
         self._launched = _launched_processes()
         self._configured = None
-        if not sys.flags.safe_path:
-            sys.path[0] = os.path.dirname(os.path.realpath(self._path))
         if options.config is not None:
             from .session import configured
 
             self._configured = configured(options.config)
-        self._arguments = ScriptArguments(self._argv)
+        self._changes = Changes(options.changes)
+        self._arguments = ParsedArguments(self._changes)
+        self._hydra = HydraJobs(self._changes, lambda number: self._check(), lambda error: None)
         self._session: Any = None
 
     def run(self) -> None:
         """What the script raises goes on to the interpreter, which ends as it would have."""
-        process, ending = os.getpid(), None
-        main = _main_module(self._path)
-        self._replaced, sys.modules["__main__"] = sys.modules["__main__"], main
-        sys.argv = list(self._argv)
-        try:
-            with self._arguments, _WithTorch(self._watch):
-                exec(compile(self._source, self._path, "exec", dont_inherit=True), vars(main))
-        except BaseException as error:
-            ending = error
-            sys.excepthook = _without_our_frames(sys.excepthook)
-            raise
-        finally:
-            if os.getpid() == process:  # A child that the script forked comes through here too.
-                self._end(ending)
+        script, process, ending = self._script, os.getpid(), None
+        script.prepare()
+        with ExitStack() as stack:
+            try:
+                self._arguments.install(stack)
+                self._hydra.install(stack)
+                stack.enter_context(AfterImport("torch", lambda _: self._watch()))
+                script.find()
+                stack.enter_context(
+                    source.launched(script.command, Path(script.path), script.source)
+                )
+                script.run(self._changes)
+                self._check()
+            except BaseException as error:
+                ending = error
+                sys.excepthook = without_our_frames(sys.excepthook)
+                raise
+            finally:
+                if os.getpid() == process:  # A child that the script forked comes through here too.
+                    self._end(ending)
+
+    def _parameters(self) -> dict[str, Any]:
+        given = self._arguments.values | self._hydra.values
+        return dict(masked(jsonable(self._script.constants() | given)))
+
+    def _check(self) -> None:
+        found = self._parameters()
+        self._changes.refuse_the_rest(flat_parameters(found) if found else ())
+
+    def parameters(self) -> dict[str, Any]:
+        self._check()
+        command = self._script.command
+        is_parsed = (
+            self._arguments.values or self._hydra.values or len(command) == 1 + (command[0] == "-m")
+        )
+        return self._parameters() | ({} if is_parsed else {"command": shlex.join(masked(command))})
 
     def _watch(self) -> None:
         try:
             from .session import Session
 
             self._session = Session(
-                self._folder, self._arguments, self._configured, self._health, self._launched
+                self._folder, self, self._configured, self._options.health, self._launched
             )
         except Exception as error:
             remark(f"cannot observe: {type(error).__name__}: {error}. The script goes on.")
@@ -109,85 +141,3 @@ def _checked_folder(folder: Path) -> Path:
     except OSError as error:
         raise ValueError(f"Cannot write to {folder}: {error.strerror}. Choose a --dir.") from None
     return folder
-
-
-def _main_module(path: str) -> ModuleType:
-    """`runpy` would put the old one back at the end, while threads and exit handlers still run."""
-    main = ModuleType("__main__")
-    loader = SourceFileLoader("__main__", path)
-    vars(main).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
-    vars(main).update(__annotations__={})
-    return main
-
-
-def _without_our_frames(hook: Callable[..., Any]) -> Callable[..., Any]:
-    def show(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        while trace is not None and trace.tb_frame.f_code is not Script.run.__code__:
-            trace = trace.tb_next
-        error.__traceback__ = trace
-        open_, seen = [error], set()
-        while open_:
-            seen.add(id(each := open_.pop()))
-            each.__traceback__ = _theirs(each.__traceback__)
-            open_ += [e for e in (each.__cause__, each.__context__) if e and id(e) not in seen]
-        hook(kind, error, error.__traceback__)
-
-    return show
-
-
-def _theirs(trace: TracebackType | None) -> TracebackType | None:
-    """Leaves out the taps and this command, but not the calls that the script made to a list."""
-    kept = []
-    while trace is not None:
-        file = trace.tb_frame.f_code.co_filename
-        if not file.startswith((f"{_PACKAGE}taps", f"{_PACKAGE}probes", f"{_PACKAGE}runner")):
-            kept.append(trace)
-        trace = trace.tb_next
-    for each in reversed(kept):
-        trace = TracebackType(trace, each.tb_frame, each.tb_lasti, each.tb_lineno)
-    return trace
-
-
-class _WithTorch:
-    """Calls `action` as soon as torch is imported, and no module of ours is only half so."""
-
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
-        self._finding = False
-        self._depth = 0
-
-    def __enter__(self) -> None:
-        if "torch" in sys.modules:
-            self._action()
-        else:
-            sys.meta_path.insert(0, self)
-
-    def __exit__(self, *_: object) -> None:
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if self._finding or not (name == "torch" or name.startswith("olympus_obs.")):
-            return None
-        self._finding = True
-        try:
-            spec = find_spec(name)
-        finally:
-            self._finding = False
-        if spec is not None and spec.loader is not None:
-            self._follow(spec.loader)
-        return spec
-
-    def _follow(self, loader: Any) -> None:
-        def exec_module(module: ModuleType) -> None:
-            del loader.exec_module
-            self._depth += 1
-            try:
-                loader.exec_module(module)
-            finally:
-                self._depth -= 1
-            if not self._depth and "torch" in sys.modules and self in sys.meta_path:
-                sys.meta_path.remove(self)
-                self._action()
-
-        loader.exec_module = exec_module

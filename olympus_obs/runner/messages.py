@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from typing import NoReturn
 
 from ..problems import say
 from ..runs.formatting import printable
@@ -16,3 +17,12 @@ def show(text: str) -> None:
 
 def remark(message: str) -> None:
     show(f"{PROGRAM}: {printable(message)}")
+
+
+class Refusal(SystemExit):
+    """Bad input that shows only as the script runs. The script's `except Exception` lets it by."""
+
+
+def refuse(message: str) -> NoReturn:
+    remark(message)
+    raise Refusal(2)

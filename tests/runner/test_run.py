@@ -1,6 +1,5 @@
 """`olympus-obs run`, against `python` on the same script."""
 
-import argparse
 import json
 import re
 import signal
@@ -12,7 +11,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import olympus_obs as oo
 from olympus_obs.cli.main import main
-from olympus_obs.runner.parameters import ScriptArguments, is_secret, without_secrets
 from tests.support import ROOT, python
 
 TRAINING = """
@@ -119,7 +117,12 @@ def test_a_script_is_logged_and_judged_and_fails_as_under_python(tmp_path):
     (folder,) = (tmp_path / "runs").iterdir()
     assert re.fullmatch(r"train-\d{8}-\d{6}", folder.name)
     info, rows = info_of(folder), oo.read_log(folder)
-    assert info["parameters"] == {"end": "error", "dir": "its", "tokenizer": "bpe"}
+    assert info["parameters"] == {
+        "end": "error",
+        "dir": "its",
+        "hf_token": "***",
+        "tokenizer": "bpe",
+    }
     assert (info["status"], info["findings"][0]["code"]) == ("failed", "gradients-not-cleared")
     kinds = [("step", 10), ("epoch", 13), ("step", 20), ("epoch", 26)]
     assert [(row["kind"], row["global_step"]) for row in rows] == kinds
@@ -280,43 +283,9 @@ def test_bad_input_gets_one_line_and_status_2(tmp_path, monkeypatch, capsys, arg
     assert (status, out, err.count("\n")) == (2, "", 1) and says in err
 
 
-def test_secrets_are_told_by_their_names():
-    secrets = "hf-token password api_key apiKey token wandb-key client_secret HF_TOKEN db.passwd"
-    secrets += " db-pass"
-    others = (
-        "tokenizer max-tokens pad_token sort_key keys max_token tokens_per_step author two_pass"
-    )
-    assert [name for name in f"{secrets} {others}".split() if is_secret(name)] == secrets.split()
-
-
-@pytest.mark.parametrize(
-    ("given", "kept"),
-    [
-        ('{"n": {"api_key": "a b"}, "max_tokens": 1}', '{"n": {"api_key": ***}, "max_tokens": 1}'),
-        ("Authorization: Bearer abc", "Authorization: ***"),
-        ("lr=1,token=abc,tokenizer=bpe", "lr=1,token=***,tokenizer=bpe"),
-        (["WANDB.API_KEY", "abc", "LR", "1"], ["WANDB.API_KEY", "***", "LR", "1"]),
-        (["token", "word"], ["token", "word"]),
-    ],
-)
-def test_a_secret_inside_a_value_is_hidden(given, kept):
-    assert without_secrets(given) == kept
-
-
 def test_a_script_that_sends_its_errors_to_its_output_gets_nothing_of_ours_there(run_here):
     out, err = run_here("sys.stderr = sys.stdout\nfit(network(nn.Dropout()).eval())")
     assert out == "" and "olympus-obs: training-in-eval-mode" in err and "complete" in err
-
-
-def test_a_secret_is_known_by_its_flag_and_defaults_replace_no_argument(monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["t.py", "--hf-token", "abc", "--lr", "1"])
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--hf-token", dest="login")
-    parser.add_argument("--lr", default="9")
-    with (arguments := ScriptArguments(sys.argv)):
-        parser.parse_args()
-        parser.parse_args([])
-    assert arguments.parameters() == {"lr": "1"}
 
 
 def test_a_sharded_model_gets_a_loss_and_no_gradient_norm(run_here):
@@ -331,9 +300,3 @@ def test_a_sharded_model_gets_a_loss_and_no_gradient_norm(run_here):
     row = oo.read_log("run")[0]
     assert row["loss"] == pytest.approx(float(out)) and "gradient_norm" not in row
     assert "no gradient_norm, since the model is sharded" in err
-
-
-def test_a_command_line_keeps_no_secret():
-    given = "t.py --api-key abc --password=abc db.password=abc https://me:abc@host/x?token=abc -n 3"
-    kept = ScriptArguments(given.split()).parameters()["command"]
-    assert "abc" not in kept and kept.endswith("-n 3") and "host/x" in kept

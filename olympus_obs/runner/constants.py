@@ -1,0 +1,165 @@
+"""A script's constants: the names to which its top level assigns a literal once."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from .changes import Changes, converted
+
+#: A name, and the keys that lead to a value in the dicts under it.
+Place = tuple[Any, ...]
+
+#: A longer literal is data.
+_MAX_LENGTH = 1000
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "update", "setdefault"}
+_CASTS = {"int": int, "float": float}
+_ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop, ast.List, ast.Tuple, ast.Load)
+
+
+class Constant(NamedTuple):
+    place: Place
+    value: Any
+    statement: ast.stmt
+    #: The statements around that one.
+    block: list[ast.stmt]
+
+
+class Constants:
+    """Those of the module `tree`, by their names. A value in a dict is named `config.lr`."""
+
+    def __init__(self, tree: ast.Module) -> None:
+        found = list(_assigned(tree.body))
+        counts = Counter(constant.place for constant in found)
+        changed = {*_changed(tree, repeats=False, local=set()), *_overwritten(tree.body, found)}
+        self.named = {
+            ".".join(map(str, each.place)): each
+            for each in found
+            if counts[each.place] == 1
+            and not each.place[0].startswith("_")
+            and changed.isdisjoint(each.place[: n + 1] for n in range(len(each.place)))
+        }
+
+    def change(self, changes: Changes) -> None:
+        """Each new value is assigned right after the old one, on its line, so no line moves."""
+        for name in self.named.keys() & changes.texts:
+            (root, *keys), old, statement, block = self.named[name]
+            new = changes.take(name, functools.partial(converted, old, name))
+            assignment: Any = ast.parse(root + "".join(f"[{key!r}]" for key in keys) + "=0").body[0]
+            assignment.value = _expression(new)
+            for node in ast.walk(assignment):
+                ast.copy_location(node, statement)
+            block.insert(block.index(statement) + 1, assignment)
+
+    def values(self, namespace: Mapping[str, Any]) -> dict[str, Any]:
+        """What they hold now, nested as in the script."""
+        values: dict[str, Any] = {}
+        for place in (constant.place for constant in self.named.values()):
+            with suppress(KeyError, TypeError):  # Its line has not run, or it is no dict any more.
+                if _is_plain(value := functools.reduce(dict.__getitem__, place, namespace)):  # type: ignore[arg-type]
+                    parent = functools.reduce(lambda d, k: d.setdefault(k, {}), place[:-1], values)
+                    parent[place[-1]] = value
+        return values
+
+
+def _expression(value: Any) -> ast.expr:
+    is_float = isinstance(value, float)  # The `repr` of infinity is no literal.
+    return ast.Constant(value) if is_float else ast.parse(repr(value), mode="eval").body
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return len(value) < _MAX_LENGTH and all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def _assigned(block: list[ast.stmt]) -> Iterator[Constant]:
+    for statement in block:
+        for name, node in _bindings(statement):
+            for place, value in _literals((name,), node):
+                yield Constant(place, value, statement, block)
+        if isinstance(statement, ast.If | ast.With | ast.Try):
+            for part in (statement, *getattr(statement, "handlers", ())):
+                yield from _assigned(part.body)
+            yield from _assigned(getattr(statement, "orelse", []))
+
+
+def _bindings(statement: ast.stmt) -> Iterator[tuple[str, ast.expr]]:
+    if isinstance(statement, ast.Assign | ast.AnnAssign) and (value := statement.value):
+        for target in getattr(statement, "targets", None) or [statement.target]:  # type: ignore[union-attr]
+            pairs = [(target, value)]
+            if isinstance(target, ast.Tuple | ast.List) and isinstance(value, ast.Tuple | ast.List):
+                pairs = list(zip(target.elts, value.elts, strict=False))
+            yield from ((name.id, node) for name, node in pairs if isinstance(name, ast.Name))
+
+
+def _literals(place: Place, node: ast.expr) -> Iterator[tuple[Place, Any]]:
+    """Arithmetic on numbers, as in `4 * 1024` or `int(1e5)`, counts as a literal."""
+    if isinstance(node, ast.Dict):
+        for key, item in zip(node.keys, node.values, strict=True):
+            if isinstance(key, ast.Constant) and isinstance(key.value, str):
+                yield from _literals((*place, key.value), item)
+    elif isinstance(node, ast.Call) and ast.unparse(node.func) == "dict":
+        for keyword in node.keywords:
+            yield from _literals((*place, keyword.arg), keyword.value) if keyword.arg else ()
+    elif all(map(_is_constant, ast.walk(node))):
+        with suppress(ArithmeticError, TypeError, ValueError):
+            value = eval(compile(ast.Expression(node), "", "eval"), dict(_CASTS))
+            if value != [] and _is_plain(value) and len(repr(value)) <= _MAX_LENGTH:
+                yield place, value
+
+
+def _is_constant(node: ast.AST) -> bool:
+    if isinstance(node, ast.BinOp):  # Not `[0] * 10**9`, nor `"-" * 80`.
+        sides = (getattr(side, "value", side) for side in (node.left, node.right))
+        return not any(isinstance(side, str | bytes | ast.List | ast.Tuple) for side in sides)
+    if isinstance(node, ast.Call):  # Not `float("inf")`, from which a best value starts.
+        return not any(isinstance(getattr(each, "value", None), str) for each in node.args)
+    return isinstance(node, (ast.Constant, *_ARITHMETIC)) or getattr(node, "id", None) in _CASTS
+
+
+def _overwritten(block: list[ast.stmt], found: list[Constant]) -> Iterator[Place]:
+    """The names that always get another value too, which is not made from the literal."""
+    literal = {(each.place[0], each.statement) for each in found}
+    for statement in block:
+        if isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test):
+            yield from _overwritten(statement.body, found)
+        for name, node in _bindings(statement):
+            reads_itself = any(getattr(part, "id", None) == name for part in ast.walk(node))
+            if (name, statement) not in literal and not reads_itself:
+                yield (name,)
+
+
+def _changed(node: ast.AST, repeats: bool, local: set[str]) -> Iterator[Place]:
+    """The module's variables that a loop or a function changes. `local` names hide them."""
+    if isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
+        inner = list(ast.walk(node))
+        bound = {each.arg for each in inner if isinstance(each, ast.arg)}
+        bound |= {n.id for n in inner if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        shared = {name for each in inner if isinstance(each, ast.Global) for name in each.names}
+        repeats, local = True, (local | bound) - shared
+    target = None
+    if isinstance(node, ast.Name | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+        target = node
+    elif isinstance(node, ast.Attribute) and node.attr in _MUTATORS:
+        target = node.value  # type: ignore[assignment]
+    if repeats and target and (place := _place_of(target)) and place[0] not in local:
+        yield place
+    for child in ast.iter_child_nodes(node):
+        if not (isinstance(node, ast.comprehension) and child is node.target):
+            yield from _changed(child, repeats or isinstance(node, _LOOPS), local)
+
+
+def _place_of(node: ast.expr) -> Place:
+    """As far as the keys are written out."""
+    keys: list[Any] = []
+    while isinstance(node, ast.Subscript):
+        key = node.slice.value if isinstance(node.slice, ast.Constant) else None
+        keys, node = [key, *keys] if isinstance(key, str) else [], node.value
+    return (node.id, *keys) if isinstance(node, ast.Name) else ()

@@ -1,0 +1,109 @@
+"""The configuration of a script that Hydra starts, and the jobs of a multirun."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+from ..runs.info import flat_parameters
+from .changes import Changes
+from .patching import AfterImport, wrapped
+
+_RESOLVER = re.compile(r"\$\{\s*[\w.]+\s*:")
+#: What Hydra's grammar reads as one value: a plain word, a list, a dict or a quoted text.
+_ONE_VALUE = re.compile(r"""[\w./:+@%*?|$-]+|\[.*\]|\$?\{.*\}|'.*'|".*\"""", re.ASCII)
+
+
+class HydraJobs:
+    """It gives `changes` to Hydra as overrides, and tells of each job.
+
+    Args:
+        changes: Those that name a value or a group of the configuration are taken.
+        begins: Called before a job, with its number in a multirun or else with None.
+        ended: Called after a job of a multirun, with what it raised.
+    """
+
+    def __init__(
+        self,
+        changes: Changes,
+        begins: Callable[[int | None], None],
+        ended: Callable[[BaseException | None], None],
+    ) -> None:
+        self._changes, self._begins, self._ended = changes, begins, ended
+        self._number: int | None = None
+        #: The present job's configuration, nested.
+        self.values: dict[str, Any] = {}
+
+    def install(self, stack: ExitStack) -> None:
+        def patch(module: ModuleType) -> None:
+            stack.enter_context(wrapped(module.Hydra, "get_mode", self._override))
+            stack.enter_context(wrapped(module.Callbacks, "on_job_start", self._start))
+            stack.enter_context(wrapped(module.Callbacks, "on_job_end", self._end))
+
+        stack.enter_context(AfterImport("hydra._internal.hydra", patch))
+
+    def _override(self, get_mode: Callable[..., Any], hydra: Any, **given: Any) -> Any:
+        """Hydra asks this once before it runs, with the very list that it then runs with."""
+        mode, overrides = get_mode(hydra, **given), given["overrides"]
+        if self._changes.texts:
+            several = sys.modules["hydra.types"].RunMode.MULTIRUN
+            config = hydra.compose_config(given["config_name"], list(overrides), run_mode=several)
+            names = flat_parameters(_plain(config)).keys() | config.hydra.runtime.choices.keys()
+            for name in (name for name in self._changes.texts if name in names):
+                # One that stayed would still be swept over. A `+` in front of it adds the name.
+                same = [each for each in overrides if each.lstrip("+").partition("=")[0] == name]
+                start = same[-1].partition("=")[0] if same else name
+                overrides[:] = [each for each in overrides if each not in same]
+                overrides.append(f"{start}={self._changes.take(name, _quoted)}")
+                (given.get("parsed_overrides") or []).clear()  # Hydra parses what it lacks.
+        return mode
+
+    def _start(self, tell: Callable[..., Any], callbacks: Any, config: Any, **rest: Any) -> None:
+        self.values = _plain(config)
+        job = sys.modules["omegaconf"].OmegaConf.to_container(config.hydra.job)
+        self._number = job["num"] if isinstance(job.get("num"), int) else None
+        self._begins(self._number)
+        tell(callbacks, config=config, **rest)
+
+    def _end(self, tell: Callable[..., Any], callbacks: Any, **given: Any) -> None:
+        tell(callbacks, **given)
+        if self._number is not None:
+            outcome = given["job_return"]._return_value
+            self._ended(outcome if isinstance(outcome, BaseException) else None)
+
+
+def _quoted(text: str) -> str:
+    return text if _ONE_VALUE.fullmatch(text) else "'" + text.replace("'", "\\'") + "'"
+
+
+def _plain(config: Any) -> dict[str, Any]:
+    """References are followed. A resolver may draw a number or read a secret, so none is called."""
+    omegaconf = sys.modules["omegaconf"]
+    raw = omegaconf.OmegaConf.to_container(config)
+    raw.pop("hydra", None)
+    copy = omegaconf.OmegaConf.create(_escaped(raw), flags={"allow_objects": True})
+
+    def resolved(node: Any, key: Any, written: Any) -> Any:
+        if isinstance(written, dict):
+            return {name: resolved(node[key], name, item) for name, item in written.items()}
+        try:
+            value = node[key]
+            is_nested = omegaconf.OmegaConf.is_config(value)
+            return omegaconf.OmegaConf.to_container(value, resolve=True) if is_nested else value
+        except omegaconf.errors.OmegaConfBaseException:
+            return written
+
+    return {name: resolved(copy, name, item) for name, item in raw.items()}
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _escaped(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_escaped, value))
+    calls = isinstance(value, str) and _RESOLVER.search(value)
+    return value.replace("${", "\\${") if calls else value
