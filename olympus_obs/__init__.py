@@ -31,8 +31,7 @@ if _TYPE_CHECKING:
     from .metrics.scalars import Average, Scalar, Scalars
     from .metrics.speed import Speed
     from .metrics.wrap import Wrap
-    from .observers.callback import Callback
-    from .observers.observer import Metric, Observer
+    from .observers.observer import Callback, Metric, Observer
     from .observers.observer_list import MetricList, ObserverList
     from .problems import ObserverWarning
     from .registry import register
@@ -133,7 +132,7 @@ _BUILT_INS = {
     "metrics.speed": ("Speed",),
     "validation.validation": ("Validation",),
     "metrics.wrap": ("Wrap",),
-    "observers.callback": ("Callback",),
+    "observers": ("Callback",),
     "writers.csv_writer": ("CSVWriter",),
     "writers.logger": ("Logger",),
     "writers.mlflow_writer": ("MLflowWriter",),

@@ -14,8 +14,8 @@ from .problems import warn
 
 T = TypeVar("T")
 
-#: The point at which ranks exchange flags in passing. All others are points that all must reach.
-IN_PASSING = "an exchange of flags"
+#: The exchange every few updates, which a rank may miss. All ranks must reach any other point.
+IN_PASSING = "a periodic exchange"
 
 
 def _is_up() -> bool:
@@ -57,7 +57,7 @@ class Ranks:
 
     def __init__(self, distributed: Any) -> None:
         is_group = dist.is_available() and isinstance(distributed, dist.ProcessGroup)
-        if distributed and distributed is not True and not is_group:
+        if distributed not in (None, False) and distributed is not True and not is_group:
             raise TypeError(
                 f"ObserverList: distributed must be True, False or a group, not {distributed!r}."
             )
@@ -102,7 +102,7 @@ class Ranks:
     def gather(self, point: str, payload: T) -> list[T]:
         """Every rank's payload, once all are at `point`.
 
-        A rank that ran out of batches waits here while the others exchange flags in passing.
+        A rank that ran out of batches waits here while the others have periodic exchanges.
         Those exchanges come back empty, and so decide nothing.
         """
         if self.size == 1:

@@ -20,6 +20,7 @@ from .metrics.options import check_fits
 from .observers.observer import Observer
 from .observers.observer_list import ObserverList
 from .observers.schedule import checked_count
+from .problems import check_flags
 from .validation.criterion import loss_weight
 from .validation.inference import device_of, moved
 from .writers.logger import Logger
@@ -101,6 +102,7 @@ class Task:
             shards: The number of pieces of a batch, to save memory.
             resume: Whether to go on from the newest checkpoint in `log_dir`.
         """
+        check_flags("Task.fit", resume=resume)
         shards, distributed = checked_count("Task.fit", "shards", shards), _is_distributed()
         for name, given in (("optimizer", optimizer), ("scheduler", scheduler or optimizer)):
             if not hasattr(given, "step") or isinstance(given, type):

@@ -301,17 +301,24 @@ def test_text_settings_keep_their_spelling_by_declared_type_and_in_a_file(load):
     assert found == {"version": "1.10", "country": "no", "precision": 32}
 
 
-@pytest.mark.parametrize("override", ["shuffle=flase", "lr=0,01"])
-def test_text_in_place_of_a_number_or_a_flag_warns(load, override):
-    with pytest.warns(oo.ObserverWarning, match="puts the text"):
-        load("shuffle: true\nlr: 0.1", override)
+@pytest.mark.parametrize("override", ["shuffle=flase", "lr=0,01", "sizes=64,32"])
+def test_text_in_place_of_a_number_a_flag_or_a_list_has_to_be_quoted(load, override):
+    file, (key, text) = "shuffle: true\nlr: 0.1\nsizes: [1]", override.split("=")
+    with pytest.raises(ValueError, match=f"{key} is .*quote"):
+        load(file, override)
+    assert load(file, f"{key}='{text}'")[key] == text
+
+
+def test_a_files_text_for_a_flag_is_refused(load):
+    with pytest.raises(ValueError, match="shuffle is the text 'flase'"):
+        load("shuffle: flase", defaults={"shuffle": True})
 
 
 @pytest.mark.parametrize(
     ("file", "overrides", "message"),
     [
-        ("sizes: [1]", ["sizes=64,32"], "in place of a list"),
-        ("clip: 1.0", ["clip=None"], "None is written null"),
+        ("sizes: [1]", ["sizes=64"], "in place of a list"),
+        ("clip: null", ["clip=None"], "None is written null"),
         ("clip: None", [], "line 1.*None is written null"),
     ],
 )

@@ -15,7 +15,7 @@ from tests.support import ROOT, python
 
 PACKAGE = ROOT / "olympus_obs"
 ROWS = [
-    {"problems", "registry", "masking"},
+    {"problems", "registry", "signatures", "masking"},
     {"packing", "models", "accumulators", "runs", "ranks"},
     {"probes", "views"},
     {"script", "losses", "data"},

@@ -51,7 +51,8 @@ def load_config(
     Args:
         path: A YAML file, or a JSON file if it ends in `.json`. None for no file.
         overrides: Texts such as `"sgd.lr=0.1"`, as in `sys.argv[1:]`. Each keeps the type of the
-            setting that it replaces.
+            setting that it replaces. Unquoted text for a number, a flag or a list raises, unless
+            it is a word that stands in for one, such as `auto` or `all`.
         defaults: A mapping or a dataclass. With one, a key that it lacks raises.
 
     Example:
@@ -146,7 +147,7 @@ def _merged(old: Any, new: Any, known: Any, place: Place) -> Any:
     if not isinstance(new, dict):
         if known and isinstance(known, dict) and new is not None and "${" not in str(new):
             raise ValueError(f"{_label(place)} is a group of {', '.join(map(str, known))}")
-        if isinstance(known, int | float) and isinstance(new, str) and _MISTYPED.fullmatch(new):
+        if isinstance(known, int | float) and isinstance(new, str) and _is_mistyped(new, known):
             raise ValueError(
                 f"{_label(place)} is the text {new!r}. Write it as its default is, {known}, "
                 "with no quotes or separators"
@@ -160,6 +161,11 @@ def _merged(old: Any, new: Any, known: Any, place: Place) -> Any:
     return merged
 
 
+def _is_mistyped(text: str, default: float) -> bool:
+    """For a flag, any other text than a stand-in would count as true."""
+    return not is_stand_in(text) if isinstance(default, bool) else bool(_MISTYPED.fullmatch(text))
+
+
 def _overridden(tree: Any, override: str, known: Any, examples: list[Any]) -> Any:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals or not re.fullmatch(_KEY, key) or key.startswith("-"):
@@ -170,11 +176,14 @@ def _overridden(tree: Any, override: str, known: Any, examples: list[Any]) -> An
     value, written = _parsed(text, f"The override {override!r}", typed_example(examples))
     value, old = as_setting(value, written, examples, override=True), examples[-1]
     changed = _with_value(tree, _steps(key), value, known, ())
-    if isinstance(value, str) and is_stand_in(value):
+    if isinstance(value, str) and (is_stand_in(value) or text.startswith(("'", '"'))):
         return changed
     if isinstance(old, int | float) and isinstance(value, str):
-        warn(f"The override {override!r} puts the text {value!r} in place of {old}.")
-    elif isinstance(old, list) and not isinstance(value, list | None):
+        kind = "true or false" if isinstance(old, bool) else "a number"
+        raise ValueError(f"{key} is {kind}, not {value!r}. If you mean that text, quote it")
+    if isinstance(old, list) and isinstance(value, str):
+        raise ValueError(f"{key} is a list. Write it as [a,b], or quote a text that replaces it")
+    if isinstance(old, list) and not isinstance(value, list | None):
         warn(f"The override {override!r} puts one value in place of a list. Write it as [a,b].")
     return changed
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..observers.observer_list import ObserverList
 from ..problems import require
-from .driver import Driver, checked_list
+from .adapter import Adapter, checked_list
 
 if TYPE_CHECKING:
     from ignite.engine import Engine
@@ -39,17 +39,17 @@ def attach_ignite(
             "attach_ignite: output_transform is a function of the engine's output, "
             f"not {output_transform!r:.80}."
         )
-    driver = Driver(checked_list("attach_ignite", obs))
+    adapter = Adapter(checked_list("attach_ignite", obs))
 
     def start() -> None:
         state = engine.state
-        driver.start(engine, state.iteration > 0, state.max_epochs, state.epoch_length, None)
-        driver.reach_epoch(state.epoch + 1)
+        adapter.start(engine, state.iteration > 0, state.max_epochs, state.epoch_length, None)
+        adapter.reach_epoch(state.epoch + 1)
 
     def end_batch() -> None:
         output = engine.state.output
         results = _results_in(output if output_transform is None else output_transform(output))
-        driver.end_batch(engine.state.batch, results)
+        adapter.end_batch(engine.state.batch, results)
 
     def handle(engine: Engine, action: Callable[[], None]) -> None:
         action()
@@ -58,13 +58,13 @@ def attach_ignite(
 
     for event, action in {
         events.STARTED: start,
-        events.EPOCH_STARTED: lambda: driver.start_epoch(engine.state.epoch),
+        events.EPOCH_STARTED: lambda: adapter.start_epoch(engine.state.epoch),
         events.ITERATION_COMPLETED: end_batch,
-        events.EPOCH_COMPLETED: driver.end_epoch,
+        events.EPOCH_COMPLETED: adapter.end_epoch,
     }.items():
         engine.add_event_handler(event, handle, action)
     # No stop here, or a batch would be counted that was never trained.
-    engine.add_event_handler(events.ITERATION_STARTED, lambda e: driver.start_batch(e.state.batch))
+    engine.add_event_handler(events.ITERATION_STARTED, lambda e: adapter.start_batch(e.state.batch))
     # A termination may skip COMPLETED. A handler for exceptions would make Ignite swallow them.
     engine.add_event_handler(events.TERMINATE | events.COMPLETED, lambda: obs.end_train())
 

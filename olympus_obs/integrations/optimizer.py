@@ -11,7 +11,7 @@ import torch
 from ..metrics.learning_rate import checked_optimizer
 from ..metrics.options import check_fits
 from ..observers.observer_list import ObserverList
-from .driver import checked_list, context_of
+from .adapter import checked_list, context_of
 
 Results = Callable[[], Mapping[str, Any]]
 
@@ -39,7 +39,7 @@ class Attachment:
     def _after_step(self, *_: Any) -> None:
         if self._stepping:  # A subclass that calls super().step() runs the hooks twice.
             self._stepping = False
-            context = None if self._context is None else context_of(self._context())
+            context = context_of({} if self._context is None else self._context())
             self._obs.end_batch(self._obs.clock.batch + 1, None, context)
         if self._entered and self._obs.should_stop:
             raise _Stopped(self)
@@ -75,7 +75,7 @@ def attach_optimizer(
         optimizer: The one whose steps are the run's.
         obs: The list that gets the batches.
         context: Returns the step's context. Under accumulation, its loss has to cover all the
-            micro-batches since the last step.
+            micro-batches since the last step. Without it, the list counts no samples.
     """
     fits = context is None or callable(context)
     check_fits("attach_optimizer", "context", context, fits, "a function that returns a context")

@@ -1,7 +1,6 @@
 """The bus: `Observer`, `ObserverList`, the wrappers, dispatch and the state of a run."""
 
-from .callback import Callback
-from .observer import Metric, Observer
+from .observer import Callback, Metric, Observer
 from .observer_list import MetricList, ObserverList
 
 __all__ = ["Callback", "Metric", "MetricList", "Observer", "ObserverList"]

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..problems import check_flags
 from .batch import Blank, Leftover, describe, snapshot
 from .lifecycle import Lifecycle
 from .loop import Loop
@@ -84,8 +85,11 @@ class Body:
                     on_device = True
         if on_device and recording.context:
             recording.context |= snapshot(context)
-        if "update" in context and not context["update"]:
-            self._close_micro_batch()
+        if "update" in context:
+            if type(update := context["update"]) is str:
+                check_flags("record()", update=update)
+            if not update:
+                self._close_micro_batch()
 
     def _close_micro_batch(self) -> None:
         recording, samples = self._recording, self._clock.own_samples

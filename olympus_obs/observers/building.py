@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from inspect import Parameter
@@ -11,10 +10,11 @@ from typing import Any
 from ..problems import warn
 from ..registry import TYPES, nearest, suggestion
 from ..runs.formatting import printable
+from ..signatures import init_parameters
 from .observer import Observer
+from .schedule import UNITS
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-_UNITS = list(inspect.signature(Observer.every).parameters)[2:]
 # How alike two names must be for one to be taken for a slip, where it might be meant as it is.
 _ALIKE = 0.8
 
@@ -34,7 +34,7 @@ def build_list(cls: Any, config: Mapping[str, Any], objects: Mapping[str, Any]) 
         raise ValueError(f"The configuration needs the key 'observers', and has {found}.")
     if not isinstance(entries := config["observers"], list):
         raise ValueError("observers must be a list of entries, such as [{type: Loss}].")
-    own = {n: objects[n] for n, p in _parameters(cls).items() if n in objects and _is_named(p)}
+    own = {n: objects[n] for n, p in init_parameters(cls).items() if n in objects and _is_named(p)}
     # The list's `name` is a prefix, and must not rename each metric as well.
     builder = _Builder({n: o for n, o in objects.items() if n not in own or n == "task"})
     observers = cls(**own | {"parameters": config | dict(own.get("parameters") or {})})
@@ -53,12 +53,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return [_plain(item) for item in value]
     return value
-
-
-def _parameters(cls: Any) -> dict[str, Parameter]:
-    if cls.__init__ is object.__init__:
-        return {}
-    return dict(list(inspect.signature(cls.__init__).parameters.items())[1:])
 
 
 def _is_named(parameter: Parameter) -> bool:
@@ -90,7 +84,7 @@ class _Builder:
     def build(self, entry: Any, place: str, keyed: bool = False) -> tuple[Any, str | None]:
         """What `entry` describes, and its key in the list."""
         cls = _type_of(entry, place)
-        parameters = _parameters(cls)
+        parameters = init_parameters(cls)
         options = {name: value for name, value in entry.items() if name != "type"}
         general = ["every", "priority"] if issubclass(cls, Observer) else []
         general += ["key"] if keyed and "key" not in parameters else []
@@ -109,7 +103,7 @@ class _Builder:
         return built, settings.get("key")
 
     def _construct(self, cls: Any, options: dict[str, Any]) -> Any:
-        parameters, args = _parameters(cls), []
+        parameters, args = init_parameters(cls), []
         starred = any(p.kind is p.VAR_POSITIONAL for p in parameters.values())
         for name, p in parameters.items():
             if _is_named(p) and p.default is p.empty and name not in options:
@@ -151,7 +145,7 @@ class _Builder:
         """An unused object is no mistake in itself: another file may need it."""
         for name in sorted(self._unused):
             meant = nearest(name, self._unfilled, _ALIKE)
-            if meant and not any(name in _parameters(load()) for load in TYPES.values()):
+            if meant and not any(name in init_parameters(load()) for load in TYPES.values()):
                 warn(f"from_config found no use for {name}=. Did you mean {meant}=?")
 
 
@@ -168,7 +162,7 @@ def _type_of(entry: Any, place: str) -> Any:
 
 
 def _check_options(cls: Any, options: Mapping[str, Any], general: list[str], place: str) -> None:
-    parameters = _parameters(cls)
+    parameters = init_parameters(cls)
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     for name, value in options.items():
         if name not in parameters and not takes_any:
@@ -187,6 +181,6 @@ def _schedule(observer: Any, every: Any, priority: Any) -> None:
     if not isinstance(every, dict):
         raise ValueError(f"every needs a unit, as in every: {{epoch: {every!r}}}.")
     for unit in every:
-        if unit not in _UNITS:
-            raise ValueError(f"every has no unit {unit!r}. {suggestion(unit, _UNITS)}")
+        if unit not in UNITS:
+            raise ValueError(f"every has no unit {unit!r}. {suggestion(unit, UNITS)}")
     observer.every(**every)

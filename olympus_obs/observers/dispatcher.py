@@ -9,8 +9,7 @@ from threading import get_ident
 from typing import Any
 
 from ..problems import warn
-from .checks import own_hook
-from .members import Member, Members
+from .members import Member, Members, own_hook
 from .observer import Observer
 from .schedule import FREQUENCIES, unit_of
 from .stopwatch import IN_HOOKS, Stopwatch

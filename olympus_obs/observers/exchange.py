@@ -1,4 +1,4 @@
-"""What ranks tell each other: flags in passing, and with them, at a merge, their sums."""
+"""What ranks tell each other: counts and stops every few updates, and at a merge their sums too."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from .observer import modes_of, schedule_of
 from .triggers import Triggers
 
 
-class Flags(NamedTuple):
-    """One rank's news; or, as `exchange` returns it, what all agreed on."""
+class RankStatus(NamedTuple):
+    """What one rank sends; or, as `exchange` returns it, what all agreed on."""
 
     samples: int
     tokens: int
@@ -57,14 +57,14 @@ class Exchange:
             described.append(f"{member.key} ({names}) every {periods}")
         self.ranks.sign("; ".join([*described, f"sync_every={self.sync_every}"]))
 
-    def exchange(self, point: str = IN_PASSING, *, merge: bool = False) -> Flags | None:
+    def exchange(self, point: str = IN_PASSING, *, merge: bool = False) -> RankStatus | None:
         """Stops and published values take effect here, on all ranks at once."""
         clock, rank = self._state.clock, self.ranks.rank
         members = self._members if merge else ()
         series = {(m.key, n): s for m in members for n, s in series_in(m.observer.state).items()}
         # Counts that are still on a device are read only if something needs them.
         needs_tokens = merge or any(t.unit == "tokens" for t in self._triggers.measured)
-        own = Flags(
+        own = RankStatus(
             clock.own_samples,
             int(clock.own_tokens.read() if needs_tokens else clock.own_tokens.host),
             clock.seconds,
@@ -82,9 +82,9 @@ class Exchange:
         clock.meet_peers(samples - own.samples, tokens - own.tokens)
         if merge:  # Ranks that took different numbers of batches fall into step again.
             clock.catch_up(max(f.global_step for f in everyone), max(f.batches for f in everyone))
-        for flags in everyone:
-            self._state.agree_stop(flags.stop)
-        self._measurements.receive([flags.published for flags in everyone])
+        for status in everyone:
+            self._state.agree_stop(status.stop)
+        self._measurements.receive([status.published for status in everyone])
         for key, each in series.items():
-            each.receive([flags.shares[key] for flags in everyone], rank)
+            each.receive([status.shares[key] for status in everyone], rank)
         return everyone[0]._replace(samples=samples, tokens=tokens)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .dispatcher import Dispatcher
-from .exchange import Exchange, Flags
+from .exchange import Exchange, RankStatus
 from .machine import BATCH, EPOCH, OUTSIDE, RunState, Stop
 from .measurements import Measurements
 from .values import Values
@@ -85,7 +85,7 @@ class Lifecycle:
             self._place_published()
             self._exchange.exchange(point, merge=True)
 
-    def exchange_in_passing(self) -> Flags | None:
+    def periodic_exchange(self) -> RankStatus | None:
         self._place_published()
         self._state.request_safe_point()
         return self._exchange.exchange()
@@ -103,7 +103,7 @@ class Lifecycle:
             self._state.owe_exchange()
 
     def settle(self, after: int) -> None:
-        """Draws the consequences of an event: measurements, then the safe point, then a stop.
+        """What follows an event: its measurements, then the safe point, then a stop.
 
         `after` says whether a batch, an epoch or neither has just ended.
         """

@@ -85,7 +85,7 @@ class Loop:
         self._state.unsteady()
 
     def drop_observers(self) -> None:
-        self._dispatcher.members.clear()
+        self._dispatcher.members.by_key.clear()
         self._triggers.reset()
         self.forget_open_batch()
 
@@ -211,7 +211,7 @@ class Loop:
             due += triggers.due_by_measure(self._clock)
             self._quiet_until = 0 if triggers.measured else triggers.next_step()
         elif updated and self._clock.global_step % self._exchange.sync_every == 0:
-            agreed = self._lifecycle.exchange_in_passing()
+            agreed = self._lifecycle.periodic_exchange()
             due += triggers.due_by_measure(agreed, agreed.spent) if agreed else []
         if due or not step % self._dispatcher.stride:
             return self._dispatcher.due_after_batch(step, sent, due)
@@ -230,7 +230,7 @@ class Loop:
         self._prepare(step, ending=True)
         if late:
             watch.restart(self._clock.batches + 1)
-        watch.note_device(watch.device or accelerator_of((context, input, self.recording.input)))
+        watch.device = watch.device or accelerator_of((context, input, self.recording.input))
         return True
 
     def _prepare(self, step: int, *, ending: bool) -> None:

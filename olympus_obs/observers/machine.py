@@ -95,8 +95,8 @@ class RunState:
         #: Whether the batches since the last epoch were those of `steps()`.
         self.in_steps = False
         # An ordinary batch tests these two flags, and nothing else.
-        self.steady = False  # Nothing needs a look before the next batch.
-        self.unsettled = False  # Something needs a look after this event.
+        self.steady = False  # The next batch may take the fast path.
+        self.unsettled = False  # A safe point is due after this event.
         self.owes_exchange = False
         self._clear_batch_and_epoch()
         self._clear_stop()
@@ -311,7 +311,7 @@ class RunState:
         self.steady = self.steady and not self.halted
 
     def finish_settling(self) -> None:
-        """What had to wait for an update or for a batch's end is looked at again."""
+        """What had to wait for an update or for a batch's end is due at the next safe point."""
         self.unsettled = self.accumulating or self.stop_agreed is not self.stop_in_force
 
     # Saving

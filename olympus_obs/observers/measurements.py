@@ -57,7 +57,7 @@ class Measurements:
     def reset(self) -> None:
         #: The latest published value of each name.
         self.published: dict[str, Any] = {}
-        #: The names that validation or `publish` gives, which are news only when measured.
+        #: The names that validation or `publish` gives, which count only when newly measured.
         self.names: set[str] = set()
         #: Under "min" and "max", the extreme of each measured number.
         self.best: dict[str, dict[str, Best]] = {"min": {}, "max": {}}

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import inspect
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
 import torch
 
 from ..packing import pack, unpack
+from ..problems import check_flags
+from ..signatures import init_parameters
 from .host import Host, HostAttribute, link_of
 from .schedule import (
     FREQUENCIES,
@@ -49,6 +51,8 @@ def _check_traits(owner: str, traits: Traits) -> None:
         raise TypeError(f"{owner}: every needs a unit, as in every={{'batch': {traits.every!r}}}.")
     for unit, period in traits.every.items():
         checked_period(owner, checked_choice(owner, "a unit of every", unit, UNITS), period)
+    flags = ("keep_defaults", "slow", "holds_resources")
+    check_flags(owner, **{name: getattr(traits, name) for name in flags})
     if isinstance(traits.same_on_ranks, str):
         raise TypeError(f"{owner}: same_on_ranks lists names, as ({traits.same_on_ranks!r},).")
 
@@ -247,9 +251,11 @@ class Observer:
         options.pop("type", None)
         every, priority = options.pop("every", None), options.pop("priority", None)
         # What a class takes as `*metrics` comes as a list, after the arguments before it.
-        spec = inspect.getfullargspec(cls.__init__)
-        args = [options.pop(n) for n in spec.args[1:] if n in options and spec.varargs in options]
-        observer = cls(*args, *options.pop(spec.varargs or "", ()), **options)
+        parameters = init_parameters(cls).values()
+        starred = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "")
+        before = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL and starred in options]
+        args = [options.pop(name) for name in before if name in options]
+        observer = cls(*args, *options.pop(starred, ()), **options)
         if priority is not None:
             observer.priority = priority
         return observer.every(**every) if every else observer
@@ -371,6 +377,26 @@ class Observer:
 _PLANNED = frozenset({*TWIN_NAMES, "priority", _SCHEDULE})
 
 Metric = Observer
+
+
+class Callback(Observer, every={"epoch": 1, "batch": 1, "trial": 1}, keep_defaults=True):
+    """An observer made of plain functions, which are called each time unless it is throttled.
+
+    Args:
+        hooks: Functions by the name of their hook, which take that hook's arguments. Other
+            keywords are those of `Observer`.
+
+    Example:
+        oo.Callback(on_end_epoch=lambda task, epoch, context: print(epoch)).every(epoch=5)
+    """
+
+    def __init__(self, **hooks: Callable[..., object] | int | str) -> None:
+        options: dict[str, Any] = {n: hooks.pop(n) for n in list(hooks) if not n.startswith("on_")}
+        super().__init__(**options)
+        for name, function in hooks.items():
+            if not callable(function):
+                raise TypeError(f"Callback: {name} must be a function, not {function!r}.")
+            setattr(self, name, function)
 
 
 def schedule_of(observer: Observer) -> Schedule:

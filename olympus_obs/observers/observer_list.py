@@ -22,7 +22,6 @@ from ..views.tables import costs_table
 from .batch import Batch
 from .body import Body
 from .building import build_list
-from .checks import check_observer
 from .clock import Clock
 from .dispatcher import Dispatcher, should_run
 from .exchange import Exchange
@@ -31,7 +30,7 @@ from .lifecycle import Lifecycle
 from .loop import Loop
 from .machine import EPOCH, RunState, Stop
 from .measurements import Measurements
-from .members import Member, Members
+from .members import Member, Members, check_observer
 from .observer import Context, Observer
 from .report import html_report, text_report
 from .saving import Part, Saving
@@ -362,11 +361,9 @@ class ObserverList:
 
         `error` is raised in the loop once the run has ended cleanly.
         """
-        if error is not None and BaseException not in getattr(
-            error, "__mro__", type(error).__mro__
-        ):
-            raise TypeError(f"request_stop(): error must be an exception, not {error!r}.")
-        self._lifecycle.request_stop(Stop(str(reason), str(status or "stopped"), error))
+        if not isinstance(error, BaseException | None):
+            raise TypeError(f"request_stop(): error must be an exception object, not {error!r}.")
+        self._lifecycle.request_stop(Stop(str(reason), str(status), error))
 
     @property
     def should_stop(self) -> bool:

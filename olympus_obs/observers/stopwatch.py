@@ -25,7 +25,9 @@ class Stopwatch:
         self.clock = clock
         #: When the latest event's hooks began, and when the latest hook returned.
         self.began = self.now = clock.timer()
+        #: How long observers have held training up.
         self.paused = 0.0
+        #: The accelerator on which the steps are queued, once a batch has shown one.
         self.device: torch.device | None = None
         self._drained = (-1, 0.0)  # After which batch, and when.
         self.reset()
@@ -48,9 +50,6 @@ class Stopwatch:
     def mark(self) -> None:
         self.now = self.clock.timer()
 
-    def note_device(self, device: torch.device | None) -> None:
-        self.device = device
-
     def pause_since(self, then: float) -> None:
         """For time outside the hooks that was no training either."""
         self.now = self.clock.timer()
@@ -62,11 +61,12 @@ class Stopwatch:
 
     def pace(self) -> float | None:
         """Wall seconds a batch in this process, validation and saving included."""
-        since, before = self.origin
-        batches = self.clock.batches - before
+        (since, before), clock = self.origin, self.clock
+        batches = clock.earlier_batches + clock.batch - before
         return (self.now - since) / batches if batches > 0 else None
 
     def eta(self) -> float | None:
+        """Seconds until the run ends, if its length is known."""
         pace, left = self.pace(), self.clock.batches_left()
         return None if pace is None or left is None else pace * left
 

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence, Set
 from threading import get_ident
 from types import MappingProxyType
-from typing import Any, Protocol
-
-import torch
+from typing import Any
 
 from ..data.randomness import Generator
 from ..ranks import Ranks
@@ -17,7 +15,7 @@ from .machine import OUTSIDE, RunState, Stop, Trial
 from .measurements import Best, Measurement, Measurements
 from .stopwatch import IN_HOOKS, Stopwatch
 
-__all__ = ["Best", "Clock", "Measurement", "Oversized", "RunView", "Stop", "Timing", "Trial"]
+__all__ = ["Best", "Clock", "Measurement", "Oversized", "RunView", "Stop", "Trial"]
 
 
 class Oversized(list[Any]):
@@ -28,44 +26,6 @@ class Oversized(list[Any]):
     def __init__(self, tensor: Any) -> None:
         super().__init__(tensor.tolist())
         self.shape = tuple(tensor.shape)
-
-
-class Timing(Protocol):
-    """Readings of the list's timer, in seconds."""
-
-    @property
-    def began(self) -> float:
-        """When the hooks of the latest event began."""
-
-    @property
-    def now(self) -> float:
-        """When the latest hook returned."""
-
-    @property
-    def paused(self) -> float:
-        """How long observers have held training up. `began - paused` is training's own time."""
-
-    @property
-    def data(self) -> float:
-        """How long the loop has waited for batches."""
-
-    @property
-    def shows_data(self) -> bool:
-        """Whether the loop lets that wait be seen."""
-
-    @property
-    def origin(self) -> tuple[float, int]:
-        """When this process began to train, and how many batches were over by then."""
-
-    @property
-    def device(self) -> torch.device | None:
-        """The accelerator on which the steps are queued, once a batch has shown one."""
-
-    def pace(self) -> float | None:
-        """Wall seconds a batch in this process, validation and saving included."""
-
-    def eta(self) -> float | None:
-        """Seconds until the run ends, if its length is known."""
 
 
 class RunView:
@@ -169,8 +129,12 @@ class RunView:
         return self._batch
 
     @property
-    def timing(self) -> Timing:
-        """Where the time goes. It is one object for the life of the list."""
+    def timing(self) -> Stopwatch:
+        """Where the time goes, by the list's timer. It is one object for the life of the list.
+
+        Read its `began`, `now`, `paused`, `data`, `shows_data`, `origin`, `device`, `pace()`
+        and `eta()`.
+        """
         return self._watch
 
     @property

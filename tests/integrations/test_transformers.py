@@ -68,10 +68,28 @@ def test_each_updates_loss_is_the_trainers(tmp_path, options):
     clock, epochs = obs.clock, trainer.state.epoch
     assert (clock.global_step, clock.epoch) == (result.global_step, epochs)
     assert clock.samples == 12 * epochs > 0
-    if "gradient_accumulation_steps" not in options:  # All updates are of one size.
+    if "kind" in options:  # All updates weigh the same.
         assert obs.value()["loss"] == pytest.approx(result.training_loss)
     assert obs.run.status == "complete"
     assert not {"training_step", "save_model"} & vars(trainer).keys()
+
+
+def test_the_mean_loss_is_that_over_all_tokens(tmp_path):
+    obs = oo.ObserverList(oo.Loss())
+    (trainer := trainer_for(tmp_path, obs, learning_rate=0.0, num_train_epochs=1)).train()
+    whole = tiny.collate(trainer.train_dataset)
+    assert obs.clock.tokens == (whole["labels"][:, 1:] != -100).sum()
+    assert obs.value()["loss"] == pytest.approx(trainer.model(**whole).loss.item())
+
+
+def test_the_last_validation_is_not_of_the_best_weights_that_the_trainer_loads(tmp_path):
+    losses = []
+    for best in (False, True):
+        obs = oo.ObserverList(oo.Validation(tiny.uneven(tiny.rows())).every(global_step=4))
+        options = {"eval_strategy": "epoch", "save_strategy": "epoch", "greater_is_better": True}
+        trainer_for(tmp_path / str(best), obs, load_best_model_at_end=best, **options).train()
+        losses.append(obs.value()["validation_loss"])
+    assert losses[0] == losses[1]
 
 
 def test_observing_leaves_the_weights_alone(tmp_path):

@@ -8,6 +8,8 @@ from weakref import WeakKeyDictionary
 
 from ..observers.batch import Blank
 from ..observers.observer_list import ObserverList
+from ..observers.saving import describe
+from ..problems import warn
 
 # A task that a framework gave, unlike the user's own, gives way to that of the next run.
 _given_tasks: WeakKeyDictionary[ObserverList, int] = WeakKeyDictionary()
@@ -19,12 +21,18 @@ def checked_list(caller: str, obs: Any) -> ObserverList:
     return obs
 
 
+def load_saved(obs: ObserverList, state: Mapping[str, Any]) -> None:
+    """Restores what a framework's checkpoint has of the list."""
+    if any((differences := obs.load_state_dict(state, strict=False)).values()):
+        warn(f"The checkpoint was saved with other observers: {describe(differences)}.")
+
+
 def context_of(results: Mapping[str, Any]) -> Mapping[str, Any]:
     """A step that gave no results adds nothing to the metrics, as under the wrappers."""
     return results if results.keys() - {"update"} else Blank(results)
 
 
-class Driver:
+class Adapter:
     """The list's clock numbers epochs and batches, since after a resume frameworks repeat some
     of their events and leave out others. Their numbers only show that an epoch has changed.
     """
@@ -48,7 +56,7 @@ class Driver:
         self._their_epoch = clock.epoch + 1
 
     def reach_epoch(self, their_epoch: int) -> None:
-        """Ends an epoch that the framework has left without a word. They count from 1."""
+        """Ends an epoch that the framework has left with no event. They count from 1."""
         if their_epoch > self._their_epoch:
             self.end_epoch()
         self._their_epoch = their_epoch
