@@ -1,9 +1,13 @@
-"""The demo's training loop, bare and with metrics, a progress bar and a log."""
+"""The demo's training loop, bare and with metrics, a progress bar and a log.
+
+It gives what each adds to a step, as a ratio to what the same adds by hand, and in Python calls.
+"""
 
 import argparse
 import contextlib
 import csv
 import io
+import json
 import statistics
 import sys
 import tempfile
@@ -18,8 +22,9 @@ import lightning
 import torch
 import torch.nn.functional as F
 from tabulate import tabulate
-from timing import other_version, prepare
-from torch.utils.data import DataLoader
+from timing import count_calls, other_version, prepare
+from torch.utils.data import DataLoader, TensorDataset
+from tqdm import tqdm
 
 import olympus_obs as oo
 
@@ -39,6 +44,24 @@ def bare(step, loader, epochs, directory):
 
 
 def by_hand(step, loader, epochs, directory):
+    """The same loss, accuracy and speed, with a bar, and a line of JSON every 10 steps."""
+    with open(Path(directory, "log.jsonl"), "w", buffering=1) as file:
+        for epoch in range(epochs):
+            total = right = samples = 0
+            began = time.perf_counter()
+            for number, (x, y) in enumerate(bar := tqdm(loader), 1):
+                loss, logits = step(x, y)
+                total += loss.item() * y.size(0)
+                right += (logits.argmax(1) == y).sum().item()
+                samples += y.size(0)
+                if number % 10 == 0:
+                    row = {"loss": total / samples, "accuracy": right / samples}
+                    row["samples_per_second"] = samples / (time.perf_counter() - began)
+                    bar.set_postfix(row, refresh=False)
+                    file.write(json.dumps({"epoch": epoch, "step": number, **row}) + "\n")
+
+
+def metrics_by_hand(step, loader, epochs, directory):
     for _ in range(epochs):
         contenders.by_hand(step, loader, 10)()
 
@@ -76,7 +99,13 @@ def with_lightning(step, loader, epochs, directory):
     ).fit(contenders.Module(step), loader)
 
 
-def timed(loop, data, epochs):
+def seconds_of(work):
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def per_step(measure, loop, data, epochs):
     def step(x, y):
         logits = model(x)
         loss = F.cross_entropy(logits, y)
@@ -93,37 +122,40 @@ def timed(loop, data, epochs):
         contextlib.redirect_stderr(Terminal()),
         contextlib.redirect_stdout(Terminal()),
     ):
-        began = time.perf_counter()
-        loop(step, loader, epochs, directory)
-        return (time.perf_counter() - began) / epochs / len(loader)
+        return measure(partial(loop, step, loader, epochs, directory)) / epochs / len(loader)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=41)
-    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--copies", type=int, default=40, help="of the data, for a long epoch")
+    parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("release", nargs="?", help="the folder of another version, to race too")
     args = parser.parse_args()
-    data = digits()[0]
-    loops = {"bare loop": bare, "olympus_obs": ours, "by hand, no bar or log": by_hand}
+    data = TensorDataset(*(torch.cat([each] * args.copies) for each in digits()[0][:]))
+    loops = {"bare loop": bare, "olympus_obs": ours, "by hand": by_hand}
+    loops["by hand, no bar or log"] = metrics_by_hand
     loops |= {"wrappers alone": partial(ours, count=0), "Loss and Accuracy": partial(ours, count=2)}
-    loops |= {"Ignite": with_ignite, "Lightning": with_lightning}
+    if not args.no_peers:
+        loops |= {"Ignite": with_ignite, "Lightning": with_lightning}
     if args.release:
         loops["the release"] = partial(ours, oo=other_version(args.release))
     prepare()
     times = {name: [] for name in loops}
     for _ in range(args.rounds):
         for name, loop in loops.items():
-            times[name].append(timed(loop, data, args.epochs))
-    rows = []
+            times[name].append(per_step(seconds_of, loop, data, args.epochs))
+    calls = {name: per_step(count_calls, loop, data, args.epochs) for name, loop in loops.items()}
+    bare_best, rows = min(times["bare loop"]), []
     for name, own in times.items():
         ratios = [a / b for a, b in zip(own, times["bare loop"], strict=True)]
-        best = min(own)
-        rows.append(
-            (name, best * 1e6, best / min(times["bare loop"]), *statistics.quantiles(ratios))
-        )
+        to_by_hand = (min(own) - bare_best) / (min(times["by hand"]) - bare_best)
+        row = min(own) * 1e6, min(own) / bare_best, *statistics.quantiles(ratios)
+        rows.append((name, *row, to_by_hand, calls[name] - calls["bare loop"]))
     headers = "loop", "best us", "ratio", "by round: lower quartile", "median", "upper quartile"
-    print(tabulate(rows, headers, floatfmt=("", ".0f", *[".3f"] * 4)))
+    headers += "added / by hand", "added calls"
+    print(tabulate(rows, headers, floatfmt=("", ".0f", *[".3f"] * 4, ".2f", ".1f")))
 
 
 if __name__ == "__main__":

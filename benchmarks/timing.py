@@ -42,6 +42,22 @@ def race(contenders, rounds):
     return seconds, results
 
 
+def count_calls(work):
+    """The Python calls that `work` makes, among them each resumption of a generator."""
+    calls = 0
+
+    def count(frame, event, argument):
+        nonlocal calls
+        calls += event == "call"
+
+    sys.setprofile(count)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return calls
+
+
 def check_agreement(results, tolerance=1e-4):
     (_, first), *others = results.items()
     for name, result in others:

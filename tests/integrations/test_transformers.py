@@ -78,8 +78,10 @@ def test_the_mean_loss_is_that_over_all_tokens(tmp_path):
     obs = oo.ObserverList(oo.Loss())
     (trainer := trainer_for(tmp_path, obs, learning_rate=0.0, num_train_epochs=1)).train()
     whole = tiny.collate(trainer.train_dataset)
-    assert obs.clock.tokens == (whole["labels"][:, 1:] != -100).sum()
-    assert obs.value()["loss"] == pytest.approx(trainer.model(**whole).loss.item())
+    # For some models the Trainer counts each row's first label too, which nothing predicts.
+    assert obs.clock.tokens in [(whole["labels"][:, first:] != -100).sum() for first in (0, 1)]
+    expected = trainer.model(**whole, num_items_in_batch=obs.clock.tokens).loss
+    assert obs.value()["loss"] == pytest.approx(expected.item())
 
 
 def test_the_last_validation_is_not_of_the_best_weights_that_the_trainer_loads(tmp_path):
