@@ -1,17 +1,23 @@
-"""A run's folder: who may write to it, and where displaced files go."""
+"""A run's folder: which job may write to it, which files are ours, and where displaced ones go."""
 
 from __future__ import annotations
 
 import errno
+import functools
 import hashlib
 import itertools
+import json
 import os
 import re
+import sys
 import tempfile
+import traceback
 import weakref
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..problems import warn
 from .durable import NOT_OFFERED, naming
@@ -19,9 +25,21 @@ from .durable import NOT_OFFERED, naming
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
+INFO_FILE, ROWS_FILE, TEXT_FILE, CSV_FILE = "run.json", "metrics.jsonl", "train.log", "metrics.csv"
+SOURCE_FOLDER = "source"
+#: Our file has this before its name where something else has that name.
+OWN_PREFIX = "olympus-obs."
+#: Locked while a loop is running.
 LOCK_FILE = ".lock"
+#: Locked by the job whose folder it is, also between its loops.
+JOB_FILE = ".job"
 TRIAL_PREFIX = "trial-"
 
+_TEXT = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d  (run|step|epoch|result)\b|[\d :-]*\w{0,5}$")
+_HEADER = re.compile(r"\W*kind\W+global_step\W+epoch")
+_ROW = re.compile(r'\{"kind":"[ser]|\{(?=.*"kind": ?"(step|epoch|result)").*"global_step"')
+#: A search with a list for each trial would run out of file descriptors if all kept their locks.
+_MAX_KEPT = 32
 _NO_LOCKS = NOT_OFFERED | {errno.ENOLCK}
 # `Path("s3://b")` has lost one slash already. A single letter is a Windows drive.
 _URL = re.compile(r"[A-Za-z][\w+.-]+:(:|[/\\])")
@@ -55,21 +73,70 @@ def new_subfolder(parent: Path) -> Path:
     return path
 
 
-def _lock_of(directory: Path) -> BaseFileLock:
+def own_file(directory: Path, name: str) -> Path:
+    """Where the run in `directory` has its file `name`."""
+    other = directory / (OWN_PREFIX + name)
+    return other if os.path.exists(other) else directory / name
+
+
+def _lines_of(path: Path) -> Iterator[str]:
+    """The start of each line that is not blank, however an editor or a power cut has left it."""
+    with suppress(OSError), path.open(encoding="ascii", errors="ignore") as file:
+        starts = True
+        while part := file.readline(1000):
+            if starts and (line := part.replace("\0", "").strip()):
+                yield line
+            starts = part.endswith("\n")
+
+
+def _has_our_form(path: Path, name: str) -> bool:
+    """Whether the file holds what we write under `name`. An empty one could be anyone's."""
+    lines = _lines_of(path)
+    if name == TEXT_FILE:
+        return bool(first := next(lines, "")) and all(
+            map(_TEXT.match, itertools.chain([first], lines))
+        )
+    if name == CSV_FILE:
+        return bool(_HEADER.match(next(lines, "")))
+    if name == ROWS_FILE:
+        return any(map(_ROW.match, itertools.islice(lines, 100)))
+    try:
+        info = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):  # It is damaged, if our log is beside it.
+        return path.is_file() and _has_our_form(own_file(path.parent, ROWS_FILE), ROWS_FILE)
+    return isinstance(info, dict) and {"version", "id", "start_time"} <= info.keys()
+
+
+def is_ours(directory: Path, name: str, written: Container[str] = ()) -> bool:
+    """Whether `own_file` gives a file that this package wrote.
+
+    The logs are told by their contents. Any other file is ours if its name is among `written`.
+    """
+    path = own_file(directory, name)
+    if path.name != name or not os.path.lexists(path):
+        return path.name != name
+    if name not in (INFO_FILE, ROWS_FILE, TEXT_FILE, CSV_FILE):
+        return name in written
+    if name == ROWS_FILE and not any(_lines_of(path)):
+        return _has_our_form(own_file(directory, INFO_FILE), INFO_FILE)
+    return _has_our_form(path, name)
+
+
+def _lock_of(path: Path) -> BaseFileLock:
     import filelock
 
     # A soft lock is a marker file, which outlives a kill and blocks a resume on another host.
-    return filelock.FileLock(directory / LOCK_FILE, thread_local=False, fallback_to_soft=False)
+    return filelock.FileLock(path, thread_local=False, fallback_to_soft=False)
 
 
 def in_use(directory: Path) -> bool:
-    """Whether a live job is writing to `directory`. OSError where the lock cannot be tried."""
+    """Whether a loop is running in `directory`. OSError where the lock cannot be tried."""
     import filelock
 
     if not (directory / LOCK_FILE).exists():
         return False
     try:
-        with _lock_of(directory).acquire(timeout=0):
+        with _lock_of(directory / LOCK_FILE).acquire(timeout=0):
             return False
     except filelock.Timeout:
         return True
@@ -78,17 +145,20 @@ def in_use(directory: Path) -> bool:
 class RunFolder:
     """One run's hold on a folder, shared by all that write there for that run.
 
-    A second process is refused. Within a process the newest run takes the folder over, so that
-    a notebook cell can be run again after an interrupt, and the older run may write no more.
+    A second process is refused for as long as this object lives, since another loop may follow.
+    Within a process the newest run takes the folder over, so that a notebook cell can be run
+    again after an interrupt, and the older run may write no more.
     """
 
     def __init__(self, path: Path, run: object) -> None:
         self.path = path
         self._run = run
-        self._lock = _lock_of(path)
+        self._lock, self._job = _lock_of(path / LOCK_FILE), _lock_of(path / JOB_FILE)
         self._lockable = True
         self._aside: Path | None = None
         self.taken_over = False
+        #: The names of the files that this run has written.
+        self.written: set[str] = set()
 
     @classmethod
     def claim(cls, path: Path, run: object) -> RunFolder:
@@ -96,6 +166,7 @@ class RunFolder:
         folder = _claims.get(path)
         if folder is not None and folder._run is not run:
             folder.release()
+            folder._job.release(force=True)
             folder.taken_over, folder = True, None
         if folder is None:
             folder = _claims[path] = cls(path, run)
@@ -121,8 +192,10 @@ class RunFolder:
             if self._lockable:
                 self._acquire()
         except filelock.Timeout:
+            self._job.release(force=True)
             raise RuntimeError(
-                f"Another process is running in {self.path}. Stop it, or use another folder. "
+                f"Another process is running in {self.path}, or has a list that has run there and "
+                "may go on. Stop it, or use another folder. "
                 "Ranks of one job need ObserverList(distributed=True)."
             ) from None
         except OSError as error:
@@ -130,6 +203,9 @@ class RunFolder:
 
     def _acquire(self) -> None:
         try:
+            if not (self.path / JOB_FILE).exists():  # The folder was deleted since the last loop.
+                self._job.release(force=True)
+            self._job.acquire(timeout=0)
             self._lock.acquire(timeout=1)  # `in_use` holds it for an instant.
         except OSError as error:
             if error.errno not in _NO_LOCKS:
@@ -142,7 +218,22 @@ class RunFolder:
             )
 
     def release(self) -> None:
+        """The loop is over. The folder stays this job's, among the latest few that it has used."""
         self._lock.release(force=True)
+        if (this := weakref.ref(self)) not in _kept:
+            _kept.append(this)
+        if len(_kept) > _MAX_KEPT and (old := _kept.popleft()()) and not old._lock.is_locked:
+            old._job.release(force=True)
+
+    def is_ours(self, name: str) -> bool:
+        """Whether `own_file` gives a file that this package wrote."""
+        return is_ours(self.path, name, self.written)
+
+    def place(self, name: str) -> Path:
+        """Where to write the file `name`. Another's file of that name is left alone."""
+        free = not os.path.lexists(path := own_file(self.path, name)) or self.is_ours(name)
+        self.written.add(name)
+        return path if free else self.path / (OWN_PREFIX + name)
 
     def set_aside(self, paths: Iterable[Path]) -> Path | None:
         """Moves an earlier run's files to `previous/<n>/`, and says where, if there were any."""
@@ -152,9 +243,59 @@ class RunFolder:
         self._aside = self._aside or new_subfolder(self.path / "previous")
         for path in found:
             target = self._aside / path.relative_to(self.path)
-            target.parent.mkdir(exist_ok=True)
+            target.parent.mkdir(parents=True, exist_ok=True)
             path.rename(target)
         return self._aside
 
 
 _claims: weakref.WeakValueDictionary[Path, RunFolder] = weakref.WeakValueDictionary()
+_kept: deque[weakref.ref[RunFolder]] = deque()
+#: The folders that a script may write to as well.
+_shared: list[Path] = []
+if hasattr(os, "register_at_fork"):  # A forked process is another job.
+    os.register_at_fork(after_in_child=_claims.clear)
+    os.register_at_fork(after_in_child=_kept.clear)
+
+
+def claim_on(directory: Path) -> RunFolder | None:
+    """That of this process, if it has one."""
+    return _claims.get(directory.resolve())
+
+
+@contextmanager
+def shared_with_script(directory: Path) -> Iterator[None]:
+    """For a script that knows nothing of us. Our file steps aside before it writes that name."""
+    _watch_writes()
+    _shared.append(path := directory.expanduser().resolve())
+    try:
+        yield
+    finally:
+        _shared.remove(path)
+
+
+@functools.cache
+def _watch_writes() -> None:
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if event in events and _shared:
+            with suppress(OSError, TypeError, ValueError):  # An error here would be the script's.
+                if event != "open" or args[2] & (os.O_WRONLY | os.O_RDWR):
+                    _step_aside(os.fsdecode(args[events[event]]))
+
+    events = {"open": 0, "os.mkdir": 0, "os.rename": 1, "os.symlink": 1, "os.link": 1}
+    sys.addaudithook(hook)
+
+
+def _step_aside(target: str) -> None:
+    name = os.path.basename(target.rstrip(os.sep))
+    for folder in filter(None, map(_claims.get, _shared)):
+        path = folder.path / name
+        in_the_way = name in folder.written and own_file(folder.path, name) == path
+        if in_the_way and os.path.samefile(target, path) and not _is_our_call():
+            path.rename(folder.path / (OWN_PREFIX + name))
+
+
+def _is_our_call() -> bool:
+    """Whether the call that the hook interrupted comes from us, through the standard library."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(3)))
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames)
+    return next((p for p in packages if p not in sys.stdlib_module_names), "") == "olympus_obs"

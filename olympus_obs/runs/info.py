@@ -18,8 +18,9 @@ from typing import Any
 from ..masking import masked
 from ..problems import warn
 from .durable import replacing
+from .folder import INFO_FILE as INFO_FILE
+from .folder import own_file
 
-INFO_FILE = "run.json"
 FORMAT_VERSION = 2
 
 _MAX_DEPTH = 100
@@ -113,31 +114,51 @@ def _comparable(value: Any) -> Any:
 
 
 def write_info(directory: Path, info: Mapping[str, Any], *, sync: bool = False) -> None:
-    text = json.dumps(jsonable({"version": FORMAT_VERSION, **info}), indent=2) + "\n"
+    write_info_to(own_file(directory, INFO_FILE), jsonable(info), sync=sync)
+
+
+def write_info_to(path: Path, info: Mapping[str, Any], *, sync: bool) -> None:
+    """`info` is as `jsonable` gives it."""
+    text = json.dumps({"version": FORMAT_VERSION, **info}, indent=2) + "\n"
     for pause in (0.02, 0.2, 0):
         try:
-            with replacing(directory / INFO_FILE, sync=sync) as file:
+            with replacing(path, sync=sync) as file:
                 file.write(text.encode())
             return
         except PermissionError as error:  # Windows replaces no file that a reader has open.
             reason = error.strerror
             time.sleep(pause)
     warn(
-        f"{directory / INFO_FILE} cannot be replaced ({reason}), so it is out of date until it is "
+        f"{path} cannot be replaced ({reason}), so it is out of date until it is "
         "next written. Does another program have it open?"
     )
+
+
+def updated(info: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`info` with those fields set, as JSON and without secrets. A new `origin` adds to the old."""
+    new = {**info, **masked(jsonable(changes))}
+    if isinstance(info.get("origin"), dict) and isinstance(new["origin"], dict):
+        new["origin"] = info["origin"] | new["origin"]
+    return new
 
 
 def amend_info(directory: Path, run_id: str | None, changes: Mapping[str, Any]) -> None:
     """For a run that has ended. Its folder may be another run's by now, and is then left alone."""
     with suppress(DamagedInfo):
         if (info := read_info(directory)) and info.get("id") == run_id:
-            write_info(directory, {**info, **changes}, sync=True)
+            write_info(directory, updated(info, changes), sync=True)
+
+
+def mark_run(directory: Path, status: str, reason: str | None = None) -> None:
+    """Says how the run in `directory` ended, for one whose process is gone."""
+    with suppress(DamagedInfo):
+        changes = {"status": status, "stop_reason": reason}
+        amend_info(directory, read_info(directory).get("id"), changes)
 
 
 def read_info(directory: Path) -> dict[str, Any]:
     """The contents of `run.json`; empty where there is no such file."""
-    path = directory / INFO_FILE
+    path = own_file(directory, INFO_FILE)
     if not path.exists():
         return {}
     data = path.read_bytes()

@@ -35,11 +35,12 @@ class Journal:
     """A line is with the system when `append` returns, so it outlives a kill.
 
     Editors and sync tools replace or remove a file while it is open. Each `append` looks for
-    that, and goes on in the file that now has the name. Blank lines are never counted.
+    that, and goes on in the file that now has the name, or else where `place` says. Blank lines
+    are never counted.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, place: Callable[[], Path] | None = None) -> None:
+        self.path, self._place = path, place
         self._name = os.fspath(path)
         self._file: FileIO | None = None
         self._inode = self._size = 0
@@ -91,6 +92,8 @@ class Journal:
                 return self._file
         except OSError:  # It was removed, here or on another host.
             self.path.parent.mkdir(parents=True, exist_ok=True)
+        if self._file is not None and self._place and (path := self._place()) != self.path:
+            self._move_to(path, self._file)
         self.recode()
         with self.path.open("a+b") as file:
             if file.tell() and not _ends_with(file, b"\n"):  # An editor dropped the last newline.
@@ -103,6 +106,14 @@ class Journal:
         found = os.fstat(self._file.fileno())
         self._inode, self._size = found.st_ino, found.st_size
         return self._file
+
+    def _move_to(self, path: Path, held: FileIO) -> None:
+        """If the other writer has the open file itself, none of that can be carried over."""
+        taken, self.path, self._name = self.path, path, os.fspath(path)
+        if taken.exists() and os.path.samestat(taken.stat(), os.fstat(held.fileno())):
+            held.close()
+            self._file = None
+            warn(f"Something else has begun to write to {taken}. Our lines go on in {path.name}.")
 
     def _carry_over(self, held: FileIO, new: BinaryIO) -> None:
         """Adds the lines that came after the new file's last. The open file still has them."""

@@ -14,11 +14,11 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from .folder import local_folder
+from .folder import ROWS_FILE as ROWS_FILE
+from .folder import local_folder, own_file
 from .info import read_info
 from .journal import UTF16_MARKS
 
-ROWS_FILE = "metrics.jsonl"
 POSITION_KEYS = ("kind", "global_step", "epoch")
 #: How far the run had got, beside its step. Rows have them from format version 2.
 PROGRESS_KEYS = ("samples_seen", "tokens_seen", "elapsed_seconds")
@@ -203,4 +203,4 @@ def read_log(directory: str | os.PathLike[str]) -> list[Row]:
     if folder.is_file():
         raise NotADirectoryError(f"read_log: directory is the run's folder, not the file {folder}.")
     read_info(folder)  # Refuses a newer format.
-    return list(iter_rows(folder / ROWS_FILE))
+    return list(iter_rows(own_file(folder, ROWS_FILE)))

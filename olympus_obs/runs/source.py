@@ -18,6 +18,7 @@ import tokenize
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder, SourceFileLoader
+from itertools import pairwise
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -219,7 +220,7 @@ def _entry_files(command: tuple[str, ...], cwd: str, script: str | None) -> list
     remember_environment()
     masked(command)  # Its secrets may recur in the files.
     files = [_read(script, _MAIN)] if script else []
-    for before, word in zip(command, command[1:], strict=False):
+    for before, word in pairwise(command):
         flag, _, name = word.rpartition("=")
         flag = flag or before * before.startswith("-")
         if name.lower().endswith((".json", ".yaml", ".yml")) and not is_secret(flag):

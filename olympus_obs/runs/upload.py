@@ -12,18 +12,19 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from uuid import uuid4
 
+from ..masking import masked, masked_text
 from ..problems import require, warn
 from .durable import replacing
-from .folder import TRIAL_PREFIX
+from .folder import CSV_FILE, OWN_PREFIX, SOURCE_FOLDER, TEXT_FILE, TRIAL_PREFIX, is_ours, own_file
 from .info import INFO_FILE, read_info
 from .media import MEDIA_FOLDER, media_file
 from .rows import ROWS_FILE
 
 _CHECKPOINTS = "checkpoints/"
 _SHARDS = ".shards"
-_JOURNALS = (ROWS_FILE, "train.log")
+_JOURNALS = (ROWS_FILE, TEXT_FILE)
 #: A run writes these anew as it goes, so its older copies of them hold nothing more.
-_REWRITTEN = (INFO_FILE, "metrics.csv", _CHECKPOINTS)
+_REWRITTEN = (INFO_FILE, CSV_FILE, _CHECKPOINTS)
 _FOREIGN_FOLDERS = ("previous", "rewound", "wandb")
 _BLOCK_BYTES = 2**22
 #: These have no folders to make. Asked for one, they create the bucket, also a mistyped one.
@@ -54,6 +55,7 @@ class Destination:
         if not self._url:
             raise ValueError("Logger: out_dir is empty. Give a URL or a folder, or None.")
         self._options = {**(storage_options or {})}
+        masked([self._url, self._options])  # From here on, their secrets are known.
         # Most file systems check nothing until they are used, which would be after the training.
         try:
             fs, self._root = self._connect()
@@ -64,9 +66,9 @@ class Destination:
             raise
         except Exception as error:
             raise ValueError(
-                f"Logger cannot write to out_dir: {error!r}. Check it and storage_options. "
-                "A bucket must exist already."
-            ) from error
+                f"Logger cannot write to out_dir: {masked_text(repr(error))}. Check it and "
+                "storage_options. A bucket must exist already."
+            ) from None
 
     def check(self, directory: Path, name: str) -> None:
         """Refuses a copy that would lie in `directory` itself."""
@@ -77,7 +79,9 @@ class Destination:
 
     def restore(self, directory: Path, name: str, run_id: str) -> None:
         """Brings back the logs that `keep_local=False` removed, so that a resume adds to them."""
-        missing = [file for file in (INFO_FILE, *_JOURNALS) if not (directory / file).exists()]
+        names = [INFO_FILE, *_JOURNALS]
+        missing = [n for n in names if not own_file(directory, n).exists()]
+        missing += [OWN_PREFIX + n for n in names if not is_ours(directory, n)]
         if not missing:
             return
         copy = _Copy(self._connect()[0], self._folder(name))
@@ -94,7 +98,7 @@ class Destination:
                     shutil.copyfileobj(remote, local, _BLOCK_BYTES)
 
     def upload(self, directory: Path, name: str) -> None:
-        """Nothing is removed until every file has been copied and read back."""
+        """Nothing is removed until every file has been copied and read back, and only ours are."""
         self.check(directory, name)
         copy = _Copy(self._connect()[0], self._folder(name))
         # Links, mounts and chained URLs can lead back here in ways that no path shows.
@@ -108,8 +112,9 @@ class Destination:
         for file in sorted(files, key=lambda file: -file.count("/")):
             copy.put(directory / file, file)
         if not self._keep_local:
+            ours = {file for file in files if media_file(file) or _is_log(directory, file)}
             for file in sorted(files, key=lambda file: file.count("/")):
-                if not file.startswith(_CHECKPOINTS):  # A resume and `load_best` need these.
+                if file in ours:
                     _remove(directory / file)
         if displaced:
             warn(
@@ -123,7 +128,11 @@ class Destination:
         if theirs not in (ours, None):
             copy.set_aside(self._chosen(copy.files()))
             return None
-        precious = [file for file in files if theirs is None or not file.startswith(_REWRITTEN)]
+        precious = [
+            file
+            for file in files
+            if theirs is None or not file.removeprefix(OWN_PREFIX).startswith(_REWRITTEN)
+        ]
         lost = [f for f in precious if copy.has(f) and not copy.begins(directory / f, f)]
         aside = copy.set_aside(lost)
         return aside if set(lost) & set(_JOURNALS) else None
@@ -145,6 +154,8 @@ class Destination:
         """Media go with the log that names them, and a folder of shards with the `.pt` files."""
         if media_file(str(path)) and ROWS_FILE.endswith(self._suffixes):
             return True
+        if path.parts[0].removeprefix(OWN_PREFIX) == SOURCE_FOLDER and path.parent.name:
+            return ".py" in self._suffixes
         # A hidden file among the shards is their index, without which they cannot be read.
         if path.match(f"{_CHECKPOINTS}[!.]*{_SHARDS}/*"):
             return path.parent.with_suffix(".pt").name.endswith(self._suffixes)
@@ -180,9 +191,9 @@ class _Copy:
         return self._fs.open(f"{self._folder}/{file}", "rb")
 
     def run_id(self) -> Any:
-        if not self.has(INFO_FILE):
+        if not (name := next(filter(self.has, (OWN_PREFIX + INFO_FILE, INFO_FILE)), None)):
             return None
-        with self.open(INFO_FILE) as remote:
+        with self.open(name) as remote:
             text = remote.read()
         try:
             return json.loads(text)["id"]
@@ -225,6 +236,11 @@ class _Copy:
         with self.open(file) as remote:
             if not _begins(source, remote) or source.read(1):
                 raise OSError(f"{target} differs from what was written. The original is kept.")
+
+
+def _is_log(directory: Path, file: str) -> bool:
+    name = file.removeprefix(OWN_PREFIX)
+    return own_file(directory, name) == directory / file and is_ours(directory, name)
 
 
 def _remove(path: Path) -> None:

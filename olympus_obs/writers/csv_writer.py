@@ -12,11 +12,10 @@ from typing import Any
 
 from ..problems import warn
 from ..runs.durable import replacing
+from ..runs.folder import CSV_FILE, claim_on, own_file
 from ..runs.formatting import spreadsheet_cell
 from ..runs.rows import POSITION_KEYS, ROWS_FILE, Row, iter_rows
 from .writers import Writer
-
-CSV_FILE = "metrics.csv"
 
 # A new column means writing the whole file again. Each logged value pays for so many cells of
 # that, which keeps the time linear even if every row brings a column.
@@ -42,7 +41,7 @@ class CSVWriter(Writer):
         self._file: FileIO | None = None
 
     def open(self, directory: Path, info: Mapping[str, Any], kept_rows: int) -> None:
-        self._path, self._log = directory / CSV_FILE, directory / ROWS_FILE
+        self._directory = directory
         self._rows, self._allowance = kept_rows, _CELLS_AT_FIRST
         self._names, self._warned = set(POSITION_KEYS), False
         self._rewrite()
@@ -82,14 +81,16 @@ class CSVWriter(Writer):
     def _rewrite(self) -> None:
         self._let_go()  # Windows cannot replace an open file.
         with self._or_fall_behind():
+            claim, log = claim_on(self._directory), own_file(self._directory, ROWS_FILE)
+            self._path = claim.place(CSV_FILE) if claim else self._directory / CSV_FILE
             names = dict.fromkeys(POSITION_KEYS)
-            for row in iter_rows(self._log):
+            for row in iter_rows(log):
                 names.update(dict.fromkeys(row))
             self._columns, self._names = {n: index for index, n in enumerate(names)}, set(names)
             self._header = _line({name: name for name in names}, self._columns)
             with replacing(self._path, sync=False) as file:
                 file.write(self._header)
-                file.writelines(_line(row, self._columns) for row in iter_rows(self._log))
+                file.writelines(_line(row, self._columns) for row in iter_rows(log))
             found = self._path.stat()
             self._inode, self._size = found.st_ino, found.st_size
             self._file = FileIO(self._path, "a+")

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 from ..observers.view import Clock
+from ..problems import say
 from ..runs.formatting import format_value, formatter_of, printable
 
 _label = functools.lru_cache(4096)(printable)  # The same names come in every row.
@@ -39,3 +41,11 @@ def value_texts(values: Mapping[str, Any]) -> list[str]:
         for name, v in values.items()
         if not isinstance(v, (list, dict))
     ]
+
+
+def print_above_bars(line: str) -> None:
+    from tqdm import tqdm
+
+    # Making tqdm's lock would fix the start method of multiprocessing for the whole process.
+    with tqdm.external_write_mode(nolock=True):
+        say(line, sys.stdout)

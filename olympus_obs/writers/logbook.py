@@ -2,36 +2,40 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 from uuid import uuid4
 
 from ..problems import warn
+from ..runs import source
 from ..runs.durable import errors_naming, sync_directory, sync_file
-from ..runs.folder import RunFolder, new_subfolder
-from ..runs.info import FORMAT_VERSION, INFO_FILE, DamagedInfo, jsonable, read_info, write_info
+from ..runs.folder import (
+    CSV_FILE,
+    INFO_FILE,
+    ROWS_FILE,
+    SOURCE_FOLDER,
+    TEXT_FILE,
+    RunFolder,
+    new_subfolder,
+    own_file,
+)
+from ..runs.info import FORMAT_VERSION, DamagedInfo, read_info, updated, write_info_to
 from ..runs.journal import Journal
 from ..runs.media import MEDIA_FOLDER, media_after, media_stem
-from ..runs.rows import (
-    MAX_LINE_BYTES,
-    POSITION_KEYS,
-    ROWS_FILE,
-    Row,
-    decode_row,
-    encode_row,
-)
-from .bar import print_above_bars
-from .csv_writer import CSV_FILE
+from ..runs.origin import devices, imported_packages, origin
+from ..runs.rows import MAX_LINE_BYTES, POSITION_KEYS, Row, decode_row, encode_row
+from .lines import print_above_bars
 from .replay import Position
 from .writers import Direct, connect, finish
 
-TEXT_FILE = "train.log"
+T = TypeVar("T")
 
 #: What a checkpoint knows of the log, before anything is written: the run's id; how many rows,
 #: text lines and media files there are; and checksums, to find the last row and line after edits.
@@ -62,7 +66,6 @@ class Logbook:
 
     def __init__(self, folder: RunFolder, mark: SimpleNamespace, console: bool) -> None:
         self._folder, self._mark, self._console = folder, mark, console
-        self._rows, self._text = Journal(folder.path / ROWS_FILE), Journal(folder.path / TEXT_FILE)
         self._writers: list[Direct] = []
         #: The contents of `run.json`.
         self.info: dict[str, Any] = {}
@@ -75,24 +78,38 @@ class Logbook:
 
     def begin(self) -> None:
         """Starts a new run's log. Another run's files are moved out of the way."""
-        path = self._folder.path
-        files = [path / name for name in (INFO_FILE, ROWS_FILE, TEXT_FILE)]
-        self._folder.set_aside(files + media_after(path, 0))
+        folder, path = self._folder, self._folder.path
+        with suppress(ValueError):  # Whatever is wrong with it, it is only moved.
+            self._read_info()
+        names = [INFO_FILE, ROWS_FILE, TEXT_FILE, *self._side_files()]
+        files = [own_file(path, name) for name in names if folder.is_ours(name)]
+        folder.set_aside(files + media_after(path, 0))
+        self._move_source(lambda file: folder.set_aside([file]))
         try:
-            self._folder.set_aside([path / CSV_FILE])
+            folder.set_aside([own_file(path, CSV_FILE)] if folder.is_ours(CSV_FILE) else [])
         except PermissionError:  # Windows moves no file that is open.
             warn(f"The last run's {path / CSV_FILE} cannot be moved. Is it open in a spreadsheet?")
         vars(self._mark).update(BLANK_MARK, id=uuid4().hex)
         self.info = {}
+        folder.written.clear()
+        self._find_journals()
         self._rows.path.touch()
+
+    def _read_info(self) -> None:
+        self.info = read_info(self._folder.path) if self._folder.is_ours(INFO_FILE) else {}
+        self._folder.written.update(self._side_files(), [SOURCE_FOLDER] * bool(self._copied()))
+
+    def _find_journals(self) -> None:
+        places = (functools.partial(self._folder.place, name) for name in (ROWS_FILE, TEXT_FILE))
+        self._rows, self._text = (Journal(place(), place) for place in places)
 
     def go_on(self, position: Position) -> None:
         """Winds this run's files back to the mark, which was made at `position`."""
         path, mark = self._folder.path, self._mark
         try:
-            self.info = read_info(path)
+            self._read_info()
         except DamagedInfo as error:
-            self._set_aside(path / INFO_FILE)
+            self._set_aside(own_file(path, INFO_FILE))
             warn(
                 f"{error} It is written anew, with the checkpoint's parameters and without the "
                 f"start time and the earlier resumes. The old file is in {self._aside()}."
@@ -103,6 +120,7 @@ class Logbook:
                 "anew from here, and the earlier ones are in previous/."
             )
             return self.begin()
+        self._find_journals()
         self._rows.recode()
         self._text.recode()
         wanted = mark.rows
@@ -129,38 +147,132 @@ class Logbook:
 
     def _set_aside(self, file: Path) -> None:
         target = self._aside() / file.relative_to(self._folder.path)
-        target.parent.mkdir(exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         file.rename(target)
 
     def rewound_rows(self) -> Iterator[Row]:
         """The rows that `go_on` cut off, but for damaged ones."""
-        for line in Journal(self._rewound / ROWS_FILE).lines() if self._rewound else ():
+        for line in Journal(self._rewound / self._rows.path.name).lines() if self._rewound else ():
             try:
                 row = decode_row(line)
             except (ValueError, RecursionError):
                 continue
             yield row
 
-    def listed(self, field: str) -> list[dict[str, Any]]:
-        """The entries of a list in `run.json`, but for any that an edit has spoilt."""
-        entries = found if isinstance(found := self.info.get(field), list) else []
+    def field(self, name: str, kind: type[T]) -> T:
+        """A field of `run.json`, or an empty one if it is missing or an edit has spoilt it."""
+        return found if isinstance(found := self.info.get(name), kind) else kind()
+
+    def listed(self, name: str) -> list[dict[str, Any]]:
+        """The entries of a list in `run.json`, but for spoilt ones."""
+        entries = self.field(name, list)
         return [e for e in entries if isinstance(e, dict) and type(e.get("global_step")) is int]
 
     def start(self, description: Mapping[str, Any], writers: Iterable[Any]) -> None:
         """After `begin` or `go_on`."""
         began = self.info.get("start_time") or datetime.now(UTC).isoformat(timespec="seconds")
         self._durable = bool(self._mark.rows)
-        self.describe(id=self._mark.id, **description, start_time=began, status="running")
+        self.describe(
+            {"id": self._mark.id, **description, "start_time": began, "status": "running"}
+        )
         for writer in map(connect, writers):
-            writer.send("open", self._folder.path, jsonable(self.info), self._mark.rows)
+            info = copy.deepcopy({k: v for k, v in self.info.items() if k != "source"})
+            writer.send("open", self._folder.path, info, self._mark.rows)
             self._writers.append(writer)
+
+    # The origin and the source
+
+    def note_origin(self) -> dict[str, Any]:
+        """Before `start`. Gives what is otherwise now than when the run began."""
+        news: dict[str, Any] = {}
+        copied, files = self._copied(), source.source_files()
+        digests = {name: str(entry.get("digest")) for name, entry in copied.items()}
+        scripts = [
+            name for name, file in files.items() if file.module == "__main__" and file.digest
+        ]
+        edited = source.edited_since(digests) + [name for name in scripts if name not in copied]
+        if copied and edited:
+            self._move_source(self._set_aside)
+            kept = self._aside() / own_file(self._aside(), SOURCE_FOLDER).name
+            news = {
+                "edited": edited,
+                "earlier_source": kept.relative_to(self._folder.path).as_posix(),
+            }
+        self._copy_source(files)
+        now: dict[str, Any] = dict(origin())
+        first = self.info["origin"] = self.field("origin", dict) or now
+        known = first["packages"] if isinstance(first.get("packages"), dict) else {}
+        now = now | {"packages": {k: v for k, v in now["packages"].items() if known.get(k, v) != v}}
+        differing = {key: value for key, value in now.items() if value and value != first.get(key)}
+        return news | ({"origin": differing} if differing else {})
+
+    def note_imports(self) -> None:
+        """Adds what the loop has imported and begun to use since the start."""
+        self._copy_source(source.source_files())
+        first = self.field("origin", dict)
+        if isinstance(first.get("packages"), dict):
+            first["packages"] = dict(sorted((imported_packages() | first["packages"]).items()))
+        if first.get("devices") == ["cpu"] and not self.listed("resumes"):
+            first["devices"] = devices()
+
+    def _copied(self) -> dict[str, dict[str, Any]]:
+        """The entries of the files in `source/`. No edit can make one lead out of it."""
+        files = self.field("source", dict).get("files")
+        return {
+            name: entry
+            for name, entry in (files.items() if isinstance(files, dict) else ())
+            if isinstance(entry, dict) and not Path(name).anchor and ".." not in Path(name).parts
+        }
+
+    def _copy_source(self, files: Mapping[str, source.SourceFile]) -> None:
+        copied = self._copied()
+        for name, file in files.items():
+            if name not in copied and file.data is not None and not self._folder.taken_over:
+                path = self._folder.place(SOURCE_FOLDER) / name
+                with errors_naming(path):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(file.data)
+                copied[name] = {k: v for k, v in file._asdict().items() if k != "data"}
+        left_out = [name for name in files if name not in copied]
+        if left_out and not self.field("source", dict).get("left_out"):
+            warn(
+                f"source/ holds at most {source.LIMITS}, so it lacks {left_out[0]}. "
+                "run.json lists all that it lacks."
+            )
+        self.info["source"] = {"files": copied, "left_out": left_out}
+
+    def _move_source(self, move: Callable[[Path], object]) -> None:
+        """What else someone has put among the copies stays."""
+        folder = own_file(self._folder.path, SOURCE_FOLDER)
+        for name in self._copied():
+            if (folder / name).is_file():
+                move(folder / name)
+            for parent in Path(name).parents:
+                with suppress(OSError):
+                    (folder / parent).rmdir()
+        self.info.pop("source", None)
 
     # Writing
 
-    def describe(self, **changes: Any) -> None:
-        self.info |= changes | {"version": FORMAT_VERSION}
+    def _side_files(self) -> list[str]:
+        names = self.field("side_files", list)
+        return [n for n in names if isinstance(n, str) and n == Path(n).name and n.strip(".")]
+
+    def side_file(self, name: str) -> Path:
+        path = self._folder.place(name)
+        path.touch()
+        self.describe({"side_files": sorted({*self._side_files(), name})})
+        return path
+
+    def describe(self, changes: Mapping[str, Any]) -> None:
+        """Writes `run.json`, unless it says all that already."""
+        if (info := updated(self.info, {"version": FORMAT_VERSION, **changes})) != self.info:
+            self.info = info
+            self._write_info()
+
+    def _write_info(self) -> None:
         if not self._folder.taken_over:
-            write_info(self._folder.path, self.info, sync=self._durable)
+            write_info_to(self._folder.place(INFO_FILE), self.info, sync=self._durable)
 
     def store(self, name: str, value: Any, global_step: int) -> str:
         """Writes a value that has `to_file`, and gives what stands for it in a row."""
@@ -174,7 +286,8 @@ class Logbook:
         return f"{MEDIA_FOLDER}/{file.name}"
 
     def write(self, row: Row, line: str) -> None:
-        self._folder.check_claim()
+        if self._folder.taken_over:
+            self._folder.check_claim()
         if len(encoded := encode_row(row)) > MAX_LINE_BYTES:
             encoded = encode_row(row := _readable(row, len(encoded) - MAX_LINE_BYTES))
         self._rows.append(encoded)
@@ -194,7 +307,7 @@ class Logbook:
         self._note_the_ends()
         self._rows.sync()
         files, self._unsynced = self._unsynced, []
-        files += [] if self._durable else [self._folder.path / INFO_FILE]
+        files += [] if self._durable else [own_file(self._folder.path, INFO_FILE)]
         self._durable = True
         for sync, paths in (sync_file, files), (sync_directory, {file.parent for file in files}):
             for path in paths:
@@ -204,11 +317,19 @@ class Logbook:
     def _note_the_ends(self) -> None:
         self._mark.row_crc, self._mark.line_crc = self._rows.checksum(), self._text.checksum()
 
-    def close(self, status: str, **changes: Any) -> None:
+    def end(self, changes: Mapping[str, Any]) -> None:
+        """Writes how the run ended."""
+        try:
+            self.note_imports()
+        finally:
+            self.info = updated(self.info, changes)
+            self._write_info()
+
+    def close(self, status: str, changes: Mapping[str, Any]) -> None:
         """Closes everything, whatever fails."""
         self._note_the_ends()
         with ExitStack() as closing:
             closing.callback(finish, self._writers, status)
-            closing.callback(self.describe, status=status, **changes)
+            closing.callback(self.end, {**changes, "status": status})
             closing.callback(self._rows.close)
             closing.callback(self._text.close)

@@ -3,31 +3,35 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..data.randomness import untouched_random
+from ..masking import MASK, is_secret, masked
 from ..observers.folder import FolderObserver
 from ..observers.observer import schedule_of
 from ..observers.schedule import checked_count
 from ..observers.view import Measurement, Oversized
-from ..problems import warn
+from ..problems import check_flags, warn
 from ..runs.formatting import printable
-from ..runs.info import amend_info, changes_between, run_parameters
-from ..runs.rows import PROGRESS_KEYS, Row
+from ..runs.info import amend_info, changes_between, jsonable, run_parameters
+from ..runs.rows import POSITION_KEYS, PROGRESS_KEYS, Row
+from ..runs.source import source_files
 from ..runs.upload import Destination
 from . import custom_keys as customs
-from .flattening import flattened, is_flat
 from .lines import position_of, value_texts
 from .logbook import BLANK_MARK, Logbook
+from .media import Image, is_picture
 from .replay import Position
 from .resumes import Resume
 
-#: The annotations that `run.json` keeps.
-_STORED = ("findings", "best_checkpoint")
+#: Annotations that are messages between observers, and the fields that only the Logger may set.
+_NOT_STORED = {"folder", "loader", "first_loader", "changed", "resumes"}
+_NOT_STORED |= {"version", "id", "start_time", "status", "source", "side_files"}
+_NUMBERS, _POSITION = frozenset((float, int)), frozenset(POSITION_KEYS)
 
 
 class Logger(
@@ -36,24 +40,35 @@ class Logger(
     keep_defaults=True,
     same_on_ranks=("interval", "by_epoch", "ignore_last"),
 ):
-    """Writes the list's values to a folder: `metrics.jsonl`, `train.log`, `run.json` and `media/`.
+    """Writes the list's values to a folder, with the run's origin and a copy of its source.
 
     A step row has means over the batches since the last one. Each epoch, validation and `publish`
-    gets a row too. A resume winds the files back, and checks the steps that run again.
+    gets a row too. A resume winds the files back, and checks the steps that run again. `run.json`
+    also keeps what observers `annotate`, but for names that start with an underscore. Secrets are
+    masked in every file.
+
+    `source/` has the script, the user's modules that it imported, and the JSON and YAML settings
+    that its command line names: up to 1 MB a file (128 kB for settings), and 500 files or 10 MB
+    in all. If a resume finds them edited, the earlier ones move to `rewound/`.
+
+    A file that something else wrote is never moved or replaced. If it has the name of one of the
+    Logger's, such as `train.log`, the Logger's is `olympus-obs.train.log`.
 
     Args:
         directory: A local folder. Each trial gets a folder inside it.
         interval: The number of batches between step rows, counted within each epoch.
         by_epoch: If false, and in a run without epochs, `interval` counts updates instead.
-        ignore_last: If false, the last, short interval of an epoch or run gets a row too.
+        ignore_last: If false, the last, short interval of an epoch or run gets a row too. In a
+            job of one process, so does the one that Ctrl-C, an error or a `break` cuts short.
         custom_keys: Other summaries of values, by name. Each is a dict of `method_name`,
             `window_size` and `log_name`, or a list of such dicts.
         interval_exp_name: The number of updates between text lines with the run's name.
         console: Whether to print the text lines too.
         writers: Objects that get every row, such as `CSVWriter()` or `TensorBoardWriter()`.
         out_dir: A URL or folder to which the files are copied when the run ends.
-        out_suffix: The endings of the files to copy.
-        keep_local: If false, the local files are removed once they are copied.
+        out_suffix: The endings of the files to copy, from subfolders too. ".jsonl" brings
+            `media/`, ".py" brings `source/`, and ".pt" the checkpoints with their shards.
+        keep_local: If false, the Logger's own files are removed once they are copied.
         storage_options: Options for the file system of `out_dir`, as fsspec takes them.
 
     Example:
@@ -82,9 +97,7 @@ class Logger(
         self.interval_exp_name = checked_count("Logger", "interval_exp_name", interval_exp_name)
         self.by_epoch, self.ignore_last, self.console = by_epoch, ignore_last, console
         flags = {"by_epoch": by_epoch, "ignore_last": ignore_last, "console": console}
-        for name, flag in (flags | {"keep_local": keep_local}).items():
-            if isinstance(flag, str):
-                warn(f"Logger: {name} is True or False. The text {flag!r} counts as {bool(flag)}.")
+        check_flags("Logger", keep_local=keep_local, **flags)
         self.writers = _checked_writers(writers)
         self._customs = customs.parse(custom_keys, self.interval, by_epoch)
         self._destination = None
@@ -102,6 +115,7 @@ class Logger(
         self._restored = False
         self._resume: Resume | None = None
         self._oversized: set[str] = set()
+        source_files()  # Before they can be edited.
 
     def on_join_list(self, task: Any) -> None:
         super().on_join_list(task)
@@ -117,6 +131,7 @@ class Logger(
             observers.read_values(self._reader)
             if self._customs:
                 observers.read_values(f"{self._reader} batch", quick=True)
+        self._throttled = schedule_of(self).throttled
         observers.annotate(folder=str(self.run_directory))
         observers.ranks.on_first("opening the log", self._open)
 
@@ -132,30 +147,33 @@ class Logger(
         restored, self._restored = self._restored and state.id is not None, False
         parameters = run_parameters(observers.parameters, trial and trial.parameters)
         before = state.parameters
-        if fresh := state.id is None or (restored and "branched_from" in facts):
+        if state.id is None or (restored and "branched_from" in facts):
             book.begin()
+            first = parameters
         else:
             self._fetch_the_copy()
             book.go_on(position)
-        first = book.info.get("parameters", parameters if fresh or before is None else before)
+            first = book.info.get("parameters", parameters if before is None else before)
+        news = book.note_origin()
         resumes, self._resume = book.listed("resumes"), None
         if restored:
             changed = changes_between(first if before is None else before, parameters)
             sources = {custom.label: custom.key for custom in self._customs}
-            self._resume = Resume(book, position, facts.get("changed", changed), modes, sources)
+            news["changed"] = facts.get("changed", changed)
+            self._resume = Resume(book, position, news, modes, sources)
             resumes.append(self._resume.entry())
         findings = [f for f in book.listed("findings") if f["global_step"] <= clock.global_step]
         state.parameters, self._book = parameters, book
         self._names: set[str] = set()
         #: Those of a row's counts whose names the user has taken for values of their own.
-        self._own = own if isinstance(own := book.info.get("own_values"), list) else []
+        self._own = book.field("own_values", list)
         self._name = self.directory.resolve().name + (f"/{trial.uid}" if trial else "")
         description = {"name": self._name, "uid": trial and trial.uid, "parameters": first}
         description |= {"modes": modes, **dict.fromkeys(self._ending()), "resumes": resumes}
         description |= {"findings": findings} | self._stored(facts)
         book.start(description, self.writers)
         observers.annotate(resumes=resumes)
-        if fresh:
+        if not state.lines:
             book.say(f"run {printable(self._name)}")
 
     def _fetch_the_copy(self) -> None:
@@ -170,19 +188,41 @@ class Logger(
     def on_annotate_run(self, task: Any, name: str, value: Any) -> None:
         if name == "changed" and self._resume is not None:
             self._resume.note_changes(value, self.observers)
-        elif name in _STORED and self._book is not None:
-            self._book.describe(**self._stored({name: value}))
-        elif name in _STORED and self._has_ended_here():
+        elif name in _NOT_STORED:
+            return
+        elif self._book is not None:
+            self._book.describe(self._stored({name: value}))
+        elif self._has_ended_here():
             amend_info(self.run_directory, self.state.id, self._stored({name: value}))
 
     def _stored(self, facts: Mapping[str, Any]) -> dict[str, Any]:
         """Annotations as `run.json` keeps them. A path stays true if the folder is moved."""
-        stored = {name: facts[name] for name in _STORED if name in facts}
+        stored = {k: v for k, v in facts.items() if k not in _NOT_STORED and not k.startswith("_")}
         if best := stored.get("best_checkpoint"):
             with suppress(ValueError):  # It is on another drive.
                 relative = os.path.relpath(self.run_directory / best, self.run_directory)
                 stored["best_checkpoint"] = Path(relative).as_posix()
         return stored
+
+    def side_file(self, name: str) -> Path:
+        """The path of one more file of this run, to append to. A fresh run sets it aside.
+
+        Args:
+            name: Its name in the run's folder, such as "output.log".
+        """
+        if self._book is None:
+            raise RuntimeError("Logger.side_file() needs a run that is going, and the first rank.")
+        return self._book.side_file(name)
+
+    def mark(self, status: str, reason: str) -> None:
+        """Writes to `run.json` that the run is over, for a signal handler that ends the process.
+
+        Args:
+            status: "stopped", "pruned" or "failed".
+            reason: What ended it.
+        """
+        if self._book is not None:
+            self._book.end(self._ending() | {"status": status, "stop_reason": reason})
 
     def state_dict(self) -> dict[str, Any]:
         if self._book is not None:  # No checkpoint may count on rows that a power cut can take.
@@ -191,13 +231,19 @@ class Logger(
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self._restored = True
+        self.state.parameters, self._restored = masked(self.state.parameters), True
+
+    def on_leave_loop(self, task: Any) -> None:
+        self._log_what_was_cut_short()
+        super().on_leave_loop(task)
 
     def on_close_run(self, task: Any, status: str) -> None:
+        if status == "failed":
+            self._log_what_was_cut_short()
         book, self._book, self._resume = self._book, None, None
         if book is None:
             return
-        book.close(status, **self._ending())
+        book.close(status, self._ending())
         if self._destination is not None and status != "failed":
             with untouched_random():
                 self._destination.upload(self.run_directory, self._copy_name())
@@ -221,7 +267,7 @@ class Logger(
             due = not clock.batch % self.interval
         else:
             due = not clock.global_step % self.interval and not self._run.accumulating
-        if due := due or schedule_of(self).throttled:
+        if due := due or self._throttled:
             self.observers.sync("a log row")
         for custom in self._customs:  # After the sync, which brings what other ranks published.
             custom.measured.end_batch(self.observers)
@@ -263,6 +309,12 @@ class Logger(
                 self.observers.sync("a log row")
                 self._log_step()
 
+    def _log_what_was_cut_short(self) -> None:
+        """Other ranks may never get here. What ended the loop matters more than this row."""
+        if self._book is not None and self.observers.ranks.size == 1:
+            with suppress(Exception):
+                self._log_short_interval()
+
     def _log_step(self) -> None:
         self.state.last_row = self._clock.batches
         values = self._current(self._reader)
@@ -292,12 +344,12 @@ class Logger(
             state.named_at = step
             self._book.say(f"run {printable(self._name)}")
         flat = values
-        if not is_flat(values):
+        if not (_NUMBERS.issuperset(map(type, flat.values())) and _POSITION.isdisjoint(flat)):
             kept = {k: v for k, v in values.items() if kind != "step" or type(v) is not list}
-            flat = flattened(kept, partial(self._store, step))
+            flat = _flattened(kept, partial(self._store, step))
         row: Row = {"kind": kind, "global_step": step, "epoch": epoch, **flat}
         if not self._names.issuperset(flat):
-            self._describe_names(self._book, flat)
+            self._describe_names(self._book, flat, step)
         if step == clock.global_step:  # Another rank's value may arrive when these have moved on.
             samples = clock.samples or (None if clock.batches else 0)  # Sizes may be unknown.
             counts = samples, clock.tokens or None, round(clock.seconds, 6)
@@ -311,20 +363,21 @@ class Logger(
         if self._resume is not None and not self._resume.check(row, self):
             self._resume = None
 
-    def _describe_names(self, book: Logbook, names: Iterable[str]) -> None:
+    def _describe_names(self, book: Logbook, values: Mapping[str, Any], step: int) -> None:
         """Tells `run.json` what readers need to know of values that are new in a row."""
-        self._names.update(names)
-        self._own = [name for name in PROGRESS_KEYS if name in self._names or name in self._own]
-        facts = {"modes": self.observers.value_modes(chosen=True), "own_values": self._own}
-        if changes := {
-            key: fact for key, fact in facts.items() if fact and fact != book.info.get(key)
-        }:
-            book.describe(**changes)
+        self._names.update(values)
+        self._own = [name for name in PROGRESS_KEYS if name in values or name in self._own]
+        # Rows before this one have the Logger's count under such a name.
+        since = {name: [step, values[name]] for name in self._own if name in values}
+        since |= book.field("own_since", dict)
+        modes = self.observers.value_modes(chosen=True)
+        facts = {"modes": modes, "own_values": self._own, "own_since": since}
+        book.describe({key: fact for key, fact in facts.items() if fact})
 
     def _store(self, step: int, name: str, value: Any) -> str | None:
         assert self._book is not None
         if not isinstance(value, Oversized):
-            return self._book.store(name, value, step)
+            return self._book.store(name, Image(value) if is_picture(value) else value, step)
         if name not in self._oversized:
             self._oversized.add(name)
             warn(
@@ -333,6 +386,42 @@ class Logger(
                 "a text as oo.Text(s)."
             )
         return None
+
+
+def _flattened(
+    values: Mapping[Any, Any], store: Callable[[str, Any], str | None], prefix: str = ""
+) -> dict[str, Any]:
+    """Values as a row holds them: side by side, in JSON's types, and without secrets.
+
+    A name that the row itself needs gains an underscore. `store` gets each value that is too large
+    for a row, and gives its file's path, if any.
+    """
+    flat = {}
+    for key, value in values.items():
+        name = f"{prefix}{key}"
+        label = f"{name}_" if name in POSITION_KEYS else name
+        if type(value) in _NUMBERS:
+            flat[label] = value
+        elif _is_large(value):
+            if (path := store(name, value)) is not None:
+                flat[label] = path
+        elif isinstance(value, Mapping):
+            flat |= _flattened(value, store, f"{name}_")
+        elif _holds_large(value):
+            flat |= _flattened(dict(enumerate(value)), store, f"{name}_")
+        else:
+            plain = jsonable(value, strict=False)
+            flat[label] = MASK if isinstance(plain, str) and is_secret(name) else masked(plain)
+    return flat
+
+
+def _is_large(value: Any) -> bool:
+    return isinstance(value, Oversized) or hasattr(value, "to_file") or is_picture(value)
+
+
+def _holds_large(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(_is_large(v) or _holds_large(v) for v in items if type(v) not in _NUMBERS)
 
 
 def _checked_writers(given: Any) -> list[Any]:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..masking import masked_text
 from ..observers.schedule import checked_count
 from ..problems import require
 
@@ -91,7 +92,7 @@ class Text:
         Args:
             stem: The path without its suffix.
         """
-        return _written(stem, ".txt", self._text.encode(errors="backslashreplace"))
+        return _written(stem, ".txt", masked_text(self._text).encode(errors="backslashreplace"))
 
     def __str__(self) -> str:
         return self._text
@@ -139,6 +140,11 @@ class Histogram:
 
     def __str__(self) -> str:
         return f"<histogram of {self._size:,}>"
+
+
+def is_picture(x: Any) -> bool:
+    """Whether it is a matplotlib figure or a Pillow image, which is logged as an `Image`."""
+    return hasattr(x, "savefig") or hasattr(x, "getpixel")
 
 
 def _written(stem: Path, suffix: str, data: bytes) -> Path:

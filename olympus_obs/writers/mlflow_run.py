@@ -13,6 +13,7 @@ import mlflow
 from mlflow.entities import Metric, Param, RunTag
 
 from ..problems import require
+from ..runs.folder import own_file
 from ..runs.info import flat_parameters
 from ..runs.media import MEDIA_FOLDER
 from ..runs.rows import ROWS_FILE, Row, iter_rows
@@ -65,7 +66,7 @@ class MLflowRun:
 
     def catch_up(self, logged: int) -> Exception | None:
         """Sends the log's first `logged` rows, but for those that MLflow has."""
-        rows = iter_rows(self._directory / ROWS_FILE) if self._rows < logged else ()
+        rows = iter_rows(own_file(self._directory, ROWS_FILE)) if self._rows < logged else ()
         return self.send(islice(rows, self._rows, logged))
 
     def send(self, rows: Iterable[Row]) -> Exception | None:

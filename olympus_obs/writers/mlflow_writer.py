@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..masking import masked
 from ..problems import require
 from ..runs.rows import Row
 from .mlflow_process import MLflowProcess
@@ -69,7 +70,9 @@ class MLflowWriter(Writer):
             # `mlflow.set_experiment` sets the id in the environment too.
             "experiment_id": None if experiment else chosen("MLFLOW_EXPERIMENT_ID"),
             "run_name": run_name,
-            "tags": {legal_name(str(name)): as_text(value) for name, value in (tags or {}).items()},
+            "tags": {
+                legal_name(str(name)): as_text(value) for name, value in masked(tags or {}).items()
+            },
             "run_id": run_id,
         }
         self._process: MLflowProcess | None = None

@@ -2,20 +2,82 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 import io
 import math
 import sys
+from contextlib import suppress
 from typing import Any, TextIO
 
 from ..observers.observer import Observer, schedule_of
 from ..observers.schedule import checked_count
 from ..problems import say
 from ..runs.formatting import format_duration, format_number, printable
-from .bar import Bar, is_interactive
 from .lines import is_about_the_machine, position_of, value_texts
 
 _REDRAW_SECONDS = 0.25
 _LINE_SECONDS = 30.0
+_SHORTEST_BAR = 16  # With its percentage and borders.
+
+
+def _in_notebook(stream: TextIO) -> bool:
+    return type(stream).__module__.startswith("ipykernel")
+
+
+def is_interactive(stream: TextIO) -> bool:
+    with suppress(AttributeError, ValueError):  # The process may have none, or have closed it.
+        return _in_notebook(stream) or stream.isatty()
+    return False
+
+
+@functools.cache
+def _bar_class(module: str) -> Any:
+    """With only the thread's half of tqdm's lock. The other fixes the start method of processes."""
+    bar: Any = type("tqdm", (importlib.import_module(module).tqdm,), {"monitor_interval": 0})
+    bar.set_lock(importlib.import_module("tqdm.std").TqdmDefaultWriteLock.th_lock)
+    return bar
+
+
+class Bar:
+    """One tqdm bar that is drawn only when told to."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._widget = _in_notebook(stream) and importlib.util.find_spec("ipywidgets") is not None
+        self._tqdm: Any = None
+
+    def draw(self, position: str, share_done: float | None, details: list[str]) -> None:
+        if self._tqdm is None:
+            try:  # A new bar does the same, and would raise if that pipe has closed.
+                print(end="", flush=True)
+            except (OSError, ValueError):
+                return
+            self._tqdm = _bar_class("tqdm.notebook" if self._widget else "tqdm")(
+                total=None if share_done is None else 1,
+                file=self._stream,
+                bar_format="{desc}",
+                desc=position,
+                dynamic_ncols=not self._widget,
+            )
+        bar = self._tqdm
+        width = None if self._widget else bar.format_dict["ncols"]
+        room = (width or 200) - len(position) - (2 if share_done is None else _SHORTEST_BAR)
+        while details and len("  ".join(details)) > room:
+            details = details[:-1]
+        bar.total, bar.n = (None, 0) if share_done is None else (1, share_done)
+        middle = "  " if share_done is None else " {percentage:3.0f}%|{bar}| "
+        # As {unit}, because tqdm puts a comma before {postfix}.
+        bar.desc, bar.unit, bar.bar_format = (
+            position,
+            "  ".join(details),
+            f"{{desc}}{middle}{{unit}}",
+        )
+        bar.refresh()
+
+    def close(self) -> None:
+        if self._tqdm is not None:
+            self._tqdm.close()
 
 
 class Progress(Observer, every={"batch": 1, "epoch": 1}):
@@ -49,7 +111,7 @@ class Progress(Observer, every={"batch": 1, "epoch": 1}):
         self.file = file
         self._bar: Bar | None = None
         self._next = -math.inf  # When to show next.
-        self._entered = False
+        self._entered = self._throttled = False
         self._shown: object = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -71,13 +133,14 @@ class Progress(Observer, every={"batch": 1, "epoch": 1}):
 
     def on_enter_loop(self, task: Any) -> None:
         self._entered, self._shown = True, self._moment()
+        self._throttled = schedule_of(self).throttled
         self._interactive = is_interactive(self._stream)
         self._next = self._watch.now + (0 if self._interactive else _LINE_SECONDS)
         if self.observers.ranks.rank:
             self._next = math.inf
 
     def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
-        if self._watch.now >= self._next or schedule_of(self).throttled:
+        if self._watch.now >= self._next or self._throttled:
             self._show()
 
     def on_side_work(self, task: Any, label: str, done: int, total: int | None) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..runs.rows import POSITION_KEYS, PROGRESS_KEYS, Row
@@ -64,15 +64,15 @@ class _Places:
 class Replay:
     """Compares new rows with rewound ones. The first row that is not exactly equal decides.
 
-    `counted` names the values that count right answers, and so jump where rounding changes a
-    single prediction.
+    Values whose mode is "max" count right answers, and so jump where rounding changes a single
+    prediction.
     """
 
-    def __init__(self, rewound: Iterable[Row], start: Position, counted: Collection[str]) -> None:
+    def __init__(self, rewound: Iterable[Row], start: Position, modes: Mapping[str, str]) -> None:
         self.verdict = UNCHECKED
         #: What made the verdict "differs".
         self.difference: Difference | None = None
-        self._start, self._counted = start, counted
+        self._start, self._counted = start, {n for n, mode in modes.items() if mode == "max"}
         self._old_places, self._new_places = _Places(), _Places()
         self._rewound: Iterator[Row] = iter(rewound)
         self._next = next(self._rewound, None)
@@ -113,6 +113,26 @@ class Replay:
             ours = name in POSITION_KEYS or name in PROGRESS_KEYS
             if not ours and _is_numbers(value) and is_repeatable(name):
                 yield name, value
+
+
+class Verdict(NamedTuple):
+    #: "equal", "close", "differs", or "unchecked" if no number is in both logs.
+    verdict: str
+    #: Of the first row that is not exactly equal.
+    global_step: int | None = None
+    difference: Difference | None = None
+
+
+def compare_logs(
+    old: Iterable[Row], new: Iterable[Row], modes: Mapping[str, str], tolerance: float = TOLERANCE
+) -> Verdict:
+    """Compares two whole logs, as far as both go. `modes` are those of `run.json`."""
+    replay = Replay(old, Position(-1, -1, -1), modes)
+    for row in new:
+        replay.check(row, (), tolerance)
+        if replay.verdict in (CLOSE, DIFFERS):
+            return Verdict(replay.verdict, row["global_step"], replay.difference)
+    return Verdict(replay.verdict)
 
 
 def _is_numbers(value: Any) -> bool:

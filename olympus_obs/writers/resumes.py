@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ..masking import masked
 from ..observers.host import Host
 from ..observers.observer import Observer, schedule_of
 from ..problems import warn
@@ -15,33 +16,33 @@ from .replay import TOLERANCE, TOLERANCE_ON_ACCELERATOR, Position, Replay, is_re
 
 
 class Resume:
-    """`sources` gives the key from which each of the Logger's custom values is made."""
+    """`news` has what the entry says of changes, and `sources` the key of each custom value."""
 
     def __init__(
         self,
         book: Logbook,
         position: Position,
-        changed: Mapping[str, Any],
+        news: Mapping[str, Any],
         modes: Mapping[str, str],
         sources: Mapping[str, str],
     ) -> None:
         self._book, self._position, self._sources = book, position, sources
-        self._changed: dict[str, Any] = jsonable(changed)
-        counted = [name for name, mode in modes.items() if mode == "max"]
-        self._replay = Replay(book.rewound_rows(), position, counted)
+        self._news = news
+        self._changed = _without_secrets(news["changed"])
+        self._replay = Replay(book.rewound_rows(), position, modes)
 
     def entry(self) -> dict[str, Any]:
         step, verdict = self._position.global_step, self._replay.verdict
-        return {"global_step": step, "changed": self._changed, "replay": verdict}
+        return {"global_step": step, **self._news, "changed": self._changed, "replay": verdict}
 
     def note_changes(self, changed: Mapping[str, Any], observers: Host) -> None:
         """A loader's are known only when its first pass opens."""
-        self._changed = jsonable(changed)
+        self._changed = _without_secrets(changed)
         self._store(observers)
 
     def _store(self, observers: Host) -> None:
         resumes = [*self._book.info["resumes"][:-1], self.entry()]
-        self._book.describe(resumes=resumes)
+        self._book.describe({"resumes": resumes})
         observers.annotate(resumes=resumes)
 
     def check(self, row: Row, logger: Observer) -> bool:
@@ -74,6 +75,10 @@ class Resume:
             "your own or a counter; edited code or data; or operations that are not deterministic. "
             "If that value is a timing, give it a name that ends in _time."
         )
+
+
+def _without_secrets(changed: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(masked(jsonable(changed)))
 
 
 def _is_on_a_clock(observer: Observer) -> bool:

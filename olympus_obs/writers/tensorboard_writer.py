@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ..problems import require
+from ..runs.folder import own_file
 from ..runs.info import flat_parameters
 from ..runs.rows import ROWS_FILE, Row, iter_rows
 from .tracked import as_text, encodable, media_files, numbers_and_texts, read_histogram
@@ -64,7 +65,7 @@ class TensorBoardWriter(Writer):
         self._records = RecordWriter(self._file)
         self._write_preamble(info)
         if kept_rows:
-            self._carry_over(islice(iter_rows(directory / ROWS_FILE), kept_rows), earlier)
+            self._carry_over(islice(iter_rows(own_file(directory, ROWS_FILE)), kept_rows), earlier)
         self.flush()
         for path in earlier:  # A running TensorBoard would wait for a deleted file for ever.
             path.write_bytes(b"")

@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar
 
+from ..masking import masked_text
 from ..problems import warn
 from ..runs.rows import Row
 
@@ -155,7 +156,7 @@ class Relay(Direct):
         try:
             super().send(method, *args)
         except Exception as error:
-            self._trouble = self._trouble or f"failed in {method}() with {error!r}"
+            self._trouble = self._trouble or masked_text(f"failed in {method}() with {error!r}")
 
 
 class _Owned(Direct):

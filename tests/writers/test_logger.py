@@ -1,4 +1,5 @@
 import argparse
+import contextlib
 import csv
 import dataclasses
 import json
@@ -13,6 +14,7 @@ import torch
 from filelock import FileLock
 
 import olympus_obs as oo
+from olympus_obs.runs.info import mark_run, read_info
 from olympus_obs.writers import logbook, writers
 from tests.checkpoint.test_checkpointer import files_limited_to
 from tests.support import pair, python, untimed
@@ -109,6 +111,7 @@ def test_a_users_value_wins_over_a_count_of_ours(tmp_path):
     assert logged(tmp_path, "samples_seen")[2] == ("result", 1, None)
     info = json.loads((tmp_path / "run.json").read_text())
     assert info["own_values"] == ["samples_seen", "elapsed_seconds"]
+    assert info["own_since"] == {"samples_seen": [1, 7], "elapsed_seconds": [0, -1]}
 
 
 def test_what_json_cannot_hold_is_logged_as_text(tmp_path):
@@ -162,13 +165,13 @@ def test_bad_custom_keys_are_refused_at_construction(tmp_path, custom_keys, mess
         ({"custom_keys": {"loss": {"method_name": ["min"]}}}, "method_name"),
         ({"custom_keys": {"loss": {"log_name": 5}}}, "log_name"),
         ({"interval": "10"}, "interval"),
-        ({"by_epoch": "false"}, "by_epoch.*counts as True"),
+        ({"by_epoch": "false"}, "by_epoch must be True or False"),
         ({"directory": None}, "directory"),
         ({"directory": "s3://b/run"}, "out_dir"),
     ],
 )
 def test_a_wrong_option_is_named(tmp_path, options, message):
-    with pytest.raises((TypeError, ValueError, oo.ObserverWarning), match=f"Logger.*{message}"):
+    with pytest.raises((TypeError, ValueError), match=f"Logger.*{message}"):
         oo.Logger(**{"directory": tmp_path} | options)
 
 
@@ -241,9 +244,9 @@ def test_enums_among_the_parameters_are_logged_and_saved(tmp_path):
 
 def test_a_full_disk_raises_names_the_file_and_leaves_whole_lines(tmp_path):
     obs = oo.ObserverList(oo.Scalar("loss", name="x" * 100), oo.Logger(tmp_path, 1))
-    with files_limited_to(1000) as limit, pytest.raises(OSError, match=str(tmp_path)):
+    with files_limited_to(10_000) as limit, pytest.raises(OSError, match=str(tmp_path)):
         limit()
-        train(obs, 9)
+        train(obs, 90)
     assert all((tmp_path / n).read_text().endswith("\n") for n in ("metrics.jsonl", "train.log"))
     assert len(oo.read_log(tmp_path)) > 3
 
@@ -369,3 +372,59 @@ def test_the_modes_of_an_observer_that_is_appended_later_are_stored(tmp_path):
     for step in (2, 3):
         obs.end_batch(step, None, {"loss": 1})
     assert json.loads((tmp_path / "run.json").read_text())["modes"] == {"loss": "min"}
+
+
+def test_whatever_is_annotated_is_stored_also_after_the_end(tmp_path):
+    obs = oo.ObserverList(oo.Logger(tmp_path))
+    obs.annotate(early=Path("a"))
+    for _ in obs.steps(1):
+        obs.annotate(time={"data": 1.5}, _private=1, status="mine")
+    obs.annotate(rerun={"verdict": "equal"}, origin={"set": ["lr=1"]})
+    info = json.loads((tmp_path / "run.json").read_text())
+    expected = {"early": "a", "time": {"data": 1.5}, "rerun": {"verdict": "equal"}}
+    assert info.items() >= (expected | {"status": "complete"}).items()
+    assert {"set", "python"} <= info["origin"].keys() and "_private" not in info
+
+
+def test_no_secret_leaves_by_any_way(tmp_path, capsys):
+    secret = "Hj5Wq8Zn2Kx7Vb4Lm9Tc"  # Made up.
+
+    class Failing:
+        def open(self, directory, info, kept_rows):
+            print(info)
+
+        def write(self, row):
+            print(row)
+            raise OSError(f"refused {secret}")
+
+    logger = oo.Logger(tmp_path, console=True, writers=[oo.CSVWriter(), Failing()])
+    obs = oo.ObserverList(logger, parameters={"acme_key": secret, "key_dim": 4})
+    with pytest.warns(oo.ObserverWarning, match=r"refused \*\*\*"):
+        for _ in obs.steps(1):
+            obs.publish(a=secret, b=[secret], c=oo.Text(secret), db={"password": "abc"})
+            obs.annotate(note=secret)
+            obs.request_stop(f"{secret} expired")
+    written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert secret not in written.decode() + capsys.readouterr().out + repr(logger.state_dict())
+    assert logged(tmp_path, "a", "b", "db_password") == [("result", 1, "***", ["***"], "***")]
+
+
+@pytest.mark.parametrize("guard", [lambda obs: obs, contextlib.nullcontext])
+def test_the_interval_that_ctrl_c_cuts_short_gets_its_row(tmp_path, guard):
+    obs = oo.ObserverList(oo.Loss(), oo.Logger(tmp_path, 4, ignore_last=False))
+    with pytest.raises(KeyboardInterrupt), guard(obs):
+        for step in obs.steps(10):
+            if step == 7:
+                raise KeyboardInterrupt
+            obs.record(loss=step)
+    assert logged(tmp_path) == [("step", 4, 2.5), ("step", 6, 5.5)]
+
+
+def test_a_run_is_marked_as_ended_from_a_signal_handler_or_from_outside(tmp_path):
+    obs = oo.ObserverList(logger := oo.Logger(tmp_path))
+    obs.end_batch(1)
+    logger.mark("stopped", "SIGTERM")
+    expected = {"status": "stopped", "stop_reason": "SIGTERM", "global_step": 1}
+    assert read_info(tmp_path).items() >= expected.items()
+    mark_run(tmp_path, "pruned", "behind")
+    assert (read_info(tmp_path)["status"], read_info(tmp_path)["global_step"]) == ("pruned", 1)

@@ -30,12 +30,13 @@ def remote(request, tmp_path):
 
 
 def local_files(directory):
-    paths = (p for p in directory.rglob("*") if p.is_file() and p.name != ".lock")
-    return {p.relative_to(directory).as_posix(): p.read_bytes() for p in paths}
+    paths = (p for p in directory.rglob("*") if p.is_file() and p.name not in (".lock", ".job"))
+    files = {p.relative_to(directory).as_posix(): p.read_bytes() for p in paths}
+    return {name: data for name, data in files.items() if not name.startswith("source/tests/")}
 
 
 def lay_out(directory, identity="one", **files):
-    files = {"run.json": json.dumps({"version": 1, "id": identity}), **files}
+    files = {"run.json": json.dumps({"version": 1, "id": identity, "start_time": ""}), **files}
     for name, text in files.items():
         (directory / name).parent.mkdir(parents=True, exist_ok=True)
         (directory / name).write_text(text)
@@ -86,12 +87,12 @@ def test_each_trial_is_copied_to_its_own_folder(tmp_path, remote):
 
 def test_files_of_other_runs_are_left_alone(tmp_path, remote):
     others = ["previous/1/train.log", "rewound/1/train.log", "trial-1/x.log", "wandb/debug.log"]
-    others += ["inner/run.json", "inner/deep/x.log", ".hidden/x.json", "notes.txt"]
+    others += ["inner/run.json", "inner/deep/x.log", ".hidden/x.json", "notes.txt", "source/a.json"]
     run = lay_out(tmp_path / "a", **dict.fromkeys([*others, "plots/own.json"], "text"))
     (run / "link.log").symlink_to(run / "notes.txt")
     Destination(remote.url, LOGS, False, None).upload(run, "a")
     assert set(remote.files()) == {"a/run.json", "a/plots/own.json"}
-    assert set(local_files(run)) == {*others, "link.log"}
+    assert set(local_files(run)) == {*others, "link.log", "plots/own.json"}
 
 
 def test_a_longer_log_replaces_its_copy(tmp_path, remote):
@@ -125,7 +126,10 @@ def test_another_runs_copy_is_set_aside_whole(tmp_path, remote):
 
 
 def test_removed_logs_are_restored_for_their_own_run_only(tmp_path, remote):
-    run = lay_out(tmp_path / "a", **{"metrics.jsonl": "1\n", "train.log": "one\n"})
+    run = lay_out(
+        tmp_path / "a",
+        **{"metrics.jsonl": '{"kind":"step"}', "train.log": "2020-01-01 00:00:00  run a"},
+    )
     before = local_files(run)
     destination = Destination(remote.url, LOGS, False, None)
     destination.restore(tmp_path, "never copied", "one")
