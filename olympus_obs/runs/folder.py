@@ -113,8 +113,8 @@ def is_ours(directory: Path, name: str, written: Container[str] = ()) -> bool:
     The logs are told by their contents. Any other file is ours if its name is among `written`.
     """
     path = own_file(directory, name)
-    if path.name != name or not os.path.lexists(path):
-        return path.name != name
+    if (renamed := path != directory / name) or not os.path.lexists(path):
+        return renamed
     if name not in (INFO_FILE, ROWS_FILE, TEXT_FILE, CSV_FILE):
         return name in written
     if name == ROWS_FILE and not any(_lines_of(path)):

@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -35,9 +36,11 @@ def out(tmp_path, monkeypatch):
 def train(out, epochs=2, during=lambda: None, resume=True):
     logger = oo.Logger(out, writers=[oo.CSVWriter()])
     obs = oo.ObserverList(oo.Loss(), logger, oo.Checkpointer(out, {}, resume=resume))
-    for epoch in obs.epochs(epochs):
-        obs.record(loss=epoch)
-        with logger.side_file("output.log").open("a") as output:
+    with ExitStack() as files:
+        output = None
+        for epoch in obs.epochs(epochs):
+            obs.record(loss=epoch)
+            output = output or files.enter_context(logger.side_file("output.log").open("a"))
             if epoch == 2:
                 during()
             output.write(f"{epoch}")

@@ -350,7 +350,7 @@ def test_findings_are_stored_and_wound_back(tmp_path):
     def stored():
         return json.loads((tmp_path / "run.json").read_text())["findings"]
 
-    findings = [{"code": "a", "message": "m", "global_step": step} for step in (2, 9)]
+    findings = [{"code": "a", "message": f"m{step}", "global_step": step} for step in (2, 9)]
     obs = build()
     obs.start_train()
     obs.annotate(findings=findings[:1])
