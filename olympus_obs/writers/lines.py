@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..observers.view import Clock
 from ..problems import say
-from ..runs.formatting import format_value, formatter_of, printable
-
-_label = functools.lru_cache(4096)(printable)  # The same names come in every row.
+from ..runs.formatting import format_number, format_value, formatter_of, printable
 
 
 def is_timing(name: str) -> bool:
@@ -22,25 +20,36 @@ def is_about_the_machine(name: str) -> bool:
     return is_timing(name) or name.endswith("_bytes")
 
 
-def _of(count: int, total: int | None) -> str:
-    return f"{count}/{total}" if total else str(count)
-
-
-def position_of(clock: Clock) -> str:
-    step = f"step {_of(clock.global_step, clock.max_steps)}"
-    if not clock.current_epoch:
+def position_of(clock: Clock, epoch: int) -> str:
+    """`epoch` is the clock's current one."""
+    steps, epochs, length = clock.max_steps, clock.max_epochs, clock.epoch_length
+    step = f"step {clock.global_step}/{steps}" if steps else f"step {clock.global_step}"
+    if not epoch:
         return step
-    batch = f" [{_of(clock.batch, clock.epoch_length)}]" if clock.batch else ""
-    return f"epoch {_of(clock.current_epoch, clock.max_epochs)}{batch}  {step}"
+    batch = (
+        "" if not clock.batch else f" [{clock.batch}/{length}]" if length else f" [{clock.batch}]"
+    )
+    return f"epoch {epoch}/{epochs}{batch}  {step}" if epochs else f"epoch {epoch}{batch}  {step}"
+
+
+@functools.lru_cache(4096)
+def _style_of(name: str) -> tuple[str, Callable[[float], str]]:
+    return printable(name), formatter_of(name)
 
 
 def value_texts(values: Mapping[str, Any]) -> list[str]:
     """Lists, such as a confusion matrix, do not fit a line."""
-    return [
-        f"{_label(name)} {formatter_of(name)(v) if type(v) is float else format_value(name, v)}"
-        for name, v in values.items()
-        if not isinstance(v, (list, dict))
-    ]
+    texts = []
+    for name, value in values.items():
+        label, formatter = _style_of(name)
+        if type(value) is not float:
+            if not isinstance(value, list | dict):
+                texts.append(f"{label} {format_value(name, value)}")
+        elif formatter is format_number and 0 < value < 999:  # Most values, spared the call.
+            texts.append(f"{label} {value:#.4g}")
+        else:
+            texts.append(f"{label} {formatter(value)}")
+    return texts
 
 
 def print_above_bars(line: str) -> None:

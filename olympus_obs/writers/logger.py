@@ -339,7 +339,8 @@ class Logger(
     def _log(self, kind: str, values: Mapping[str, Any], at: Measurement | None = None) -> None:
         assert self._book is not None
         clock, run, state = self._clock, self._run, self.state
-        step, epoch = (at.global_step, at.epoch) if at else (clock.global_step, clock.current_epoch)
+        now = clock.current_epoch
+        step, epoch = (at.global_step, at.epoch) if at else (clock.global_step, now)
         if step // self.interval_exp_name > state.named_at // self.interval_exp_name:
             state.named_at = step
             self._book.say(f"run {printable(self._name)}")
@@ -354,12 +355,14 @@ class Logger(
             samples = clock.samples or (None if clock.batches else 0)  # Sizes may be unknown.
             counts = samples, clock.tokens or None, round(clock.seconds, 6)
             own, measured = self._own, run.measured
-            for name, count in zip(PROGRESS_KEYS, counts, strict=True):
+            for name, count in zip(PROGRESS_KEYS, counts):  # noqa: B905 (keywords are slow)
                 if count is not None and name not in own and name not in measured:
                     row[name] = count
         if "eta" not in flat and kind != "result" and (eta := run.timing.eta()):
             flat = {**flat, "eta": eta}
-        self._book.write(row, "  ".join([f"{kind:6}", position_of(clock), *value_texts(flat)]))
+        self._book.write(
+            row, "  ".join([kind.ljust(6), position_of(clock, now), *value_texts(flat)])
+        )
         if self._resume is not None and not self._resume.check(row, self):
             self._resume = None
 

@@ -178,7 +178,7 @@ class Progress(Observer, every={"batch": 1, "epoch": 1}):
             return
         clock = self._clock
         values = self.observers.read_values(quick=True)
-        position = position_of(clock) + (f"  {side_work}" if side_work else "")
+        position = position_of(clock, clock.current_epoch) + (f"  {side_work}" if side_work else "")
         details = self._details(values)
         if self._interactive:
             self._bar = self._bar or Bar(self._stream)

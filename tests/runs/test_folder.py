@@ -33,7 +33,7 @@ def out(tmp_path, monkeypatch):
         yield tmp_path / "out"
 
 
-def train(out, epochs=2, during=lambda: None, resume=True):
+def train(out, epochs=2, during=lambda: None, resume=True, shared=True):
     logger = oo.Logger(out, writers=[oo.CSVWriter()])
     obs = oo.ObserverList(oo.Loss(), logger, oo.Checkpointer(out, {}, resume=resume))
     with ExitStack() as files:
@@ -42,6 +42,7 @@ def train(out, epochs=2, during=lambda: None, resume=True):
             obs.record(loss=epoch)
             output = output or files.enter_context(logger.side_file("output.log").open("a"))
             if epoch == 2:
+                files.enter_context(shared_with_script(out if shared else out / "elsewhere"))
                 during()
             output.write(f"{epoch}")
     return obs
@@ -74,8 +75,7 @@ def test_files_that_were_there_stay_through_a_run_a_resume_and_a_fresh_run(out):
 
 @pytest.mark.parametrize("mode", "wax")
 def test_our_files_step_aside_for_a_script_that_writes_their_names(out, mode):
-    with shared_with_script(out):
-        train(out, 3, lambda: write_theirs(out, mode))
+    train(out, 3, lambda: write_theirs(out, mode))
     assert_both_are_whole(out, 3)
 
 
@@ -86,8 +86,7 @@ def test_they_stay_in_place_for_a_script_that_reads_them_or_writes_elsewhere(out
         Path("new").write_text("mine")
         os.replace("new", out / "train.log")
 
-    with shared_with_script(out):
-        train(out, during=during)
+    train(out, during=during)
     assert [path.name for path in out.glob("olympus-obs.*")] == ["olympus-obs.train.log"]
     assert (out / "train.log").read_text() == "mine"
 
@@ -95,7 +94,9 @@ def test_they_stay_in_place_for_a_script_that_reads_them_or_writes_elsewhere(out
 def test_a_logger_leaves_the_files_that_its_loop_has_overwritten(out):
     names = "train.log", "run.json", "metrics.csv"
     with pytest.warns(oo.ObserverWarning, match="go on in olympus-obs.train.log"):
-        train(out, 3, lambda: [(out / name).write_text(THEIRS[name]) for name in names])
+        train(
+            out, 3, lambda: [(out / name).write_text(THEIRS[name]) for name in names], shared=False
+        )
     (out / "source/notes.txt").write_text("mine")
     assert read_info(out)["finished_epochs"] == 3
     train(out, resume=False)
