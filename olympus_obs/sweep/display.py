@@ -80,9 +80,11 @@ class Display:
         if lines or self._height:
             back = f"\r\x1b[{self._height}A" if self._height else ""
             text = "".join(f"\x1b[K{line}\n" for line in lines)
-            self._height = len(lines)
+            # Deleting lines, since tmux keeps a screen that is cleared in its history.
+            spare = self._height - len(lines)
+            rest, self._height = f"\x1b[{spare}M" * (spare > 0), len(lines)
             with suppress(OSError):  # The terminal has hung up, and SIGHUP ends the sweep.
-                print(f"{back}\x1b[?7l{text}\x1b[?7h\x1b[J", end="", flush=True)
+                print(f"{back}\x1b[?7l{text}\x1b[?7h{rest}", end="", flush=True)
 
     def _progress(self, rows: Collection[TrialRow], jobs: int) -> str:
         total = self._plan.size
