@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import csv
 import io
+import itertools
 import json
 import statistics
 import sys
@@ -22,7 +23,7 @@ import lightning
 import torch
 import torch.nn.functional as F
 from tabulate import tabulate
-from timing import count_calls, other_version, prepare
+from timing import counting_calls, other_version, prepare
 from torch.utils.data import DataLoader, TensorDataset
 from tqdm import tqdm
 
@@ -99,14 +100,13 @@ def with_lightning(step, loader, epochs, directory):
     ).fit(contenders.Module(step), loader)
 
 
-def seconds_of(work):
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
+def per_step(meter, loop, data, epochs):
+    """How far `meter()` moves in a step, from the tenth on, so that no start or end counts."""
+    readings, steps = [], itertools.count(1)
 
-
-def per_step(measure, loop, data, epochs):
     def step(x, y):
+        if next(steps) in (10, last):
+            readings.append(meter())
         logits = model(x)
         loss = F.cross_entropy(logits, y)
         optimizer.zero_grad()
@@ -117,12 +117,14 @@ def per_step(measure, loop, data, epochs):
     model = classifier()
     optimizer = torch.optim.Adam(model.parameters(), 0.002)
     loader = DataLoader(data, 32, shuffle=True)
+    last = epochs * len(loader)
     with (
         tempfile.TemporaryDirectory() as directory,
         contextlib.redirect_stderr(Terminal()),
         contextlib.redirect_stdout(Terminal()),
     ):
-        return measure(partial(loop, step, loader, epochs, directory)) / epochs / len(loader)
+        loop(step, loader, epochs, directory)
+    return (readings[1] - readings[0]) / (last - 10)
 
 
 def main():
@@ -145,8 +147,9 @@ def main():
     times = {name: [] for name in loops}
     for _ in range(args.rounds):
         for name, loop in loops.items():
-            times[name].append(per_step(seconds_of, loop, data, args.epochs))
-    calls = {name: per_step(count_calls, loop, data, args.epochs) for name, loop in loops.items()}
+            times[name].append(per_step(time.perf_counter, loop, data, args.epochs))
+    with counting_calls() as count:
+        calls = {name: per_step(count, loop, data, args.epochs) for name, loop in loops.items()}
     bare_best, rows = min(times["bare loop"]), []
     for name, own in times.items():
         ratios = [a / b for a, b in zip(own, times["bare loop"], strict=True)]

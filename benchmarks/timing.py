@@ -7,6 +7,7 @@ import math
 import sys
 import time
 import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -42,8 +43,9 @@ def race(contenders, rounds):
     return seconds, results
 
 
-def count_calls(work):
-    """The Python calls that `work` makes, among them each resumption of a generator."""
+@contextmanager
+def counting_calls():
+    """Gives a function for the Python calls so far, among them each resumption of a generator."""
     calls = 0
 
     def count(frame, event, argument):
@@ -52,10 +54,9 @@ def count_calls(work):
 
     sys.setprofile(count)
     try:
-        work()
+        yield lambda: calls
     finally:
         sys.setprofile(None)
-    return calls
 
 
 def check_agreement(results, tolerance=1e-4):

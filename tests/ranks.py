@@ -15,8 +15,13 @@ import torch.distributed as dist
 import olympus_obs as oo
 
 _CONTEXT = multiprocessing.get_context("forkserver")
+# What is not imported here, each rank of each test imports again.
 _CONTEXT.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torchmetrics", "torcheval.metrics", "pytest"]
+    [
+        *("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"),
+        *("torchmetrics", "torcheval.metrics", "pytest", "olympus_obs.task"),
+        *(f"olympus_obs.{module}" for module in oo._BUILT_INS),
+    ]
 )
 
 

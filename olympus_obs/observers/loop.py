@@ -196,11 +196,18 @@ class Loop:
         else:
             calls = self._due(step, sent)
         if calls:
-            self._batch.open(input, context, targets, size, tokens)
+            batch = self._batch
+            if type(size) is int and context is not None:  # As `open` does, without the call.
+                batch.input, batch.context, batch.targets = input, context, targets
+                batch.size, batch.tokens = size, tokens
+            else:
+                batch.open(input, context, targets, size, tokens)
             try:
                 dispatcher.run(calls, (dispatcher.task, step, input, context))
             finally:
-                self._batch.close()
+                batch.input = batch.context = batch.targets = None
+                if batch.shared:
+                    batch.shared = {}
         if state.unsettled:
             self._lifecycle.settle(BATCH)
 

@@ -50,13 +50,17 @@ class Snapshot:
 class Member:
     """An observer in a list. `given` was appended; `observer`, usually the same, gets events."""
 
-    __slots__ = ("calls", "fresh", "given", "key", "met", "observer", "seconds", "traits")
+    __slots__ = (
+        *("calls", "fresh", "given", "has_values", "key", "met", "observer", "seconds", "traits"),
+    )
 
     def __init__(self, key: str, given: Observer, observer: Observer) -> None:
         self.key = key
         self.given = given
         self.observer = observer
         self.traits = traits_of(observer)
+        own_value = getattr(observer.value, "__func__", None) is not Observer.value
+        self.has_values = own_value or own_hook(observer, "on_read_interval") is not None
         self.fresh = Snapshot(observer)
         self.seconds = 0.0
         self.calls = 0

@@ -65,9 +65,9 @@ class Values:
         values: dict[str, Any] = {}
         prefix, published, task = self._prefix, self._measurements.published, self._dispatcher.task
         for member in self._members.by_key.values():
-            if quick and member.traits.slow:
-                continue
             observer = member.observer
+            if (quick and member.traits.slow) or not member.has_values:
+                continue
             try:
                 given = (
                     observer.value() if reader is None else observer.on_read_interval(task, reader)

@@ -192,10 +192,15 @@ class Wrappers:
         if state.halted:
             return
         loop, body, dispatcher = self._loop, self._body, self._dispatcher
+        watch, timer = self._watch, clock.timer
+        asked: float | None = None  # Since when the loop waits for the loader, if it does.
         try:
             state.start_pass()
             dispatcher.send("start_pass")
-            for input in self._pass_over(loader, clock.epoch, limit):
+            inputs, asked = self._open_pass(loader, clock.epoch, limit)
+            for input in inputs:
+                watch.data += timer() - asked
+                asked = None
                 if state.steady and not dispatcher.starts_batches:  # The same, in fewer calls.
                     state.open_body(clock.batch + 1)
                     loop.recording.input = input
@@ -219,38 +224,40 @@ class Wrappers:
                     body.finish(outer)
                 if not state.steady and (state.halted or not state.running):
                     return
+                asked = timer()
         except BaseException as error:
             if not self._is_exiting():
-                is_done = body.has_results and is_break(error)
-                self._break_out(outer, partial(body.finish, outer) if is_done else None)
+                try:
+                    if asked is not None and isinstance(error, Exception):
+                        self._exit_if_signalled(save=position.taken > 0)
+                finally:
+                    is_done = body.has_results and is_break(error)
+                    self._break_out(outer, partial(body.finish, outer) if is_done else None)
             raise
         position.close()
         state.finish_pass()
 
-    def _pass_over(self, loader: Iterable[T], epoch: int, limit: int | None) -> Iterator[T]:
-        """The loader's batches from where the run stands, with the wait for each one timed."""
-        state, clock, position, watch = self._state, self._clock, self._position, self._watch
-        timer, opened = clock.timer, False
+    def _open_pass(
+        self, loader: Iterable[T], epoch: int, limit: int | None
+    ) -> tuple[Iterator[T], float]:
+        """The loader's batches from where the run stands, and when the wait for the first began."""
+        state, clock, position = self._state, self._clock, self._position
+        asked = clock.timer()
         try:
-            asked = timer()
             position.begin_pass(loader, epoch)  # A dataset's length may depend on its epoch.
             self._lifecycle.annotate("loader", description_of(loader))
-            inputs, opened = position.open(loader, self._send), True
-            state.set_replaying(state.replaying and position.resumes_in(epoch))
-            if clock.has_epochs:
-                length = position.length(loader, limit)
-                clock.set_totals(epoch_length=length and length + clock.batch - position.taken)
-            if limit is not None:
-                inputs = itertools.islice(inputs, max(0, limit - position.taken))
-            asked = max(asked, watch.now)  # Skipping to a checkpoint is no wait for data.
-            watch.add_data(0.0)
-            for input in inputs:
-                watch.data += timer() - asked
-                yield input
-                asked = timer()
+            inputs = position.open(loader, self._send)
         except Exception:
-            self._exit_if_signalled(save=opened and position.taken > 0)
+            self._exit_if_signalled(save=False)
             raise
+        state.set_replaying(state.replaying and position.resumes_in(epoch))
+        if clock.has_epochs:
+            length = position.length(loader, limit)
+            clock.set_totals(epoch_length=length and length + clock.batch - position.taken)
+        if limit is not None:
+            inputs = itertools.islice(inputs, max(0, limit - position.taken))
+        self._watch.add_data(0.0)
+        return inputs, max(asked, self._watch.now)  # Skipping to a checkpoint is no wait for data.
 
     def _send(self, event: str, *args: Any) -> None:
         if event == "loader_restored":
@@ -311,13 +318,20 @@ class Wrappers:
 
     def _rounds(self, loader: Iterable[T]) -> Iterator[tuple[int, T]]:
         """The loader's batches over and over, each with the number of its round."""
-        position = self._position
+        position, timer = self._position, self._clock.timer
         position.go_back_into(position.epoch)
         for number in itertools.count(position.epoch):
             empty = not position.resumes_in(number)  # A resumed round may have no batch left.
-            for input in self._pass_over(loader, number, None):
-                empty = False
-                yield number, input
+            inputs, asked = self._open_pass(loader, number, None)
+            try:
+                for input in inputs:
+                    self._watch.data += timer() - asked
+                    empty = False
+                    yield number, input
+                    asked = timer()
+            except Exception:
+                self._exit_if_signalled(save=position.taken > 0)
+                raise
             position.close()
             if empty:
                 raise ValueError(
