@@ -4,38 +4,69 @@ from __future__ import annotations
 
 import hashlib
 import os
-from argparse import REMAINDER, Namespace
+import re
+from argparse import Namespace
 from pathlib import Path
 
+from ..sweep.plan import Plan, job_environments
+from ..sweep.space import Space, stored_name
 from .parsing import Commands, at_least, path
+from .run import add_script_options, script_command
 
 
 def sweep(options: Namespace) -> int:
     if os.name != "posix":
         raise ValueError("sweep needs Linux or macOS. On Windows, run it under WSL.")
-    from ..sweep.plan import Plan, job_environments
     from ..sweep.scheduler import Sweep
-    from ..sweep.space import Space
 
     space = Space(options.vary)
-    script = options.script[options.script[:1] == ["--"] :]
-    if not script:
-        raise ValueError("sweep needs a script, as in: olympus-obs sweep --vary lr=0.1,1 train.py")
+    script = script_command(options)
+    name = script[1] if options.module else Path(script[0]).stem
     mode = (
         "min" if options.minimize is not None else "max" if options.maximize is not None else None
     )
     plan = Plan(
-        options.dir or Path("runs", f"{Path(script[0]).stem}-sweep"),
+        options.dir or Path("runs", f"{name}-sweep"),
         space,
-        script,
+        [*_run_options(options, space), *script],
         trials=options.trials,
         objective=options.maximize if mode == "max" else options.minimize,
         mode=mode,
         prune=options.prune,
         seed=options.seed,
-        source=hashlib.sha256(Path(script[0]).read_bytes()).hexdigest(),
+        source=_checksum(script),
     )
     return Sweep(plan, job_environments(options.jobs, options.devices)).run()
+
+
+def _run_options(options: Namespace, space: Space) -> list[str]:
+    """Those that every trial's `run` gets, as far as they can be checked without the script."""
+    words = ["--no-health"] * options.no_health
+    for name, text in options.set:
+        if stored_name(name) in space.dimensions:
+            raise ValueError(f"{name} has both --set and --vary. Leave one out.")
+        words += ["--set", f"{name}={text}"]
+    for name, pattern in options.scalar:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"--scalar {name}: {error}.") from None
+        words += ["--scalar", f"{name}={pattern}"]
+    if options.config is not None:
+        options.config.open().close()
+        words += ["--config", str(options.config)]
+    return words
+
+
+def _checksum(script: list[str]) -> str | None:
+    """A module outside the working directory has none: only running its packages finds it."""
+    file = Path(script[0])
+    if script[0] == "-m":
+        place = script[1].replace(".", os.sep)
+        file = Path(place, "__main__.py") if os.path.isdir(place) else Path(f"{place}.py")
+        if not file.exists():
+            return None
+    return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
 
 
 def add_to(commands: Commands) -> None:
@@ -47,7 +78,7 @@ def add_to(commands: Commands) -> None:
             "--maximize validation_accuracy --trials 20 --prune --vary lr=1e-4..0.1:log train.py",
             "--vary hidden=32,64 --devices 0,1 train.py --out {dir}",
         ],
-        usage="%(prog)s --vary NAME=SPEC ... [OPTIONS] SCRIPT [ITS ARGUMENTS]",
+        usage="%(prog)s --vary NAME=SPEC ... [OPTIONS] (SCRIPT | -m MODULE) [ITS ARGUMENTS]",
         allow_abbrev=False,
     )
     count = at_least(1, int, "a whole number")
@@ -63,7 +94,8 @@ def add_to(commands: Commands) -> None:
         "--dir",
         type=path,
         metavar="FOLDER",
-        help="the sweep's folder, which several machines may share (default: runs/<script>-sweep)",
+        help="the sweep's folder, which several machines may share (default: runs/<script>-sweep); "
+        "{dir} in the script's arguments becomes a trial's folder inside it",
     )
     objective = command.add_mutually_exclusive_group()
     objective.add_argument("--minimize", metavar="KEY", help="score a trial by its lowest KEY")
@@ -94,9 +126,4 @@ def add_to(commands: Commands) -> None:
         "(default: one for each device, or 1)",
     )
     command.add_argument("--devices", metavar="0,1", help="GPUs, of which each trial gets one")
-    command.add_argument(
-        "script",
-        nargs=REMAINDER,
-        metavar="SCRIPT",
-        help="all that follows it is its own; {dir} becomes the trial's folder",
-    )
+    add_script_options(command)

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from pathlib import Path
 
 from ..masking import masked
 from ..runs.folder import trial_name
@@ -151,13 +152,13 @@ class Display:
             print(f"Best: {trial_name(best.uid)}, with {printable(best.monitor)} {_score(best)}.")
             # Its own folder is taken, and a script with a checkpoint there would train nothing.
             has_field = any(FOLDER_FIELD in word for word in plan.arguments(best.parameters, None))
-            folder = plan.directory.absolute().with_name(f"{plan.directory.absolute().name}-best")
-            folder = folder if plan.directory.is_absolute() else plan.directory.parent / folder.name
+            folder = Path(f"{plan.directory}-best" if plan.directory.name else "best")
             words = plan.arguments(best.parameters, folder if has_field else None)
             print(f"To run it again: {_command(words)}")
         elif plan.objective and counts["complete"]:
             print(f"No trial has a finite {printable(plan.objective)}.")
-        over = ["--over", "seed"] if plan.is_grid and "seed" in plan.space.dimensions else []
+        seeds = [name for name in plan.space.dimensions if name.lower().endswith("seed")]
+        over = ["--over", seeds[0]] if plan.is_grid and seeds else []
         print(f"To see more: {_command(['compare', str(plan.directory), *over])}")
 
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import TYPE_CHECKING
 
+from ..masking import remember_environment
 from ..problems import require
 from ..runs.folder import trial_name
 from ..views.console import tell
@@ -62,6 +63,7 @@ class Sweep:
 
     def run(self) -> int:
         """Returns the exit status."""
+        remember_environment()
         if self._folder.is_edited:
             tell("The script was edited since the trials so far. The rest run the new text.")
         with self._noting_signals(), self._display:
@@ -197,7 +199,10 @@ class Sweep:
             self._failures[row.uid] = trial
         if trial.lacks_objective and not self._any_success():
             self._fatal = self._fatal or f"{trial_name(row.uid)} has no score. {trial.error}"
-        self._display.ended(trial)
+        if trial.has_unknown_name and not self._any_success():
+            self._fatal = self._fatal or trial.error.replace("--set", "--vary or --set", 1)
+        if not self._fatal:
+            self._display.ended(trial)
 
     def _interrupt(self) -> None:
         for trial in self._running.values():

@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 
 from ..runs.columns import is_number
+from ..runs.folder import own_file
 from ..runs.info import INFO_FILE
 from ..runs.rows import Row
 from ..runs.run import Run
@@ -63,7 +64,7 @@ class Scores:
 
     def _stamp(self) -> tuple[int, int] | None:
         try:
-            found = (self._folder / INFO_FILE).stat()
+            found = own_file(self._folder, INFO_FILE).stat()
         except FileNotFoundError:
             return None
         return found.st_ino, found.st_mtime_ns

@@ -39,12 +39,12 @@ class Space:
 
     def _add(self, option: str) -> None:
         spelling, equals, spec = (part.strip() for part in option.partition("="))
-        name = spelling.lstrip("-+").replace("-", "_")  # As the run's parameters have it.
+        name = stored_name(spelling)
         if not name or not equals:
             raise ValueError("write NAME=a,b,c for a list, or NAME=a..b for a range")
         if name in self.dimensions:
             raise ValueError(f"{name} is varied twice")
-        self._spellings[name], items = spelling, _items(spec)
+        self._spellings[name], items = spelling.lstrip("-"), _items(spec)
         if not all(items):
             raise ValueError("the list has an empty value" if any(items) else "the list is empty")
         if _MEANT_AS_RANGE.search(spec) and not _PATH_OR_NESTED.search(spec):
@@ -73,6 +73,11 @@ class Space:
     def _text(self, name: str, value: Any) -> str:
         listed = self.dimensions[name].values
         return repr(value) if listed is None else self._texts[name][listed.index(value)]
+
+
+def stored_name(name: str) -> str:
+    """As a run's parameters have it: `--batch-size` is `batch_size`."""
+    return name.lstrip("-+").replace("-", "_")
 
 
 def grid_point(dimensions: Mapping[str, Dimension], index: int) -> Values:

@@ -13,6 +13,7 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution
 from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from ..runs.sweeps import Dimension, SweepInfo
@@ -23,7 +24,7 @@ from .space import Values
 STUDY_NAME = "sweep"
 #: So many trials run to their end before any is pruned.
 _WHOLE_TRIALS = 3
-_DIRECTIONS = {"min": "minimize", "max": "maximize"}
+_DIRECTIONS = {"min": StudyDirection.MINIMIZE, "max": StudyDirection.MAXIMIZE}
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from ..masking import masked_text
 from ..runs.finding import listing
-from ..runs.info import INFO_FILE, amend_info
+from ..runs.info import INFO_FILE, mark_run
 from .folder import Claim, Outcome, Status, TrialRow
 from .scores import Report, Scores
 
@@ -23,6 +24,7 @@ PROGRAM = [sys.executable, "-m", "olympus_obs"]
 OUTPUT_FILE = "output.log"
 
 _GUARD = [sys.executable, "-I", "-S", str(Path(__file__).with_name("guard.py"))]
+_UNKNOWN_NAME = re.compile(r"--set \S+: the script has no such parameter")
 _TAIL_BYTES = 2**16
 _MAX_OUTPUT_BYTES = 2**24
 
@@ -37,6 +39,8 @@ class Trial:
         #: Why it failed, in one line.
         self.error = ""
         self.lacks_objective = False
+        #: Whether `run` refused the name of a parameter, as it will for every trial.
+        self.has_unknown_name = False
         #: The end of what it wrote, masked, once it has ended.
         self.output = ""
         self._tail = b""
@@ -93,7 +97,7 @@ class Trial:
         self._written.truncate(0)
 
     def wait(self) -> None:
-        if self.process is None:
+        if self.process is None or self.process.returncode is not None:
             return
         os.read(self.ended, 1)
         os.close(self.ended)
@@ -122,7 +126,7 @@ class Trial:
         run = self.scores.run
         is_whole = row.status == "complete" or self.lacks_objective
         if run and not is_whole and run.info.get("status") != row.status:
-            amend_info(self.folder, run.info.get("id"), {"status": row.status})
+            mark_run(self.folder, row.status)
         if self.output and not (self.folder / OUTPUT_FILE).exists():  # It failed before its run.
             self.folder.mkdir(exist_ok=True)
             (self.folder / OUTPUT_FILE).write_text(self.output, encoding="utf-8")
@@ -140,6 +144,7 @@ class Trial:
             return outcome.stopped
         elif outcome.code:
             self.error = self._cause(outcome.code)
+            self.has_unknown_name = outcome.code == 2 and bool(_UNKNOWN_NAME.match(self.error))
             return "failed"
         if self.row.monitor and self.row.last is None:
             self.lacks_objective = True
@@ -151,4 +156,8 @@ class Trial:
         if code < 0:
             return f"It was ended by signal {-code} ({signal.strsignal(-code)})."
         lines = self.output.strip().splitlines()
-        return lines[-1].strip() if lines else f"Its exit status was {code}."
+        return (
+            lines[-1].strip().removeprefix("olympus-obs: ")
+            if lines
+            else f"Its exit status was {code}."
+        )
