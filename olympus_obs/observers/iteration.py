@@ -7,8 +7,8 @@ import gc
 import itertools
 import sys
 from collections import deque
-from collections.abc import Generator, Iterator
-from typing import Generic, TypeVar, cast
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, Generic, TypeVar, cast
 
 from ..data.position import LoaderPosition
 from ..problems import user_frames
@@ -17,16 +17,54 @@ from .clock import Clock
 T = TypeVar("T")
 
 
-def is_break(error: BaseException) -> bool:
-    """Whether `error` closes the calling generator because of a `break` or `return` in its loop.
+def is_break() -> bool:
+    """Whether the iterator that is being freed now is one that a `break` or `return` has left.
 
-    An exception in the loop's body closes it too, with the same GeneratorExit. The difference
-    shows in the loop's frame: a `break` frees the iterator in an instruction that cannot raise.
+    An exception in the loop's body frees it too, and a generator gets the same GeneratorExit. The
+    difference shows in the loop's frame: a `break` does it in an instruction that cannot raise.
     """
-    frame = sys._getframe(1).f_back
-    if not isinstance(error, GeneratorExit) or frame is None:
-        return False
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")
+    for frame in user_frames():
+        instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+        if instruction not in ("YIELD_VALUE", "RESUME"):  # A generator between, such as tqdm's.
+            return instruction in ("POP_TOP", "POP_ITER")
+    return False
+
+
+class Range(Generic[T]):
+    """What `epochs()` and `steps()` return. It sees a `break` even while a variable holds it.
+
+    Another loop over it then goes on from the clock.
+    """
+
+    def __init__(self, start: Callable[[], Generator[T, None, None]]) -> None:
+        self._start, self._items = start, start()
+
+    def __iter__(self) -> Iterator[T]:
+        return itertools.chain(self._items, _OnBreak(self._restart))
+
+    def __next__(self) -> T:
+        return next(self._items)
+
+    def _restart(self) -> None:
+        self.close()
+        self._items = self._start()
+
+    def close(self) -> None:
+        self._items.close()
+
+
+class _OnBreak:
+    """Adds no item to an iterator, and calls `action` if a `break` frees that iterator."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting() and is_break():
+            self._action()
 
 
 class Batches(Generic[T]):

@@ -26,6 +26,7 @@ from .clock import Clock
 from .dispatcher import Dispatcher, should_run
 from .exchange import Exchange
 from .host import Link
+from .iteration import Range
 from .lifecycle import Lifecycle
 from .loop import Loop
 from .machine import EPOCH, RunState, Stop
@@ -301,10 +302,9 @@ class ObserverList:
 
         A `break` after an epoch's batches ends that epoch, with its validation, row and
         checkpoint. An earlier `break`, or an exception, leaves it open for a resume. The run stays
-        open until `end_train()` or the end of `with`. If a variable holds the wrapper, the list
-        learns of a `break` only at `end_train()`.
+        open until `end_train()` or the end of `with`.
         """
-        return self._wrappers.epochs(self, checked_count("epochs()", "n", n, 0))
+        return Range(partial(self._wrappers.epochs, self, checked_count("epochs()", "n", n, 0)))
 
     def batches(self, loader: Iterable[T], *, limit: int | None = None) -> Iterator[T]:
         """The batches of `loader`, from where a checkpoint left them, up to `limit` in all.
@@ -340,7 +340,7 @@ class ObserverList:
             accumulate = checked_count("steps()", "accumulate", accumulate)
             if loader is None:
                 raise TypeError("steps(): accumulate needs a loader to take its batches from.")
-        return self._wrappers.steps(self, n, loader, accumulate)
+        return Range(partial(self._wrappers.steps, self, n, loader, accumulate))
 
     def record(self, /, **context: Any) -> None:
         """Adds to the `context` of the batch under way, which is sent when its body is over.

@@ -104,7 +104,7 @@ class Wrappers:
                 self._finish_epoch_body(epoch)
         except BaseException as error:
             if not self._is_exiting():
-                finish = partial(self._break_epoch, epoch) if is_break(error) else None
+                finish = partial(self._break_epoch, epoch) if _is_break(error) else None
                 self._break_out(outer, finish)
             raise
         if clock.epoch >= count and clock.batch and position.resumes_in(clock.epoch):
@@ -231,7 +231,7 @@ class Wrappers:
                     if asked is not None and isinstance(error, Exception):
                         self._exit_if_signalled(save=position.taken > 0)
                 finally:
-                    is_done = body.has_results and is_break(error)
+                    is_done = body.has_results and _is_break(error)
                     self._break_out(outer, partial(body.finish, outer) if is_done else None)
             raise
         position.close()
@@ -311,7 +311,7 @@ class Wrappers:
                 body.finish_step(step)
         except BaseException as error:
             if not self._is_exiting():
-                is_done = body.has_results and is_break(error)
+                is_done = body.has_results and _is_break(error)
                 self._break_out(OUTSIDE, partial(body.finish_step, step) if is_done else None)
             raise
         self._loop.end_train()
@@ -338,6 +338,10 @@ class Wrappers:
                     "steps() got no batch: its loader is empty or exhausted. Pass one that can be "
                     "gone through again and again, such as a DataLoader or a list."
                 )
+
+
+def _is_break(error: BaseException) -> bool:
+    return isinstance(error, GeneratorExit) and is_break()
 
 
 def warn_of_mid_epoch(batches: int) -> None:

@@ -1,5 +1,7 @@
 """Leaving a wrapper early, going from steps to epochs, and counting batches across a resume."""
 
+import io
+import itertools
 from contextlib import suppress
 
 import pytest
@@ -46,6 +48,14 @@ def through_a_bar(obs, model):
     by_break(obs, model, lambda epochs: tqdm(epochs, disable=True))
 
 
+def through_a_held_bar(obs, model):
+    model.bar = tqdm(obs.epochs(9), file=io.StringIO())
+    for epoch in model.bar:
+        train_epoch(obs, model)
+        if epoch == 2:
+            break
+
+
 def at_the_last_batch(obs, model):
     for _ in obs.epochs(9):
         for _ in obs.batches(range(3)):
@@ -78,6 +88,7 @@ def before_the_next_batches(obs, model):
         by_break,
         by_return,
         through_a_bar,
+        through_a_held_bar,
         at_the_last_batch,
         after_end_epoch,
         before_the_next_batches,
@@ -129,6 +140,18 @@ def test_a_break_counts_the_step_or_the_epoch_that_has_recorded():
                 break
         assert (obs.clock.global_step, obs.value()) == (3, {"loss": 2})
     assert obs.clock.epoch == 3
+
+
+def test_a_held_wrapper_goes_on_after_a_break_and_after_islice():
+    obs, seen = oo.ObserverList(), []
+    epochs = obs.epochs(6)
+    for epoch in epochs:
+        seen.append(epoch)
+        if epoch == 2:
+            break
+    assert obs.clock.epoch == 2
+    seen += [*itertools.islice(epochs, 2), next(epochs), *epochs]
+    assert (seen, obs.run.status) == ([1, 2, 3, 4, 5, 6], "complete")
 
 
 @pytest.mark.parametrize("call", ["report", "end_train", "with"])
