@@ -40,8 +40,7 @@ if _TYPE_CHECKING:
     from .task import Task
     from .validation.evaluate import Evaluate
     from .validation.validation import Validation
-    from .views.figure import plot_runs
-    from .views.reading import read_runs
+    from .views.notebook import plot_runs, read_runs
     from .writers.csv_writer import CSVWriter
     from .writers.logger import Logger
     from .writers.media import Histogram, Image, Text
@@ -141,7 +140,6 @@ _BUILT_INS = {
     "writers.wandb_writer": ("WandbWriter",),
 }
 _OTHERS = {
-    "views.figure": ("plot_runs",),
     "config": ("load_config",),
     "observers.observer": ("Metric", "Observer"),
     "observers.observer_list": ("MetricList", "ObserverList"),
@@ -152,7 +150,7 @@ _OTHERS = {
     "task": ("Task",),
     "metrics.next_token": ("next_token",),
     "writers.media": ("Histogram", "Image", "Text"),
-    "views.reading": ("read_runs",),
+    "views.notebook": ("plot_runs", "read_runs"),
     "runner.observe": ("observe",),
 }
 _HOMES = {name: module for module, names in (_BUILT_INS | _OTHERS).items() for name in names}

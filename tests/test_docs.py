@@ -16,9 +16,9 @@ import pytest
 import torch
 
 import olympus_obs as oo
-from tests.cli.sample_runs import write_pair
 from tests.jobs import killed_at, resumes_of
 from tests.support import ENVIRONMENT, ROOT, python, untimed_log
+from tests.views.sample_runs import write_pair
 
 EXAMPLES = ROOT / "docs/examples"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

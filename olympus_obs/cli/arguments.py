@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
+from typing import Any
 
 from ..runs.columns import AXES
-from ..views.exports import FORMATS
-from . import commands
+from ..views import commands
+from ..views.console import FORMATS
 from .parsing import Commands, at_least, path
 
 EXAMPLES = {
@@ -17,40 +19,70 @@ EXAMPLES = {
         "runs --sort validation_loss",
         "runs --over seed --at-best validation_loss --format latex",
     ],
+    "diff": ["runs/a runs/b"],
     "plot": ["runs/a", "runs --over seed --keys loss --x samples --log-y --output curves.png"],
     "watch": ["runs/a", "runs/a --keys loss validation_loss --lines"],
-    "report": ["runs --output report.html"],
+    "report": [
+        "runs --output report.html",
+        "runs --over seed --at-best validation_loss --output report.html",
+    ],
+}
+_WHERE = "a run's folder, or a folder with runs or trials at any depth"
+_FOLDERS: dict[str, dict[str, Any]] = {
+    "run": {"metavar": "RUN", "help": _WHERE},
+    "runs": {"metavar": "RUN", "help": _WHERE, "nargs": "+"},
+    "a": {"metavar": "A", "help": "a run's folder"},
+    "b": {"metavar": "B", "help": "the folder of the run to compare it with"},
 }
 
 
 def add_to(program: Commands) -> None:
-    def add(action: Callable[[Namespace], None], about: str, many: bool) -> ArgumentParser:
-        command = program.add(action, about, EXAMPLES[action.__name__])
-        where = "a run's folder, or a folder of runs or trials"
-        if many:
-            command.add_argument("runs", nargs="+", metavar="RUN", help=where)
-        else:
-            command.add_argument("run", metavar="RUN", help=where)
+    def add(function: Callable[..., None], about: str, *folders: str) -> ArgumentParser:
+        """Each option goes to `function` under its own name."""
+
+        @functools.wraps(function)
+        def action(options: Namespace) -> None:
+            function(**{name: value for name, value in vars(options).items() if name != "action"})
+
+        command = program.add(action, about, EXAMPLES[function.__name__])
+        for name in folders:
+            command.add_argument(name, **_FOLDERS[name])
         command.add_argument(
             "--keys", nargs="+", action="extend", metavar="KEY", help="the values to show"
         )
         return command
 
-    _show_options(add(commands.show, "how a run went, with its parameters and epochs", False))
+    _show_options(add(commands.show, "how a run went, with its parameters and epochs", "run"))
     _compare_options(
-        add(commands.compare, "runs side by side, with the parameters that differ", True)
+        add(commands.compare, "runs side by side, with the parameters that differ", "runs")
     )
-    _plot_options(add(commands.plot, "curves in the terminal, or as a picture", True))
-    _watch_options(add(commands.watch, "follow a live job, through a resume too", False))
-    _report_options(add(commands.report, "one HTML page that opens offline", True))
+    add(commands.diff, "what differs in two runs: parameters, packages, source, results", "a", "b")
+    _plot_options(add(commands.plot, "curves in the terminal, or as a picture", "runs"))
+    _watch_options(add(commands.watch, "follow a live job, through a resume too", "run"))
+    _report_options(add(commands.report, "one HTML page that opens offline", "runs"))
 
 
 def _format_option(command: ArgumentParser) -> None:
     command.add_argument(
         "--format",
+        dest="form",
         choices=FORMATS,
         metavar="FORMAT",
         help="csv, tsv, json, markdown, or any of tabulate's: latex, html, rst, grid, ...",
+    )
+
+
+def _best_options(command: ArgumentParser, *, or_last: bool = False) -> None:
+    which = command.add_mutually_exclusive_group()
+    if or_last:
+        which.add_argument("--last", action="store_true", help="last values in place of the best")
+    which.add_argument(
+        "--at-best",
+        metavar="KEY",
+        help="the values of the step where this one was best, and those measured only once",
+    )
+    command.add_argument(
+        "--mode", choices=("min", "max"), help="which is best for --at-best, if the runs do not say"
     )
 
 
@@ -105,14 +137,7 @@ def _compare_options(command: ArgumentParser) -> None:
     _sort_option(command)
     command.add_argument("--reverse", action="store_true", help="the opposite order")
     _over_option(command)
-    which = command.add_mutually_exclusive_group()
-    which.add_argument("--last", action="store_true", help="last values in place of the best")
-    which.add_argument(
-        "--at-best", metavar="KEY", help="all values from the step where this one was best"
-    )
-    command.add_argument(
-        "--mode", choices=("min", "max"), help="which is best for --at-best, if the runs do not say"
-    )
+    _best_options(command, or_last=True)
 
 
 def _plot_options(command: ArgumentParser) -> None:
@@ -152,5 +177,6 @@ def _report_options(command: ArgumentParser) -> None:
         help="the .html file to write",
     )
     _sort_option(command)
+    _best_options(command)
     command.add_argument("--title", help="the page's heading")
     _curve_options(command)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from .folder import TRIAL_PREFIX
 from .info import INFO_FILE
 from .rows import ROWS_FILE
 from .run import Run
+from .search import read_search
 
 if TYPE_CHECKING:
     from .curves import Tracing
@@ -22,7 +24,8 @@ Folders = Folder | Iterable[Folder]
 
 _NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)")
 _RUN_FILES = (ROWS_FILE, INFO_FILE)
-_NOT_RUNS = ("checkpoints", "previous", "rewound")
+_SET_ASIDE = ("previous", "rewound")
+_PARTS_OF_A_RUN = ("checkpoints", "media", "source")
 
 
 def listing(names: Sequence[str], limit: int = 30) -> str:
@@ -55,8 +58,12 @@ def is_run(directory: Path) -> bool:
     return any(os.path.isfile(directory / name) for name in _RUN_FILES)
 
 
-def find_runs(path: Path) -> list[Path]:
-    """The run at `path` and its trials, or else the runs directly inside it."""
+def find_runs(path: Path, *, inner: bool = False, unlogged: bool = False) -> list[Path]:
+    """The run at `path` and its trials, or else the runs at any depth below it.
+
+    `inner` adds the other runs below a run at `path`, and `unlogged` the folders of a search's
+    trials that logged nothing, which may not exist.
+    """
     path = path.expanduser()
     if path.name in _RUN_FILES and path.is_file():
         return [path.parent]
@@ -65,15 +72,41 @@ def find_runs(path: Path) -> list[Path]:
         raise ValueError(f"{path} does not exist. {parent}{os.sep} holds: {_contents(parent)}.")
     if not path.is_dir():
         raise ValueError(f"{path} is a file. Name a run's folder, the one that holds {ROWS_FILE}.")
-    inside = [child for child in _children(path) if child.name not in _NOT_RUNS and is_run(child)]
-    if is_run(path):
-        return [path, *(child for child in inside if child.name.startswith(TRIAL_PREFIX))]
-    if not inside:
+    only = TRIAL_PREFIX if is_run(path) and not inner else ""
+    if not (found := list(_walk(path, set(), unlogged, only))):
         raise ValueError(
-            f"{path} is no run: neither it nor a folder directly in it has {ROWS_FILE} or "
+            f"{path} is no run: neither it nor a folder in it has {ROWS_FILE} or "
             f"{INFO_FILE}. It holds: {_contents(path)}."
         )
-    return inside
+    return found
+
+
+def find_run(path: Path) -> Path:
+    """The one run that `path` stands for."""
+    found = find_runs(path)
+    if len(found) > 1 and not is_run(path.expanduser()):
+        names = listing([str(each) for each in found], 5)
+        raise ValueError(f"{path} holds {len(found):,} runs. Name one of them: {names}.")
+    return found[0]
+
+
+def _walk(directory: Path, seen: set[str], unlogged: bool, only: str = "") -> Iterator[Path]:
+    """Goes into the folders whose names start with `only`. Links may lead in a circle."""
+    if (real := os.path.realpath(directory)) in seen:
+        return
+    seen.add(real)
+    if here := is_run(directory):
+        yield directory
+    if not os.access(directory, os.R_OK | os.X_OK):
+        return
+    with os.scandir(directory) as entries:
+        names = {entry.name for entry in entries if entry.is_dir() and entry.name[0] != "."}
+    names -= {*_SET_ASIDE, *(_PARTS_OF_A_RUN if here else ())}
+    trials = search.trials if unlogged and names and (search := read_search(directory)) else {}
+    for name in sorted({*names, *trials}, key=natural_order):
+        if name.startswith(only):
+            below = list(_walk(directory / name, seen, unlogged))
+            yield from below or [directory / name] * (name in trials)
 
 
 def load_runs(
@@ -82,21 +115,28 @@ def load_runs(
     table_rows: int | None = 0,
     curves: Tracing | None = None,
     modes: Mapping[str, str] | None = None,
+    inner: bool = False,
 ) -> list[Run]:
-    """Each run that `paths` stand for, once, read to its end and with a label of its own."""
-    directories: dict[Path, Path] = {}
-    for path in _as_counted([os.fspath(path) for path in paths]):
-        for directory in find_runs(Path(path)):
-            directories.setdefault(directory.resolve(), directory)
-    runs = [
-        Run(path, table_rows=table_rows, curves=curves, modes=modes)
-        for path in directories.values()
-    ]
-    for run in _sharing_a_label(runs):
-        run.label = run.directory.resolve().name
-    for run in _sharing_a_label(runs):
-        run.label = str(run.directory)
-    return [run.load() for run in runs]
+    """Each run that `paths` stand for, once, read to its end and labelled by its folder."""
+    named = [Path(path).expanduser() for path in _as_counted([os.fspath(path) for path in paths])]
+    search_in = functools.cache(read_search)
+    runs: dict[Path, Run] = {}
+    for path in named:
+        found = find_runs(path, inner=inner, unlogged=True)
+        top = path if path.is_dir() else path.parent
+        # Below a single folder of runs, that folder's name would only be repeated.
+        start = Path(os.path.abspath(top)).name if len(named) > 1 or top in found else ""
+        for directory in found:
+            if (real := directory.resolve()) in runs:
+                continue
+            runs[real] = run = Run(
+                directory, table_rows=table_rows, curves=curves, modes=modes, search_in=search_in
+            )
+            run.label = (start / directory.relative_to(top)).as_posix()
+    counts = Counter(run.label for run in runs.values())
+    for run in runs.values():
+        run.label = run.label if counts[run.label] == 1 else str(run.directory)
+    return [run.load() for run in runs.values()]
 
 
 def _as_counted(paths: list[str]) -> list[str]:
@@ -114,15 +154,7 @@ def _as_counted(paths: list[str]) -> list[str]:
     return ordered
 
 
-def _sharing_a_label(runs: list[Run]) -> list[Run]:
-    counts = Counter(run.label for run in runs)
-    return [run for run in runs if counts[run.label] > 1]
-
-
-def _children(directory: Path) -> list[Path]:
-    return sorted(directory.iterdir(), key=lambda path: natural_order(path.name))
-
-
 def _contents(directory: Path) -> str:
-    shown = [path for path in _children(directory) if not path.name.startswith(".")]
+    shown = [path for path in directory.iterdir() if not path.name.startswith(".")]
+    shown.sort(key=lambda path: natural_order(path.name))
     return listing([path.name + os.sep * os.path.isdir(path) for path in shown], 12)

@@ -6,6 +6,8 @@ import functools
 import math
 from collections.abc import Callable
 
+from .modes import SCRIPT_PREFIX
+
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -14,6 +16,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def printable_line(line: str) -> str:
+    """A line of source or output, which keeps its tabs."""
+    return "\t".join(map(printable, line.split("\t")))
 
 
 def spreadsheet_cell(value: object) -> object:
@@ -81,6 +88,8 @@ def format_value(name: str, value: object) -> str:
 
 @functools.lru_cache(4096)
 def formatter_of(name: str) -> Callable[[float], str]:
+    if name.startswith(SCRIPT_PREFIX):  # Only the script knows the unit.
+        return format_number
     if name.endswith(("_time", "_eta")) or name == "eta":
         return format_duration
     return format_bytes if name.endswith("_bytes") else format_number

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from .columns import Columns
+from .modes import script_modes
 from .rows import Row
 
 
@@ -17,11 +18,17 @@ class Reading(NamedTuple):
     global_step: int
     epoch: int
 
+    @property
+    def place(self) -> int:
+        """Equal for the same weights. A loop without batches has only its epochs to go by."""
+        return self.global_step or -self.epoch
+
 
 class History:
     """A summary of the rows added so far, which keeps the newest `table_rows` of its table.
 
-    `modes` gives "min" or "max" for each value that has a best.
+    `modes` gives "min" or "max" for each value that has a best. The script's own numbers join it
+    as they come.
     """
 
     def __init__(self, modes: Mapping[str, str], table_rows: int | None = None) -> None:
@@ -32,7 +39,11 @@ class History:
         #: The keys of result rows, which a validation or `publish` gave.
         self.measured: set[str] = set()
         self.table_length = 0
-        self._modes = modes
+        self.modes = dict(modes)
+        #: What the latest row of training covers: a finished epoch, or else a range of steps.
+        self.covered: int | range | None = None
+        self._first: dict[str, Reading] = {}
+        self._last_step_row = 0
         self._best_of_steps: dict[str, Reading | None] = {}
         self._best_of_others: dict[str, Reading | None] = {}
         self._table_rows = table_rows
@@ -49,18 +60,33 @@ class History:
         """A row for each epoch, joined with its latest results; without epochs, for each result."""
         return list(self._table.values())
 
+    def take_score(self, key: str, best: float | None, last: float | None) -> None:
+        """For a trial that has no log: all that its search knows, which is not when."""
+        if last is not None:
+            self.last[key] = Reading(last, 0, 0)
+            self._best_of_others[key] = None if best is None else Reading(best, 0, 0)
+
+    def measured_once(self, key: str) -> bool:
+        """Whether `key` is a result of one step only, as a final test is."""
+        first, last = self._first.get(key), self.last.get(key)
+        return bool(key in self.measured and first and last and first.place == last.place)
+
     def add(self, rows: list[Row], groups: list[Columns]) -> None:
         """Takes in `rows`, of which `groups` are the columns."""
         self.global_step, self.epoch = rows[-1]["global_step"], rows[-1]["epoch"]
         for key in dict.fromkeys(key for group in groups for key in group.keys):
-            if row := next((row for row in reversed(rows) if row.get(key) is not None), None):
-                self.last[key] = Reading(row[key], row["global_step"], row["epoch"])
+            if reading := _first_reading(reversed(rows), key):
+                self.last[key] = reading
+                if key not in self._first:
+                    self._first[key] = _first_reading(rows, key) or reading
+                    self.modes = script_modes([key]) | self.modes
+        self._cover(rows, groups)
         for group in groups:
             finished = group.rows[-1]["epoch"] - (group.kind != "epoch")
             self.finished_epochs = max(self.finished_epochs, finished)
             if group.kind == "result":
                 self.measured.update(group.keys)
-            for key in self._modes.keys() & group.keys:
+            for key in self.modes.keys() & group.keys:
                 if not group.of_steps:
                     self._improve(self._best_of_others, key, group)
                 elif key not in self._best_of_others:
@@ -68,11 +94,20 @@ class History:
         if self._table_rows != 0 and not all(group.of_steps for group in groups):
             self._join([row for row in rows if row["kind"] != "step"])
 
+    def _cover(self, rows: list[Row], groups: list[Columns]) -> None:
+        """A step row covers the steps since the step row before it."""
+        steps = [row["global_step"] for g in groups if g.of_steps for row in g.rows[-2:]]
+        before, self._last_step_row = [0, self._last_step_row, *steps][-2:]
+        if row := next((row for row in reversed(rows) if row["kind"] != "result"), None):
+            step = row["global_step"]
+            since = range(min(before + 1, step), step + 1)
+            self.covered = since if row["kind"] == "step" else row["epoch"]
+
     def _improve(self, best: dict[str, Reading | None], key: str, group: Columns) -> None:
         rows, values = group.numbers(key)
         if not values:
             return
-        pick = min if self._modes[key] == "min" else max
+        pick = min if self.modes[key] == "min" else max
         value = pick(filter(math.isfinite, values), default=None)
         held = best.setdefault(key, None)
         if value is not None and (held is None or pick(held.value, value) != held.value):
@@ -96,3 +131,8 @@ class History:
                 self._table[place] |= row
                 for key in left_out:
                     self._table[place].pop(key, None)
+
+
+def _first_reading(rows: Iterable[Row], key: str) -> Reading | None:
+    row = next((row for row in rows if row.get(key) is not None), None)
+    return None if row is None else Reading(row[key], row["global_step"], row["epoch"])

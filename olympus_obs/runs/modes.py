@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import Literal
 
 SCRIPT_PREFIX = "script_"
@@ -31,3 +32,9 @@ def mode_by_name(name: str) -> Literal["min", "max"] | None:
     if any(map(_LOWEST.fullmatch, words)):
         return "min"
     return "max" if any(map(_HIGHEST.fullmatch, words)) else None
+
+
+def script_modes(keys: Iterable[str]) -> dict[str, str]:
+    """The mode of each of the script's own numbers among `keys` that has one."""
+    own = (key for key in keys if key.startswith(SCRIPT_PREFIX))
+    return {key: mode for key in own if (mode := mode_by_name(key))}

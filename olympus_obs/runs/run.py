@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..masking import masked
 from .columns import by_kind
-from .folder import in_use
+from .folder import TRIAL_PREFIX, in_use
 from .history import History
 from .info import INFO_FILE, flat_parameters, read_info
 from .rows import PROGRESS_KEYS, ROWS_FILE, Cursor, Row, iter_batches, iter_rows
+from .search import Search, read_search
 
 if TYPE_CHECKING:
     from .curves import Curves, Tracing
@@ -32,14 +34,22 @@ _FIELDS = {
     "findings": (list, "a list"),
     "resumes": (list, "a list"),
     "own_values": (list, "a list"),
+    **dict.fromkeys(
+        ("own_since", "origin", "time", "rerun", "script_lines", "classes", "windows"),
+        (dict, "an object"),
+    ),
+    "hardest_samples": (dict, "an object"),
 }
+_ENDINGS_OF_A_SEARCH = ("failed", "pruned", INTERRUPTED)
+_MAY_HOLD_SECRETS = ("parameters", "resumes", "findings", "stop_reason", "script_lines")
 
 
 class Run:
     """The run in `directory`. Its log is read by `load`, or piece by piece by `read_on`.
 
     `table_rows` bounds the epoch table, and `curves` says which curves to keep. `modes` says for
-    some values whether "min" or "max" is best, whatever the run says.
+    some values whether "min" or "max" is best, whatever the run says. `search_in` reads a folder's
+    search, and may be a cache that many trials share.
     """
 
     def __init__(
@@ -49,21 +59,51 @@ class Run:
         table_rows: int | None = 0,
         curves: Tracing | None = None,
         modes: Mapping[str, str] | None = None,
+        search_in: Callable[[Path], Search | None] = read_search,
     ) -> None:
         self.directory = directory
         self.info, self.status = read_standing(directory)
         self.name = str(self.info.get("name") or directory.resolve().name)
-        self.label = self.name
+        #: The name of its folder, with as much of the path as tells it from the runs beside it.
+        self.label = directory.resolve().name
+        real = directory.resolve()
+        trial = next((p for p in (real, *real.parents) if p.name.startswith(TRIAL_PREFIX)), None)
+        #: The name of the trial's folder that is or holds `directory`, or else "".
+        self.trial = trial.name if trial else ""
+        self.search = search = search_in(trial.parent) if trial else None
+        self._record = search.trials.get(self.trial) if search else None
         #: With nested names joined by dots.
-        self.parameters = _parameters(self.info)
-        self.modes = {**_modes(self.info), **(modes or {})}
-        self.history = History(self.modes, table_rows)
+        self.parameters: dict[str, Any] = {}
+        self._take_record()
+        known = _modes(self.info)
+        if search and search.objective and search.mode:
+            known[search.objective] = search.mode
+        self.history = History({**known, **(modes or {})}, table_rows)
+        if search and search.objective and self._record and not self.has_log:
+            self.history.take_score(search.objective, self._record.best, self._record.last)
         self.curves: Curves | None = None
         self._cursor = Cursor()
         if curves is not None:
             from . import curves as module  # It imports numpy, which tables start faster without.
 
             self.curves = module.Curves(curves)
+
+    def _take_record(self) -> None:
+        """A search knows of a failure after training, and of a trial that never logged."""
+        record = self._record
+        self.parameters = (record.parameters if record else {}) | _parameters(self.info)
+        if record and self.status == UNKNOWN:
+            self.status = UNCONFIRMED if record.status == RUNNING else record.status
+        elif record and self.status != RUNNING and record.status in _ENDINGS_OF_A_SEARCH:
+            self.status = record.status
+
+    @property
+    def has_log(self) -> bool:
+        return bool(self.info) or (self.directory / ROWS_FILE).exists()
+
+    @property
+    def modes(self) -> dict[str, str]:
+        return self.history.modes
 
     @property
     def global_step(self) -> int:
@@ -124,7 +164,7 @@ class Run:
         """Takes in the rows written since the last call, and yields them in batches."""
         try:
             for rows in iter_batches(self.directory / ROWS_FILE, self._cursor):
-                groups = by_kind(rows)
+                groups = by_kind(list(self._without_counts(rows)) if self._own_since else rows)
                 self.history.add(rows, groups)
                 if self.curves is not None:
                     for group in groups:
@@ -140,16 +180,37 @@ class Run:
 
     def rows(self) -> Iterator[Row]:
         """The log once more from its start, for what its summary does not keep."""
-        return iter_rows(self.directory / ROWS_FILE) if self._cursor.offset else iter(())
+        logged = iter_rows(self.directory / ROWS_FILE) if self._cursor.offset else ()
+        return self._without_counts(logged)
+
+    @property
+    def _own_since(self) -> dict[str, Any]:
+        return self.info.get("own_since") or {}
+
+    def _without_counts(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """Until a user's value took a counter's name, the rows had the Logger's count under it."""
+        own_since = self._own_since.items()
+        for row in rows:
+            at = row["global_step"]
+            for key, (step, first) in own_since:
+                if at < step or (at == step and row.get(key) != first):
+                    row.pop(key, None)
+            yield row
 
     def values_at_best(self, key: str) -> dict[str, Any]:
         """All that was logged at the step where `key` was best, with that step and its epoch."""
         if (best := self.history.best.get(key)) is None:
             return {}
-        place = (best.global_step, best.epoch)
-        rows = [row for row in self.rows() if (row["global_step"], row["epoch"]) == place]
+        rows = [
+            row
+            for row in self.rows()
+            if row["global_step"] == best.global_step
+            and (best.global_step or row["epoch"] == best.epoch)
+        ]
         # An epoch's values win over a step row's, and the row of the best itself over all.
-        rows.sort(key=lambda row: (row["kind"] != "step", row.get(key) == best.value))
+        rows.sort(
+            key=lambda r: (r["kind"] != "step", r["epoch"] == best.epoch, r.get(key) == best.value)
+        )
         return {k: v for row in rows for k, v in row.items() if v is not None and k != "kind"}
 
     def refresh(self) -> bool:
@@ -159,7 +220,9 @@ class Run:
             self.status = RUNNING if in_use(self.directory) else MOVED
             return True
         before, self.info = self.info, info
-        self.parameters = _parameters(info)
+        if self.status == RUNNING:  # What the search said was of an earlier attempt.
+            self._record = self._record and self._record._replace(status=RUNNING)
+        self._take_record()
         return (
             info.get("id") == before.get("id")
             and _modes(info) == _modes(before)
@@ -197,7 +260,8 @@ def _checked_info(directory: Path) -> dict[str, Any]:
                     f"{directory / INFO_FILE} is damaged: {field} holds {entry!r:.60}. "
                     "Mend or delete that entry."
                 )
-    return info
+    # An earlier version stored secrets as they were.
+    return info | {field: masked(info[field]) for field in _MAY_HOLD_SECRETS if field in info}
 
 
 def _is_entry(entry: Any) -> bool:

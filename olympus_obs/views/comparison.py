@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 
 from ..runs.columns import is_number
 from ..runs.finding import listing, natural_order
-from ..runs.formatting import format_value
+from ..runs.formatting import format_value, printable
 from ..runs.run import Run
-from .groups import Group, Spread, differing_parameters, parameter_names, spread
+from ..runs.search import Search
+from .groups import Group, Spread, differing_parameters, group_runs, parameter_names, spread
 from .keys import all_keys, checked, headlines, numeric_keys
 from .layout import Cell, Table, exact, parameter_cell
 from .summary import facts
 
 _PROGRESS = ("epoch", "global_step", "run_time")
+_SEED = re.compile(r"(.*[._-])?seed", re.IGNORECASE)
 
 
 class _Column(NamedTuple):
@@ -37,7 +39,8 @@ class Comparison:
     """`runs` side by side, or with `groups`, the mean and deviation of each group of them.
 
     A value's column holds its best if it has one. `last` asks for the last values, and `at_best`
-    for those of the step where that value was best.
+    for those of the step where that value was best, and for any that was measured only once. The
+    trials of a search are ranked by its objective unless `sort` names something else.
     """
 
     def __init__(
@@ -61,10 +64,13 @@ class Comparison:
         self._best = {run: run.history.best for run in runs}
         self._keys = checked(keys, all_keys(runs)) if keys else headlines(numeric_keys(runs))
         self._chosen: dict[Run, dict[str, Any]] = {}
+        self._once: list[str] = []
         if at_best is not None:
             self._choose_steps(at_best, shows_all=not keys)
         self._standing, self._progress = self._standing_columns(), self._progress_columns()
         order = list(range(len(self._rows)))
+        if sort is None and (search := common_search(runs)) and search.objective in self._keys:
+            sort = search.objective
         self._order = self._sorted(sort, reverse) if sort else order[::-1] if reverse else order
 
     def _choose_steps(self, key: str, shows_all: bool) -> None:
@@ -79,6 +85,12 @@ class Comparison:
                 f"These have one: {listing(scored)}.{advice}"
             )
         self._chosen = {run: run.values_at_best(key) for run in self._runs}
+        for name in (name for name in self._keys if name != key):
+            having = [run for run in self._runs if name in run.history.last]
+            if all(run.history.measured_once(name) for run in having):
+                self._once.append(name)
+                for run in having:
+                    self._chosen[run][name] = run.history.last[name].value
         if shows_all:
             there = [k for k in self._keys if any(k in each for each in self._chosen.values())]
             self._keys = list(dict.fromkeys([key, *there]))
@@ -115,12 +127,14 @@ class Comparison:
                     entry[which][key] = {"mean": found.mean, "std": found.std, "count": found.n}
                 elif not self._grouped and values[0] is not None:
                     entry[which][key] = values[0]
+        if self._once:
+            entry["measured_once"] = self._once
         return entry
 
     def _value(self, run: Run, key: str, which: str) -> Any:
         if which == "at_best":
-            if key == self._at_best and not self._chosen[run]:
-                return self._value(run, key, "last")
+            if key == self._at_best and key not in self._chosen[run]:
+                return self._value(run, key, "best")
             return self._chosen[run].get(key)
         # A value that was never finite has no best, and shows as it last was.
         reading = (which == "best" and self._best[run].get(key)) or run.history.last.get(key)
@@ -179,6 +193,7 @@ class Comparison:
         header = f"{which} {key}"
         if self._chosen:
             which, header = "at_best", f"best {key}" if key == self._at_best else key
+            header += " (measured once)" * (key in self._once)
         values = [[self._value(run, key, which) for run in runs] for runs in self._rows]
         descending = modes - {None} == {"max"}
         if not self._grouped:
@@ -197,6 +212,8 @@ class Comparison:
         column = self._sort_column(key)
         values = [cell.value for cell in column.cells]
         ranked = [i for i, value in enumerate(values) if value is not None and value == value]
+        if (search := common_search(self._runs)) and key == search.objective:
+            ranked = [i for i in ranked if any(run.status != "failed" for run in self._rows[i])]
         numbers = [i for i in ranked if is_number(values[i])]
         texts = [i for i in ranked if not is_number(values[i])]
         numbers.sort(key=values.__getitem__, reverse=column.descending != reverse)
@@ -216,6 +233,30 @@ class Comparison:
         names = [*values, *parameter_names(self._runs), *(column.header for column in known)]
         checked([key], list(dict.fromkeys(names)), "value or parameter")
         return self._parameter_column(key)
+
+
+class Captioned(NamedTuple):
+    caption: str
+    table: Table
+
+
+def over_seeds(
+    runs: Sequence[Run], keys: Sequence[str] | None, at_best: str | None = None
+) -> Captioned | None:
+    """The mean and deviation of each setting, if some of `runs` differ only in a seed."""
+    seeds = [name for name in differing_parameters(runs) if _SEED.fullmatch(name)]
+    groups, doubts = group_runs(runs, seeds) if seeds else ([], [])
+    if all(len(group.runs) == 1 for group in groups):
+        return None
+    caption = " ".join([f"Mean ± standard deviation over {', '.join(seeds)}.", *doubts])
+    table = Comparison(runs, keys, at_best=at_best, groups=groups).table()
+    return Captioned(printable(caption), table)
+
+
+def common_search(runs: Sequence[Run]) -> Search | None:
+    """The search whose trials `runs` are, if they are all of one."""
+    search, *others = {run.search for run in runs}
+    return None if others else search
 
 
 def _spread(values: list[Any]) -> Spread | None:

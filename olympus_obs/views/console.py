@@ -2,19 +2,55 @@
 
 from __future__ import annotations
 
+import csv
+import json
 import os
 import shutil
 import sys
+from collections.abc import Sequence
+from typing import Any
 
-from ..runs.formatting import printable
+from ..runs.columns import is_number
+from ..runs.formatting import printable, spreadsheet_cell
+from ..runs.info import jsonable
+from .layout import Table, as_plain_text, as_text, exact
+from .markup import TEXT_FORMATS
 
 PROGRAM = "olympus-obs"
 
+DELIMITERS = {"csv": ",", "tsv": "\t"}
+DATA_FORMATS = (*DELIMITERS, "json")
+FORMATS = sorted({*TEXT_FORMATS, *DATA_FORMATS})
 
-def tell(message: str) -> None:
-    """One line on standard error, after the results so far."""
+
+def tell(*messages: str) -> None:
+    """A line for each on standard error, after the results so far."""
     sys.stdout.flush()
-    print(f"{PROGRAM}: {printable(message)}", file=sys.stderr)
+    for message in messages:
+        print(f"{PROGRAM}: {printable(message)}", file=sys.stderr)
+
+
+def print_tables(tables: Sequence[Table], form: str | None = None) -> None:
+    """Those that have rows, in one of `FORMATS`. CSV and TSV hold only the first."""
+    filled = [table for table in tables if table.rows]
+    if form in DELIMITERS:
+        writer = csv.writer(sys.stdout, delimiter=DELIMITERS[form], lineterminator="\n")
+        writer.writerow(map(spreadsheet_cell, tables[0].titles))
+        writer.writerows([_field(cell.value) for cell in row] for row in tables[0].rows)
+    elif filled and form is None:
+        print(as_plain_text(filled, size().columns if is_terminal() else None))
+    elif filled and form:
+        print(*(as_text(table, form) for table in filled), sep="\n\n")
+    if not filled:
+        tell("That table has no rows in this run.")
+
+
+def _field(value: Any) -> object:
+    return value if value is None or is_number(value) else spreadsheet_cell(exact(value))
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(jsonable(document), indent=2, allow_nan=False))
 
 
 def is_terminal() -> bool:

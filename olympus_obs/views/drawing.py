@@ -6,7 +6,7 @@ import base64
 import io
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from ..problems import require
 from ..runs.curves import Array, Points
 from ..runs.formatting import format_value
 from .console import shorten
-from .panels import Panel, Series, shared_legend, x_range
+from .panels import OTHER, PRUNED, Line, Panel, shared_legend, x_range
 
 require("matplotlib", "plot")
 
@@ -28,12 +28,13 @@ from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator, ScalarFor
 _COLORS = [to_hex(color) for color in TABLEAU_COLORS.values()]
 _DASHES = ("solid", "dashed", "dotted")
 _STYLES = len(_COLORS) * len(_DASHES)
+_MUTED = {PRUNED: ("#9a9a9a", "dashed"), OTHER: ("#b9cbdd", "solid")}
 _PANEL_INCHES = (5.0, 3.3)
 _FEW_POINTS = 40
 # The share of the axis that a label such as n=10 takes.
 _COUNT_WIDTH = 0.08
 # A name with two dollar signs is not mathematics.
-_VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
+VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 class RunsFigure(Figure):
@@ -58,10 +59,33 @@ def svg_address(figure: Figure) -> str:
     return data_address(render(figure, "svg"), "svg+xml")
 
 
+class Picture(NamedTuple):
+    """A figure of the page. `legend` gives the label of each style that its title explains."""
+
+    title: str
+    caption: str
+    address: str
+    legend: Mapping[int, str] = {}
+
+
+def blank_axes() -> Axes:
+    """For a page, which sets titles and legends in its own type."""
+    axes = Figure(figsize=_PANEL_INCHES, layout="constrained").add_subplot()
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def picture_of(axes: Axes, title: str, caption: str) -> Picture:
+    assert isinstance(axes.figure, Figure)
+    return Picture(title, caption, svg_address(axes.figure))
+
+
 def look(style: int) -> dict[str, Any]:
     """A colour and a kind of line, under names that CSS knows too."""
     dashes, color = divmod(style % _STYLES, len(_COLORS))
-    return {"color": _COLORS[color], "linestyle": _DASHES[dashes]}
+    pair = _MUTED.get(style, (_COLORS[color], _DASHES[dashes]))
+    return dict(zip(("color", "linestyle"), pair, strict=True))
 
 
 def grid_figure(panels: Sequence[Panel], *, by_run: bool) -> Figure:
@@ -78,23 +102,22 @@ def grid_figure(panels: Sequence[Panel], *, by_run: bool) -> Figure:
     for number, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, number)
         _draw(axes, panel, span)
-        axes.set_title(shorten(panel.keys[0], 44), **_VERBATIM)
+        axes.set_title(shorten(panel.keys[0], 44), **VERBATIM)
         if len(panel.keys) > 1:
             names = shared_legend([panel])
             _name(axes.legend(*_entries(names), frameon=False), names)
     if remarks := panels[0].style.remarks:
-        figure.suptitle(shorten("; ".join(remarks), 90), size="medium", color="0.35", **_VERBATIM)
+        figure.suptitle(shorten("; ".join(remarks), 90), size="medium", color="0.35", **VERBATIM)
     if labels:
         place: dict[str, Any] = {"loc": "outside lower center", "ncols": legend_columns}
         _name(figure.legend(*_entries(labels), frameon=False, **place), labels)
     return figure
 
 
-def bare_figure(panel: Panel, span: tuple[float, float]) -> Figure:
-    """One panel with no title or legend, for a page that sets them in its own type."""
-    figure = Figure(figsize=_PANEL_INCHES, layout="constrained")
-    _draw(figure.add_subplot(), panel, span)
-    return figure
+def panel_picture(panel: Panel, span: tuple[float, float], caption: str) -> Picture:
+    _draw(axes := blank_axes(), panel, span)
+    legend = shared_legend([panel]) if len(panel.keys) > 1 else {}
+    return picture_of(axes, panel.title, caption)._replace(legend=legend)
 
 
 def _entries(labels: Mapping[int, str]) -> tuple[list[Line2D], list[str]]:
@@ -104,17 +127,17 @@ def _entries(labels: Mapping[int, str]) -> tuple[list[Line2D], list[str]]:
 
 def _name(legend: Legend, labels: Mapping[int, str]) -> None:
     for text, label in zip(legend.get_texts(), labels.values(), strict=True):
-        text.set(text=shorten(label, 60), **_VERBATIM)
+        text.set(text=shorten(label, 60), **VERBATIM)
 
 
 def _draw(axes: Axes, panel: Panel, span: tuple[float, float]) -> None:
     if panel.is_log:
         axes.set_yscale("log", nonpositive="mask")
-    for series in panel.series:
-        _draw_line(axes, series, series.points)
-    for series in panel.series:
-        _draw_bands(axes, series, panel.is_log)
-        _count_runs(axes, series, (span[1] - span[0]) * _COUNT_WIDTH)
+    for line in sorted(panel.lines, key=lambda line: line.style >= 0):  # Muted ones go below.
+        _draw_line(axes, line, line.points)
+    for line in panel.lines:
+        _draw_bands(axes, line, panel.is_log)
+        _count_runs(axes, line, (span[1] - span[0]) * _COUNT_WIDTH)
     margin = (span[1] - span[0]) * 0.03
     axes.set_xlim(span[0] - margin, span[1] + margin)
     marked = any(len(points.x_not_finite()) for points in panel.stretches)
@@ -123,14 +146,14 @@ def _draw(axes: Axes, panel: Panel, span: tuple[float, float]) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=whole, steps=[1, 2, 5, 10]))
     if span[1] >= 1000:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    _label_values(axes, panel)
+    label_numbers(axes, panel.keys[0])
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _draw_line(axes: Axes, series: Series, points: Points, alpha: float = 1) -> None:
-    (x, values), style = points.finite(), series.style
-    few = sum(len(each.finite().x) for each in series.stretches) <= _FEW_POINTS
+def _draw_line(axes: Axes, line: Line, points: Points, alpha: float = 1) -> None:
+    (x, values), style = points.finite(), line.style
+    few = sum(len(each.finite().x) for each in line.stretches) <= _FEW_POINTS
     marker = "o" if few else ""
     axes.plot(x, values, marker=marker, markersize=3.5, linewidth=1.2, alpha=alpha, **look(style))
     if len(marked := points.x_not_finite()):
@@ -138,13 +161,13 @@ def _draw_line(axes: Axes, series: Series, points: Points, alpha: float = 1) -> 
         axes.plot(marked, [0.98] * len(marked), "x", markersize=5, scaley=False, **top)
 
 
-def _draw_bands(axes: Axes, series: Series, is_log: bool) -> None:
+def _draw_bands(axes: Axes, line: Line, is_log: bool) -> None:
     """Where runs have ended, the mean of the others goes on fainter."""
-    color = look(series.style)["color"]
-    for number, band in enumerate(series.bands):
+    color = look(line.style)["color"]
+    for number, band in enumerate(line.bands):
         (x, mean), alpha = band.mean, 0.45 if number else 1
         if number:
-            _draw_line(axes, series, band.mean, alpha)
+            _draw_line(axes, line, band.mean, alpha)
         if band.runs > 1:
             low = mean - band.std
             if is_log:  # The band may reach below zero, where the axis does not.
@@ -152,9 +175,9 @@ def _draw_bands(axes: Axes, series: Series, is_log: bool) -> None:
             axes.fill_between(x, low, mean + band.std, color=color, alpha=0.2 * alpha, linewidth=0)
 
 
-def _count_runs(axes: Axes, series: Series, room: float) -> None:
+def _count_runs(axes: Axes, line: Line, room: float) -> None:
     """Labels each stretch that lacks some runs, the longest first, where there is room."""
-    partial = [(band.mean.finite(), band.runs) for band in series.bands if band.runs < series.runs]
+    partial = [(band.mean.finite(), band.runs) for band in line.bands if band.runs < line.runs]
     partial = [(points, runs) for points, runs in partial if len(points.x)]
     above: dict[str, Any] = {"xytext": (0, 5), "textcoords": "offset points", "ha": "center"}
     taken: list[float] = []
@@ -162,7 +185,7 @@ def _count_runs(axes: Axes, series: Series, room: float) -> None:
         x = (points.x[0] + points.x[-1]) / 2
         if all(abs(x - other) > room for other in taken):
             taken.append(x)
-            place, color = (x, float(np.interp(x, *points))), look(series.style)["color"]
+            place, color = (x, float(np.interp(x, *points))), look(line.style)["color"]
             axes.annotate(f"n={runs}", place, color=color, size="small", **above)
 
 
@@ -184,16 +207,17 @@ def _has_unit(key: str) -> bool:
     return format_value(key, 1) != "1"
 
 
-def _label_values(axes: Axes, panel: Panel) -> None:
-    key = panel.keys[0]
+def label_numbers(axes: Axes, key: str) -> None:
+    """Sets the ticks of the vertical axis, which shows the value `key`."""
+    is_log = axes.get_yscale() == "log"
     low, high = axes.get_ylim()
-    if panel.is_log and high > 10 * low:
+    if is_log and high > 10 * low:
         axes.yaxis.set_major_formatter(_PlainLogFormatter(key))
         axes.yaxis.set_minor_formatter(_PlainLogFormatter(key))
         axes.grid(axis="y", which="minor", alpha=0.15)
         return
     axes.yaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
-    if panel.is_log:  # Within a factor of ten, its own ticks would be few, and none from 1 to 2.
+    if is_log:  # Within a factor of ten, its own ticks would be few, and none from 1 to 2.
         axes.yaxis.set_major_formatter(ScalarFormatter())
         axes.minorticks_off()
     elif key.endswith("_bytes"):  # Or a few bytes more would fill the panel, with one label.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import io
 import json
 import math
@@ -12,13 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..masking import masked_text
 from ..problems import require
 from ..runs.curves import Array
 from ..runs.finding import listing
-from ..runs.formatting import printable
+from ..runs.formatting import format_value, printable_line
 from ..runs.media import media_file, media_in
 from ..runs.run import Run
 from .drawing import data_address, histogram_figure, svg_address
+from .hardest import Hardest, ShownSample, hardest_in
 
 
 class _Limits(NamedTuple):
@@ -37,6 +40,7 @@ _LIMITS = {
 _PICTURE_BYTES = 9_000_000
 _LONGEST_TEXT = 4000
 _NARROWEST_PICTURE = 128
+_MOST_HARDEST = 400
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError)
 
 
@@ -102,12 +106,54 @@ def galleries(runs: Sequence[Run], keys: Sequence[str] | None) -> Media:
         section = [_gallery(kind, title, each, most, budget) for title, each in titled]
         problems += [item.problem for gallery in section for item in gallery.items if item.problem]
         sections[limits.section] = section
+    if hardest := _hardest_galleries(runs):
+        sections = {"Hardest samples": hardest, **sections}
     more = f" So are {len(problems) - 1:,} more files." * (len(problems) > 1)
     return Media(
         sections,
         f"Not shown: {listing(left_out)}. Choose with --keys." if left_out else "",
         [f"{problem} It is left out.{more}" for problem in problems[:1]],
     )
+
+
+def _hardest_galleries(runs: Sequence[Run]) -> list[Gallery]:
+    """Those of the first runs, as far as there is room."""
+    found = [(run, hardest) for run in runs for hardest in hardest_in(run) if hardest.samples]
+    most = max(_MOST_HARDEST // max(len(found), 1), 10)
+    return [
+        _hardest_gallery(hardest, most, f", of {run.label}" * (len(runs) > 1))
+        for run, hardest in found[: _MOST_HARDEST // most]
+    ]
+
+
+def _hardest_gallery(hardest: Hardest, most: int, of_run: str) -> Gallery:
+    shown = hardest.samples[:most]
+    note = (
+        f"The {len(shown):,} samples with the highest loss at step {hardest.global_step:,}, "
+        "worst first. A wrong label often ends up here."
+    )
+    return Gallery(hardest.name + of_run, list(map(_sample_item, shown)), note)
+
+
+def _sample_item(sample: ShownSample) -> Item:
+    lines = [
+        f"#{sample.position}, " * (sample.position is not None)
+        + f"loss {format_value('', sample.loss)}",
+        *[f"target: {sample.target}"] * bool(sample.target),
+        *[f"predicted: {sample.prediction}"] * bool(sample.prediction),
+    ]
+    caption = "\n".join(lines)
+    if sample.picture is None:
+        return Item(caption)
+    try:
+        pixels = np.frombuffer(base64.b64decode(sample.picture["pixels"]), np.uint8)
+        pixels = pixels.reshape(sample.picture["shape"])
+        grid = pixels[..., 0] if pixels.shape[2] == 1 else pixels
+        require("PIL.Image", "plot").fromarray(grid).save(buffer := io.BytesIO(), "PNG")
+    except (*_UNREADABLE, IndexError):
+        return Item(caption, problem="Its picture is damaged.")
+    width = pixels.shape[1] * math.ceil(_NARROWEST_PICTURE / 1.5 / max(pixels.shape[:2]))
+    return Item(caption, data_address(buffer.getvalue(), "png"), width)
 
 
 def _entries(
@@ -179,8 +225,8 @@ def _picture(entry: _Entry, budget: int) -> tuple[Item, bool]:
 
 def _text(entry: _Entry) -> Item:
     with entry.file().open(encoding="utf-8-sig", errors="replace") as file:
-        start = file.read(_LONGEST_TEXT + 1)
-    text = "\n".join(printable(line.expandtabs(4)) for line in start.split("\n"))
+        start = masked_text(file.read(2 * _LONGEST_TEXT))  # A cut secret would be missed.
+    text = "\n".join(map(printable_line, start.split("\n")))
     if len(text) > _LONGEST_TEXT:
         text = f"{text[:_LONGEST_TEXT]} ... (the rest is in {entry.path})"
     return Item(entry.caption, text=text)

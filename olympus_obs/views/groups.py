@@ -64,7 +64,14 @@ def _identity(value: Any) -> object:
 
 
 def differing_parameters(runs: Sequence[Run]) -> list[str]:
-    return [n for n in parameter_names(runs) if len({setting(run, [n]) for run in runs}) > 1]
+    """But for those that only hold a trial's own folder, as a sweep's `{dir}` makes them."""
+    names = [n for n in parameter_names(runs) if len({setting(run, [n]) for run in runs}) > 1]
+    return [name for name in names if not all(_is_in_own_trial(run, name) for run in runs)]
+
+
+def _is_in_own_trial(run: Run, name: str) -> bool:
+    value = run.parameters.get(name, run.trial)
+    return bool(run.trial) and isinstance(value, str) and run.trial in _SEPARATOR.split(value)
 
 
 def group_runs(runs: Sequence[Run], over: Sequence[str]) -> tuple[list[Group], list[str]]:

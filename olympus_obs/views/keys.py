@@ -7,16 +7,18 @@ from collections.abc import Iterable, Sequence
 
 from ..runs.columns import is_number
 from ..runs.finding import listing
+from ..runs.modes import SCRIPT_PREFIX
 from ..runs.run import RUNNING, UNCONFIRMED, Run
 from .groups import Group, group_runs, parameter_names
 
-_BOOKKEEPING_NAMES = ("eta", "mfu", "lr", "momentum")
+_BOOKKEEPING_NAMES = ("eta", "mfu", "lr", "learning_rate", "momentum")
 _BOOKKEEPING_ENDINGS = ("_time", "_per_second", "_bytes", *(f"_{n}" for n in _BOOKKEEPING_NAMES))
 _BOOKKEEPING_STARTS = ("lr_", "momentum_")
 
 
 def is_headline(key: str) -> bool:
     """Whether `key` tells of the model, rather than of speed, memory or the optimizer."""
+    key = key.removeprefix(SCRIPT_PREFIX)
     return not (
         key in _BOOKKEEPING_NAMES
         or key.endswith(_BOOKKEEPING_ENDINGS)
@@ -25,7 +27,10 @@ def is_headline(key: str) -> bool:
 
 
 def headlines_first(keys: Iterable[str]) -> list[str]:
-    return sorted(dict.fromkeys(keys), key=lambda key: not is_headline(key))
+    """Within each kind, the script's own numbers follow those that were observed."""
+    return sorted(
+        dict.fromkeys(keys), key=lambda key: (not is_headline(key), key.startswith(SCRIPT_PREFIX))
+    )
 
 
 def all_keys(runs: Sequence[Run]) -> list[str]:

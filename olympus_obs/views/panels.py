@@ -8,14 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from ..runs.columns import AXIS_KEYS
-from ..runs.curves import Points, Tracing
+from ..runs.curves import Band, Points, Tracing, bands
 from ..runs.finding import Folder, listing, load_runs
 from ..runs.run import Run
-from .bands import Band, bands
 from .groups import Group
 from .keys import checked, curve_keys, grouped, headlines, is_headline, numeric_keys
+from .search import scores_of
 
 _VALIDATION = "validation_"
+#: The muted styles, each of which stands for many trials.
+PRUNED, OTHER = -1, -2
+_MOST_COLORED_TRIALS = 7  # The eighth colour is a grey.
 
 
 class Style(NamedTuple):
@@ -45,7 +48,7 @@ class Style(NamedTuple):
 PLAIN = Style()
 
 
-class Series(NamedTuple):
+class Line(NamedTuple):
     """`style` numbers its look, which is the same for one run in every panel.
 
     A mean over runs has `bands`, of which the first holds its `points`.
@@ -67,7 +70,7 @@ class Panel(NamedTuple):
     """`keys` share an axis, and the first gives it its unit."""
 
     keys: list[str]
-    series: list[Series]
+    lines: list[Line]
     style: Style = PLAIN
 
     @property
@@ -81,7 +84,7 @@ class Panel(NamedTuple):
 
     @property
     def stretches(self) -> list[Points]:
-        return [points for series in self.series for points in series.stretches]
+        return [points for line in self.lines for points in line.stretches]
 
 
 class Plot(NamedTuple):
@@ -162,7 +165,8 @@ def arrange(
     if groups:
         panels = [([key], [_mean(g, i, key) for i, g in enumerate(groups)]) for key in keys]
     elif len(runs) > 1:
-        panels = [([key], [_one(r, r.label, i, key) for i, r in enumerate(runs)]) for key in keys]
+        looks = _looks(runs)
+        panels = [([key], [_one(run, *looks[run], key) for run in runs]) for key in keys]
     else:
         paired = {_VALIDATION + key for key in keys if not key.startswith(_VALIDATION)} & {*keys}
         pairs = [
@@ -174,23 +178,38 @@ def arrange(
     return [Panel(names, list(filter(None, each)), style) for names, each in panels if any(each)]
 
 
-def _one(run: Run, label: str, style: int, key: str) -> Series | None:
+def _looks(runs: Sequence[Run]) -> dict[Run, tuple[str, int]]:
+    """Each run's label and style. Of a search's trials only the best few are told apart."""
+    pruned = [run for run in runs if run.status == "pruned"]
+    named, others = [run for run in runs if run.status != "pruned"], []
+    if len(named) > _MOST_COLORED_TRIALS + 1 and (scores := scores_of(runs)):
+        places = {trial.label: place for place, trial in enumerate(scores.ranked)}
+        named.sort(key=lambda run: places.get(run.label, len(places)))
+        named, others = named[:_MOST_COLORED_TRIALS], named[_MOST_COLORED_TRIALS:]
+    return {
+        **{run: (run.label, style) for style, run in enumerate(named)},
+        **dict.fromkeys(others, (f"{len(others):,} other trials", OTHER)),
+        **dict.fromkeys(pruned, (f"{len(pruned):,} pruned", PRUNED)),
+    }
+
+
+def _one(run: Run, label: str, style: int, key: str) -> Line | None:
     points = run.curves.get(key) if run.curves else None
-    return None if points is None else Series(label, style, points)
+    return None if points is None else Line(label, style, points)
 
 
-def _mean(group: Group, style: int, key: str) -> Series | None:
-    curves = [series.points for run in group.runs if (series := _one(run, "", style, key))]
+def _mean(group: Group, style: int, key: str) -> Line | None:
+    curves = [line.points for run in group.runs if (line := _one(run, "", style, key))]
     if not curves:
         return None
     found, count = bands(curves), len(group.runs)
-    return Series(f"{group.label} (n={count})", style, found[0].mean, found, count)
+    return Line(f"{group.label} (n={count})", style, found[0].mean, found, count)
 
 
 def shared_legend(panels: Sequence[Panel]) -> dict[int, str]:
     """The label of each style, where styles stand for runs."""
-    labels = {series.style: series.label for panel in panels for series in panel.series}
-    return dict(sorted(labels.items()))
+    labels = {line.style: line.label for panel in panels for line in panel.lines}
+    return dict(sorted(labels.items(), key=lambda item: (item[0] < 0, item[0])))
 
 
 def x_range(panels: Sequence[Panel]) -> tuple[float, float]:

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..runs.columns import is_number
 from ..runs.formatting import format_bytes, format_count, format_span, format_value
 from ..runs.history import Reading
+from ..runs.modes import SCRIPT_PREFIX
 from .layout import Cell, Table, exact
-from .outcome import Outcome
 from .splits import PUBLISHED, TRAIN, by_split
 
 _MOST_CLASSES = 30
 _LARGEST_MATRIX = 12
 _LONGEST_TEXT = 200
 _MOST_RESUMES = 5
+MOST_SCRIPT_VALUES = 20
+_WIDEST_CLASS_NAMES = 50
 
 _SPEEDS = (
     "samples_per_second",
@@ -39,6 +42,49 @@ _REPLAYS = {
 Facts = Iterator[tuple[str, str]]
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """What the final report is made from.
+
+    `measured` names the values that came from a validation or `publish`. `annotations` may hold
+    `findings`, `resumes`, `folder`, `best_checkpoint`, `time`, `rerun`, `classes` and `windows`, as
+    `run.json` does.
+    """
+
+    status: str
+    values: Mapping[str, Any]
+    best: Mapping[str, Reading] = field(default_factory=dict)
+    modes: Mapping[str, str] = field(default_factory=dict)
+    measured: Collection[str] = ()
+    name: str | None = None
+    stop_reason: str | None = None
+    started: str | None = None
+    #: The finished epochs. `in_epoch` says whether the next has begun.
+    epoch: int = 0
+    in_epoch: bool = False
+    global_step: int = 0
+    samples: float = 0
+    tokens: float = 0
+    seconds: float | None = None
+    #: The samples and tokens a second over the whole run, by unit.
+    rates: Mapping[str, float] = field(default_factory=dict)
+    #: The part of the run that the values of training cover, such as "epoch 8".
+    covered: str = ""
+    annotations: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_running(self) -> bool:
+        return self.status.startswith("running")
+
+
+def coverage(covered: int | range | None) -> str:
+    """`History.covered` in words."""
+    if isinstance(covered, range):
+        first, last = covered[0], covered[-1]
+        return f"steps {first:,}-{last:,}" if first < last else f"step {last:,}"
+    return f"epoch {covered:,}" if covered else ""
+
+
 def report_tables(outcome: Outcome) -> list[Table]:
     """How the run stands, its metrics, its per-class values and matrices, and notes on it."""
     values = dict(_flat(outcome.values))
@@ -51,16 +97,19 @@ def report_tables(outcome: Outcome) -> list[Table]:
         if name in _SPEEDS or name in _MEMORIES or _SETTING.fullmatch(name)
         if name not in outcome.modes
     }
-    metrics = {name: v for name, v in numbers.items() if name not in costs and name not in etas}
+    own = {name: value for name, value in numbers.items() if name.startswith(SCRIPT_PREFIX)}
+    apart = {*costs, *etas, *own}
+    metrics = {name: value for name, value in numbers.items() if name not in apart}
     rest = {name: value for name, value in values.items() if name not in numbers}
     per_class = {name: value for name, value in rest.items() if _is_per_class(value)}
     matrices = {name: v for name, v in rest.items() if 0 < _side(v) <= _LARGEST_MATRIX}
     texts = {name: v for name, v in rest.items() if name not in per_class and name not in matrices}
     tables = [
-        _facts([*_standing(outcome, left), *_costs(costs)]),
+        _facts([*_standing(outcome, left), *_costs(outcome, costs), *_time_shares(outcome)]),
         _metric_table(outcome, metrics),
-        *_class_tables(per_class),
-        *(_matrix_table(name, matrix) for name, matrix in matrices.items()),
+        _script_table(outcome, own),
+        *_class_tables(outcome, per_class),
+        *(_matrix_table(outcome, name, matrix) for name, matrix in matrices.items()),
         _facts([(name, _brief(name, value)) for name, value in texts.items()]),
         _facts(list(_notes(outcome))),
     ]
@@ -78,6 +127,7 @@ def other_bests(outcome: Outcome, report: Sequence[Table]) -> list[Table]:
         for name, last in outcome.values.items()
         if (best := outcome.best.get(name)) and (name, best.value) not in shown
         if not _is_better(last, best.value, outcome.modes[name])
+        and not name.startswith(SCRIPT_PREFIX)
     ]
     return [Table(["other values", "best", "where"], rows)] if rows else []
 
@@ -126,28 +176,34 @@ def _standing(outcome: Outcome, seconds_left: float | None) -> Facts:
         yield "time left", f"about {format_span(seconds_left)}"
 
 
-def _costs(costs: Mapping[str, float]) -> Facts:
-    rates = [
-        f"{format_count(costs[name])} {unit}/s"
-        for unit in ("samples", "tokens")
-        if (name := f"{unit}_per_second") in costs
-    ]
-    rates += [
-        f"{format_span(costs[name])} {unit}"
-        for name, unit in (("step_time", "a batch"), ("epoch_time", "an epoch"))
-        if name in costs
-    ]
-    if "mfu" in costs:
-        rates.append(f"MFU {costs['mfu']:.1%}")
-    if rates:
-        yield "speed", ", ".join(rates)
-    if (wait := costs.get("data_time")) is not None:
-        share = f", {wait / costs['step_time']:.0%} of its time" if costs.get("step_time") else ""
-        yield "data wait", f"{format_span(wait)} a batch{share}"
+def _costs(outcome: Outcome, costs: Mapping[str, float]) -> Facts:
+    """`Speed` tells of the latest batches alone, so the run's speed comes from its totals."""
+    if outcome.seconds and any(name in costs for name in _SPEEDS):
+        rates = [f"{format_count(rate)} {unit}/s" for unit, rate in outcome.rates.items()]
+        counts = {"a step": outcome.global_step, "an epoch": outcome.epoch * (not outcome.in_epoch)}
+        rates += [f"{format_span(outcome.seconds / n)} {unit}" for unit, n in counts.items() if n]
+        if rates:
+            yield "speed", f"{', '.join(rates)}, over the whole run"
+    if each := costs.get("step_time"):
+        parts = [f"{format_span(each)} each"]
+        if (wait := costs.get("data_time")) is not None:
+            parts.append(f"{wait / each:.0%} of it waiting for data")
+        if "mfu" in costs:
+            parts.append(f"MFU {costs['mfu']:.1%}")
+        covered = _window(outcome, "step_time") or outcome.covered
+        yield "batches", ", ".join(parts) + f" ({covered})" * bool(covered)
     if peaks := [f"{format_bytes(costs[n])} {what}" for n, what in _MEMORIES.items() if n in costs]:
         yield "memory", ", ".join(peaks)
     if settings := [f"{n} {value:.4g}" for n, value in costs.items() if _SETTING.fullmatch(n)]:
         yield "optimizer", ", ".join(settings)
+
+
+def _time_shares(outcome: Outcome) -> Facts:
+    stored = outcome.annotations.get("time") or {}
+    parts = {part: seconds for part, seconds in stored.items() if is_number(seconds) and seconds}
+    if (total := sum(parts.values())) > 0:
+        shares = ((part, f"{seconds / total:.0%}") for part, seconds in parts.items())
+        yield "time", ", ".join(f"{p} {'<1%' if s == '0%' else s}" for p, s in shares)
 
 
 # The metrics
@@ -159,9 +215,36 @@ def _metric_table(outcome: Outcome, values: Mapping[str, float]) -> Table:
     for metric in dict.fromkeys(metric for names in splits.values() for metric in names):
         names = {split: each[metric] for split, each in splits.items() if metric in each}
         cells = [Cell(values[names[s]], names[s]) if s in names else Cell(None) for s in splits]
+        if TRAIN in names and (window := _window(outcome, names[TRAIN])):
+            metric += f" (train: {window})"
         rows.append([Cell(metric), *cells, *_best_cells(outcome, names)])
     rows.sort(key=lambda row: row[-1].value is None)  # Those with a best are what a run is for.
-    headers = ["metric", *(["value"] if list(splits) == [PUBLISHED] else splits), "best", "where"]
+    titles = [f"{s} ({outcome.covered})" if s == TRAIN and outcome.covered else s for s in splits]
+    headers = ["metric", *(["value"] if titles == [PUBLISHED] else titles), "best", "where"]
+    return _without_empty_bests(headers, rows)
+
+
+def _window(outcome: Outcome, key: str) -> str:
+    """What `key` covers, if its metric was given a window of its own."""
+    windows = outcome.annotations.get("windows") or {}
+    window = windows.get(
+        key, next((w for n, w in windows.items() if key.startswith(f"{n}_")), None)
+    )
+    return "" if window is None else "all" if window == "global" else f"last {window} batches"
+
+
+def _script_table(outcome: Outcome, values: Mapping[str, float]) -> Table:
+    names = sorted(values, key=lambda name: name not in outcome.best)
+    rows = [
+        [Cell(name), Cell(values[name], name), *_best_cells(outcome, {PUBLISHED: name})]
+        for name in names[:MOST_SCRIPT_VALUES]
+    ]
+    if more := len(names) - len(rows):
+        rows.append([Cell(f"and {more:,} more"), *[Cell(None)] * 3])
+    return _without_empty_bests(["the script's own", "last", "best", "where"], rows)
+
+
+def _without_empty_bests(headers: list[str], rows: list[list[Cell]]) -> Table:
     if all(row[-1].value is None for row in rows):
         return Table(headers[:-2], [row[:-2] for row in rows])
     return Table(headers, rows)
@@ -192,16 +275,33 @@ def _side(value: Any) -> int:
     return size if size and all(isinstance(r, list) and len(r) == size for r in value) else 0
 
 
-def _class_tables(lists: Mapping[str, list[float]]) -> Iterator[Table]:
-    for size in dict.fromkeys(map(len, lists.values())):
-        names = [name for name, items in lists.items() if len(items) == size]
-        rows = [[Cell(str(i)), *(Cell(lists[n][i], n) for n in names)] for i in range(size)]
+def _class_names(outcome: Outcome, key: str, count: int) -> list[str]:
+    """Those of the validation that measured `key`, or for training those that all agree on."""
+    known = outcome.annotations.get("classes") or {}
+    fitting = {n: c for n, c in known.items() if isinstance(c, list) and len(c) == count}
+    own = [name for name in fitting if f"_{name}_" in f"_{key}"]
+    if own:
+        return list(map(str, fitting[max(own, key=len)]))
+    choices = {tuple(map(str, names)) for names in fitting.values()}
+    agreed = len(choices) == 1 and key not in outcome.measured
+    return list(choices.pop() if agreed else map(str, range(count)))
+
+
+def _class_tables(outcome: Outcome, lists: Mapping[str, list[float]]) -> Iterator[Table]:
+    labels = {name: tuple(_class_names(outcome, name, len(each))) for name, each in lists.items()}
+    for classes in dict.fromkeys(labels.values()):
+        names = [name for name in lists if labels[name] == classes]
+        rows = [[Cell(c), *(Cell(lists[n][i], n) for n in names)] for i, c in enumerate(classes)]
         yield Table(["class", *names], rows)
 
 
-def _matrix_table(name: str, matrix: list[list[Any]]) -> Table:
-    rows = [[Cell(str(i)), *(Cell(item, "") for item in row)] for i, row in enumerate(matrix)]
-    return Table([name, *map(str, range(len(matrix)))], rows)
+def _matrix_table(outcome: Outcome, name: str, matrix: list[list[Any]]) -> Table:
+    down = across = _class_names(outcome, name, len(matrix))
+    if sum(map(len, down)) > _WIDEST_CLASS_NAMES:  # The columns go by number, to stay narrow.
+        across = [str(index) for index in range(len(matrix))]
+        down = [f"{index} {label}" for index, label in enumerate(down)]
+    rows = [[Cell(down[i]), *(Cell(item, "") for item in row)] for i, row in enumerate(matrix)]
+    return Table([name, *across], rows)
 
 
 def _brief(name: str, value: Any) -> str:
@@ -233,6 +333,8 @@ def _notes(outcome: Outcome) -> Facts:
         yield "resumed", f"{len(plain):,} earlier time{'s' * (len(plain) > 1)}, replay equal"
     for resume in (*(r for r in earlier if r not in plain), *resumes[-_MOST_RESUMES:]):
         yield "resumed", _resume(resume)
+    if rerun := annotations.get("rerun"):
+        yield "rerun", _rerun(rerun)
     for key, label in (("folder", "folder"), ("best_checkpoint", "best checkpoint")):
         if path := annotations.get(key):
             yield label, _shortest(Path(str(path)))
@@ -247,6 +349,15 @@ def _resume(resume: Mapping[str, Any]) -> str:
     ]
     text = f"at step {step}, {_REPLAYS.get(replay, f'replay {replay}')}"
     return f"{text}; changed {', '.join(changes)}" if changes else text
+
+
+def _rerun(rerun: Mapping[str, Any]) -> str:
+    text = f"of {_shortest(Path(str(rerun.get('of'))))}"
+    if verdict := rerun.get("verdict"):
+        text += f": {verdict}" + " (equal but for rounding)" * (verdict == "close")
+    if verdict == "differs" and is_number(step := rerun.get("global_step")):
+        text += f" from step {step:,}"
+    return f"{text}. {rerun['cause']}" if rerun.get("cause") else text
 
 
 def _shortest(path: Path) -> str:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,14 @@ from ..runs.history import Reading
 from ..runs.media import media_file
 from ..runs.rows import POSITION_KEYS, Row
 from ..runs.run import Run
+from .console import shorten
+from .hardest import hardest_in
 from .keys import all_keys, headlines, headlines_first
-from .layout import Cell, Table, parameter_cell
-from .outcome import Outcome
-from .report import other_bests, report_tables
+from .layout import Cell, Table, exact, parameter_cell
+from .report import MOST_SCRIPT_VALUES, Outcome, coverage, other_bests, report_tables
+
+_LONGEST_LINE = 200
+_HARDEST_ROWS = 5
 
 
 def facts(run: Run) -> dict[str, Any]:
@@ -27,8 +32,8 @@ def facts(run: Run) -> dict[str, Any]:
         "stop_reason": run.info.get("stop_reason"),
         "start_time": run.info.get("start_time"),
         "run_time": run.seconds,
-        "epoch": run.history.epoch,
-        "global_step": run.global_step,
+        "epoch": run.history.epoch if run.has_log else None,
+        "global_step": run.global_step if run.has_log else None,
         **({"changed": ", ".join(run.changes)} if run.changes else {}),
     }
 
@@ -41,7 +46,11 @@ def final_report(run: Run, keys: Sequence[str] | None = None) -> list[Table]:
         for unit, key in AXIS_KEYS.items()
         if key in run.counters and key in last and is_number(last[key].value)
     }
-    seconds = run.seconds or seen.get("seconds")
+    elapsed = seen.pop("seconds", None)
+    seconds = run.seconds or elapsed
+    # Counts and their time come from the same row, if the run went on past its last one.
+    took = seconds if run.global_step == history.global_step else elapsed
+    rates = {unit: count / took for unit, count in seen.items() if count and took}
     if run.global_step != history.global_step:  # The last row misses the steps after it.
         seen = {}
     outcome = Outcome(
@@ -59,6 +68,8 @@ def final_report(run: Run, keys: Sequence[str] | None = None) -> list[Table]:
         samples=seen.get("samples", 0),
         tokens=seen.get("tokens", 0),
         seconds=seconds,
+        rates=rates,
+        covered=coverage(history.covered),
         annotations={**run.info, "folder": run.directory, "best_checkpoint": _best_file(run)},
     )
     report = report_tables(outcome)
@@ -79,7 +90,7 @@ def _best_file(run: Run) -> Path | None:
 def run_table(run: Run) -> Table:
     known = {name: value for name, value in facts(run).items() if value is not None}
     if not run.history.epoch:
-        del known["epoch"]
+        known.pop("epoch", None)
     heading = known.pop("name")
     return Table(["run", heading], [[Cell(name), Cell(known[name], name)] for name in known])
 
@@ -87,6 +98,52 @@ def run_table(run: Run) -> Table:
 def parameter_table(run: Run) -> Table:
     rows = [[Cell(name), parameter_cell(value)] for name, value in run.parameters.items()]
     return Table(["parameter", "value"], rows)
+
+
+def origin_of(run: Run) -> dict[str, str]:
+    """Where the run came from, but for its packages, as text by name."""
+    origin = dict(run.info.get("origin") or {})
+    origin.pop("packages", None)
+    if isinstance(command := origin.get("command"), list):
+        origin["command"] = shlex.join(map(str, command))
+    if isinstance(git := origin.get("git"), dict):
+        origin["git"] = str(git.get("commit")) + " with uncommitted changes" * bool(
+            git.get("dirty")
+        )
+    if isinstance(devices := origin.get("devices"), list):
+        origin["devices"] = ", ".join(map(exact, devices)) or None
+    return {name: "none" if value is None else exact(value) for name, value in origin.items()}
+
+
+def packages_of(run: Run) -> dict[str, str] | None:
+    packages = (run.info.get("origin") or {}).get("packages")
+    return packages if isinstance(packages, dict) else None
+
+
+def origin_table(run: Run) -> Table:
+    known = [*origin_of(run).items(), *sorted((packages_of(run) or {}).items())]
+    return Table(["origin", "value"], [[Cell(name), Cell(text)] for name, text in known])
+
+
+def script_line_table(run: Run, keys: Sequence[str] | None) -> Table:
+    """Where each of the script's own numbers came from, so that a reader can check its name."""
+    lines = run.info.get("script_lines") or {}
+    names = [name for name in keys or run.results if name in lines]
+    names.sort(key=lambda name: name not in run.history.best)
+    rows = [
+        [Cell(name), Cell(shorten(str(lines[name]).strip().expandtabs(1), _LONGEST_LINE))]
+        for name in names[:MOST_SCRIPT_VALUES]
+    ]
+    return Table(["the script's own", "read from"], rows)
+
+
+def hardest_tables(run: Run) -> Iterator[Table]:
+    for found in hardest_in(run):
+        rows = [
+            [Cell(s.position, ""), Cell(s.loss, ""), Cell(s.target), Cell(s.prediction)]
+            for s in found.samples[:_HARDEST_ROWS]
+        ]
+        yield Table([f"hardest of {found.name}", "loss", "target", "prediction"], rows)
 
 
 def value_table(run: Run, keys: Sequence[str] | None) -> Table:
@@ -147,13 +204,14 @@ def document(run: Run, keys: Sequence[str] | None) -> dict[str, Any]:
     return {
         "run": facts(run) | _annotated(run),
         "parameters": run.info.get("parameters") or {},
+        "origin": run.info.get("origin") or {},
         "values": {k: {"last": _object(last[k]), "best": _object(best.get(k))} for k in chosen},
         "epochs": [{k: row[k] for k in columns if k in row} for row in run.history.table],
     }
 
 
 def _annotated(run: Run) -> dict[str, Any]:
-    names = ("findings", "resumes", "best_checkpoint")
+    names = ("findings", "resumes", "best_checkpoint", "time", "rerun", "script_lines")
     return {name: run.info[name] for name in names if run.info.get(name)}
 
 

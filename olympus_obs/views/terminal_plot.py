@@ -11,11 +11,10 @@ from textwrap import wrap
 import numpy as np
 
 from ..problems import require
-from ..runs.curves import Array, Points, thin
+from ..runs.curves import Array, Band, Points, thin
 from ..runs.formatting import format_value, printable
-from .bands import Band
 from .console import shorten
-from .panels import Panel, shared_legend, x_range
+from .panels import OTHER, PRUNED, Panel, shared_legend, x_range
 
 MIN_HEIGHT = 9
 _MAX_HEIGHT = 22
@@ -23,6 +22,7 @@ _MIN_WIDTH = 56
 _GAP = "  "
 _COLORS = (33, 208, 34, 160, 135, 37, 205, 142, 130, 245)  # Legible on black and on white.
 _SYMBOLS = "⠒*o+#@%=~^"
+_MUTED = {PRUNED: ",", OTHER: "."}
 _NOT_FINITE = "!"
 _BAND_EDGE = "·"
 _MOST_COUNTS = 3
@@ -68,13 +68,13 @@ def _remarks(panels: Sequence[Panel]) -> list[str]:
     lines = ["; ".join(remarks) + f", dotted ({_BAND_EDGE})" * bool(style.over)]
     titles: dict[str, list[str]] = defaultdict(list)
     for panel in panels:
-        for series in panel.series:
-            fewer = [band for band in series.bands if band.runs < series.runs]
+        for line in panel.lines:
+            fewer = [band for band in line.bands if band.runs < line.runs]
             if len(fewer) > _MOST_COUNTS:
                 fewer = [fewer[0], fewer[len(fewer) // 2], fewer[-1]]
             ends = [(band.runs, round(float(band.mean.x[-1]), 2)) for band in fewer]
             if counts := [f"n={runs} until {style.x} {end:,.15g}" for runs, end in ends]:
-                sentence = f"{series.label} goes on with {', '.join(counts)}"
+                sentence = f"{line.label} goes on with {', '.join(counts)}"
                 titles[sentence].append(panel.title)
     for sentence, names in titles.items():
         lines.append(f"{', '.join(names)}: " * (len(names) < len(panels)) + sentence)
@@ -83,12 +83,17 @@ def _remarks(panels: Sequence[Panel]) -> list[str]:
 
 def _symbol(style: int, color: bool) -> str:
     """Colour tells curves apart as far as it goes, and symbols from there on."""
-    return _SYMBOLS[(style // len(_COLORS) if color else style) % len(_SYMBOLS)]
+    index = style // len(_COLORS) if color else style
+    return _MUTED.get(style) or _SYMBOLS[index % len(_SYMBOLS)]
+
+
+def _color(style: int) -> int:
+    return _COLORS[-1 if style in _MUTED else style % len(_COLORS)]
 
 
 def _swatch(style: int, color: bool) -> str:
     symbol = _symbol(style, color) * 2
-    return f"\x1b[38;5;{_COLORS[style % len(_COLORS)]}m{symbol}\x1b[0m" if color else symbol
+    return f"\x1b[38;5;{_color(style)}m{symbol}\x1b[0m" if color else symbol
 
 
 def _title(panel: Panel, width: int, color: bool) -> str:
@@ -115,11 +120,11 @@ def _curves(
     plotext.terminal.limit(False, False)
     figure = plotext.figure.clear().plot_size(width, height).theme("colorless")
     scale, unscale = (_log, math.exp) if panel.is_log else (np.asarray, float)
-    lines = [(s.style, thin(points, 4 * width)) for s in panel.series for points in s.stretches]
+    lines = [(s.style, thin(points, 4 * width)) for s in panel.lines for points in s.stretches]
     edges = [
-        (series.style, _dotted(band, sign, (span[1] - span[0]) * 3 / width))
-        for series in panel.series
-        for band in series.bands
+        (line.style, _dotted(band, sign, (span[1] - span[0]) * 3 / width))
+        for line in panel.lines
+        for band in line.bands
         for sign in (-1, 1)
         if band.runs > 1
     ]
@@ -130,7 +135,7 @@ def _curves(
     def add(points: Points, symbol: str, style: int, joined: bool) -> None:
         # plotext works in 32 bits, so it is given fractions of each axis.
         x = (points.x - span[0]) / (span[1] - span[0])
-        pixel = plotext.pixel(_COLORS[style % len(_COLORS)])
+        pixel = plotext.pixel(_color(style))
         marker = plotext.marker("braille" if symbol == _SYMBOLS[0] else symbol, pixel)
         if len(x):
             signal = figure.signal(x.tolist(), points.values.tolist(), marker=marker)
@@ -143,7 +148,7 @@ def _curves(
 
     for style, points in edges:
         add(placed(points), _BAND_EDGE, style, joined=False)
-    for style, points in lines:
+    for style, points in sorted(lines, key=lambda line: line[0] >= 0):  # Muted ones go below.
         add(placed(points), _symbol(style, color), style, joined=True)
     for style, points in lines:
         x = points.x_not_finite()

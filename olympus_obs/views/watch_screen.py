@@ -55,7 +55,7 @@ class ScreenView:
 
 def frame(run: Run, keys: Sequence[str] | None, width: int, height: int) -> list[str]:
     history = run.history
-    heading = [run.name, run.standing, f"step {history.global_step:,}"]
+    heading = [run.label, run.standing, f"step {history.global_step:,}"]
     if history.epoch:
         heading.insert(2, f"epoch {history.epoch:,}")
     if run.status not in (RUNNING, UNCONFIRMED, UNKNOWN) and not run.is_final:

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.cli.sample_runs import append, describe, row, write_run
+from tests.views.sample_runs import append, describe, row, write_run
 
 
 @pytest.fixture(params=["show", "compare", "plot", "watch", "report"])

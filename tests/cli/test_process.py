@@ -11,7 +11,7 @@ import pytest
 
 import olympus_obs
 from olympus_obs.cli.main import build_parser
-from tests.cli.sample_runs import describe
+from tests.views.sample_runs import describe
 
 COMMAND = [sys.executable, "-m", "olympus_obs"]
 ROOT = Path(olympus_obs.__file__).parents[1]
@@ -78,7 +78,7 @@ def test_ctrl_c_leaves_watch_with_no_traceback(runs):
         assert (process.stderr.read(), process.wait()) == (b"", 130)
 
 
-@pytest.mark.parametrize("command", ["", "show", "compare", "plot", "watch", "report"])
+@pytest.mark.parametrize("command", ["", "show", "compare", "diff", "plot", "watch", "report"])
 def test_help_shows_examples_that_parse(cli, command):
     examples = cli(*command.split(), "--help").out.partition("examples:\n")[2].splitlines()
     assert examples

@@ -5,7 +5,7 @@ import torch
 
 import olympus_obs as oo
 from olympus_obs.cli.main import main
-from tests.cli.readers import Page, cells
+from tests.views.readers import Page, cells
 
 
 def report_of(obs):
@@ -24,8 +24,8 @@ def test_it_prints_every_kind_of_value_and_returns_them():
     assert [cells(table) for table in report_of(obs).split("\n\n")[1:]] == [
         cells(table)
         for table in (
-            """metric      train  published
-            ---------  ------  ---------
+            """metric     train (all batches)  published
+            ---------  -------------------  ---------
             loss       0.3333
             load_time            1:02:05
             count              1,234,567""",
@@ -75,7 +75,7 @@ def test_the_list_the_notebook_and_show_agree_after_a_resume(tmp_path, capsys):
     shown = cells(capsys.readouterr().out)
     notebook = [line for table in Page(obs._repr_html_()).tables for line in table]
     for lines in (live, shown, notebook):
-        assert ["metric", "train", "validation", "shifted", "best", "where"] in lines
+        assert ["metric", "train (epoch 3)", "validation", "shifted", "best", "where"] in lines
         assert [
             "loss",
             "0.3333",
@@ -167,3 +167,47 @@ def test_it_says_why_the_run_stopped_and_fits_a_terminal(monkeypatch):
     monkeypatch.setenv("COLUMNS", "50")
     assert max(map(len, report_of(obs).splitlines())) <= 50
     assert report_of(obs).count("enough") == 20
+
+
+def live_and_shown(obs, folder, capsys):
+    main(["show", str(folder)])
+    return cells(report_of(obs)), cells(capsys.readouterr().out)
+
+
+def test_the_speed_is_that_of_the_whole_run(tmp_path, capsys):
+    now = 0.0
+    obs = oo.ObserverList(oo.Speed(), oo.Logger(tmp_path), timer=lambda: now)
+    for epoch in obs.epochs(2):
+        for _ in obs.batches([torch.zeros(8)] * 5):
+            now += 0.7 if epoch == 1 else 0.1
+            obs.record(loss=1.0)
+    for lines in live_and_shown(obs, tmp_path, capsys):
+        assert ["speed", "20 samples/s, 400 ms a step, 2 s an epoch, over the whole run"] in lines
+        assert ["batches", "100 ms each, 0% of it waiting for data (epoch 2)"] in lines
+
+
+def test_a_run_without_epochs_shows_its_last_logged_loss(tmp_path, capsys):
+    obs = oo.ObserverList(oo.Loss(), oo.Logger(tmp_path))
+    for number, _ in enumerate(obs.steps(40)):
+        obs.record(loss=5.0 if number < 30 else 0.25)
+    for lines in live_and_shown(obs, tmp_path, capsys):
+        assert ["metric", "train (steps 31-40)", "best", "where"] in lines
+        assert ["loss", "0.2500", "0.2500", "step 40"] in lines
+
+
+def test_the_train_column_says_that_its_epoch_is_unfinished():
+    obs = oo.ObserverList(oo.Loss())
+    obs.end_batch(0, torch.zeros(2), {"loss": 1.0})
+    assert ["metric", "train (epoch 1 so far)"] in cells(report_of(obs))
+    obs.end_train()
+
+
+def test_the_scripts_own_numbers_have_a_best_by_their_words(tmp_path, capsys):
+    obs = oo.ObserverList(oo.Loss(), oo.Logger(tmp_path))
+    for epoch in obs.epochs(3):
+        obs.record(loss=1.0)
+        obs.publish(script_val_loss=abs(epoch - 2) + 0.5, script_acc=9.0 / epoch, script_x_time=2.0)
+    for lines in live_and_shown(obs, tmp_path, capsys):
+        assert ["script_val_loss", "1.500", "0.5000", "epoch 2, step 2"] in lines
+        assert ["script_acc", "3.000", "9.000", "epoch 1, step 1"] in lines
+        assert ["script_x_time", "2.000"] in lines

@@ -5,7 +5,7 @@ import pytest
 
 from olympus_obs.runs.columns import by_kind
 from olympus_obs.runs.curves import BUCKETS, Curves, Points, Tracing, thin
-from tests.cli.sample_runs import row
+from tests.views.sample_runs import row
 
 
 def curve_of(rows, key="loss", **options):

@@ -1,7 +1,7 @@
 import pytest
 
 from olympus_obs.runs.finding import find_runs, load_runs
-from tests.cli.sample_runs import write_run
+from tests.views.sample_runs import write_run
 
 
 def test_a_folder_stands_for_its_trials_in_counting_order(tmp_path):
@@ -19,7 +19,7 @@ def test_each_run_comes_once_under_a_label_of_its_own(tmp_path):
     paths = [write_run(tmp_path / name, [], name="same") for name in ("x/a", "y/a", "y/b")]
     named = write_run(tmp_path / "c", [], name="other")
     labels = [run.label for run in load_runs([*paths, tmp_path / "y", named])]
-    assert labels == [str(paths[0]), str(paths[1]), "b", "other"]
+    assert labels == [str(paths[0]), str(paths[1]), "b", "c"]
 
 
 @pytest.mark.parametrize(
@@ -34,3 +34,17 @@ def test_each_run_comes_once_under_a_label_of_its_own(tmp_path):
 def test_a_shells_order_becomes_natural_and_any_other_stays(tmp_path, given, expected):
     paths = [write_run(tmp_path / name, []) for name in given.split()]
     assert [run.label for run in load_runs(paths)] == expected.split()
+
+
+def test_runs_are_found_at_any_depth_and_named_by_their_folders(tmp_path):
+    for name in ("base", "base/tuned", "source/seed1", "wide/x/seed2", "base/source/x", ".git/x"):
+        write_run(tmp_path / name, [], name="stored")
+    (tmp_path / "wide/circle").symlink_to(tmp_path)
+
+    def labels(*names, **options):
+        return [run.label for run in load_runs([tmp_path / name for name in names], **options)]
+
+    assert labels(".") == ["base", "base/tuned", "source/seed1", "wide/x/seed2"]
+    assert labels("base") == ["base"]
+    assert labels("base", inner=True) == ["base", "base/tuned"]
+    assert labels("source", "base") == ["source/seed1", "base"]

@@ -5,7 +5,7 @@ import pytest
 
 from olympus_obs.runs.columns import by_kind
 from olympus_obs.runs.history import History
-from tests.cli.sample_runs import MODES, row, training
+from tests.views.sample_runs import MODES, row, training
 
 
 def history_of(rows, batch=1000, table_rows=None):

@@ -20,7 +20,7 @@ from olympus_obs.runs.rows import (
     iter_rows,
     read_log,
 )
-from tests.cli.sample_runs import describe, row, write_run
+from tests.views.sample_runs import describe, row, write_run
 
 ROWS = [row("step", step, 1, loss=1 / step, note="é") for step in range(1, 31)]
 LOG = "".join(map(encode_row, ROWS)).encode()

@@ -2,10 +2,9 @@ import pytest
 
 from olympus_obs.runs.history import Reading
 from olympus_obs.views.layout import as_html, as_plain_text
-from olympus_obs.views.outcome import Outcome
-from olympus_obs.views.report import report_tables
+from olympus_obs.views.report import Outcome, report_tables
 from olympus_obs.views.splits import by_split
-from tests.cli.readers import Page
+from tests.views.readers import Page
 
 OUTCOME = Outcome(
     status="stopped",
@@ -26,20 +25,23 @@ OUTCOME = Outcome(
     global_step=3000,
     tokens=1_250_000_000,
     seconds=7260,
+    rates={"tokens": 1_250_000_000 / 7260},
+    covered="epoch 3",
     annotations={"findings": [{"code": "diverging", "message": "Up. " * 40, "global_step": 9}]},
 )
 
 
 def test_the_layout():
-    assert as_plain_text(report_tables(OUTCOME)[:3], 80).splitlines() == [
+    assert as_plain_text(report_tables(OUTCOME)[:3], 90).splitlines() == [
         "status   stopped",
         "reason   TimeLimit: 2 h are up",
         "trained  3 epochs, 3,000 steps, 1.25 billion tokens in 2 h 1 min",
-        "speed    1,600 samples/s, 20 ms a batch",
+        "speed    172,176 tokens/s, 2.42 s a step, 40 min 20 s an epoch, over the whole run",
+        "batches  20 ms each (epoch 3)",
         "",
-        "metric   train  validation  shifted    best  where",
-        "------  ------  ----------  -------  ------  -------------------------------",
-        "loss    0.2500      0.5000   0.7500  0.4000  validation, epoch 2, step 2,000",
+        "metric  train (epoch 3)  validation  shifted    best  where",
+        "------  ---------------  ----------  -------  ------  -------------------------------",
+        "loss             0.2500      0.5000   0.7500  0.4000  validation, epoch 2, step 2,000",
         "",
         "note  <b>$x$</b>\\x1b",
     ]
@@ -53,8 +55,8 @@ def test_it_fits_and_loses_no_word(width):
 
 
 def test_a_number_stays_on_the_line_of_its_word():
-    lines = as_plain_text(report_tables(OUTCOME)[1:2], 64).splitlines()
-    assert [line[45:] for line in lines[2:]] == ["validation,", "epoch 2, step 2,000"]
+    lines = as_plain_text(report_tables(OUTCOME)[1:2], 66).splitlines()
+    assert [line[47:] for line in lines[-2:]] == ["validation,", "epoch 2, step 2,000"]
 
 
 def test_a_notebook_gets_the_same_cells():

@@ -6,8 +6,8 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from tests.cli.readers import Page
-from tests.cli.sample_runs import row, write_run
+from tests.views.readers import Page
+from tests.views.sample_runs import append, describe, row, write_run
 
 pytest.importorskip("jinja2")
 pytest.importorskip("matplotlib")
@@ -109,3 +109,29 @@ def test_over_gives_the_page_a_row_and_a_curve_for_each_group(report, runs):
     page = report(runs, "--over", "optimizer.lr", "--keys", "validation_loss")
     assert page.tables[0][1][:3] == ["2", "complete", "0.4500 ± 0.0707"]
     assert "mean (n=2)" in page.texts
+
+
+def test_at_best_and_the_means_over_seeds(report, runs):
+    for seed, name in enumerate("ab"):
+        describe(runs / name, parameters={"seed": seed})
+        append(runs / name, [row("result", 150, 3, test_score=seed / 2)])
+    page = report(runs, "--at-best", "validation_loss", "--keys", "loss", "test_score")
+    assert page.tables[0][0][3:5] == ["loss", "test_score (measured once)"]
+    assert page.tables[0][1][3:5] == ["0.5000", "0"]
+    assert page.tables[1][1][3] == "0.2500 ± 0.3536"
+
+
+def test_the_hardest_samples_are_pictures_if_their_inputs_are(report, tmp_path):
+    pixels = np.arange(6, dtype=np.uint8).reshape(2, 3)
+    picture = {"shape": [2, 3, 1], "pixels": base64.b64encode(pixels).decode()}
+    samples = [
+        {"index": 17, "loss": 9.5, "target": 1, "prediction": 0, "picture": picture},
+        {"index": None, "loss": 2.0, "target": 0.5, "prediction": None},
+    ]
+    hardest = {"validation": {"global_step": 5, "epoch": 1, "samples": samples}}
+    classes = {"validation": ["cat", "<dog>"]}
+    page = report(write_run(tmp_path / "run", [], hardest_samples=hardest, classes=classes))
+    (content,) = pictures(page).values()
+    assert np.array_equal(pillow.open(io.BytesIO(content)), pixels)
+    assert "#17, loss 9.500\ntarget: <dog>\npredicted: cat" in page.texts
+    assert "loss 2.000\ntarget: 0.5000" in page.texts

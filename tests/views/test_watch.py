@@ -6,11 +6,10 @@ import pytest
 import olympus_obs as oo
 from olympus_obs.runs.folder import RunFolder
 from olympus_obs.runs.rows import ROWS_FILE, encode_row
-from olympus_obs.views.watch import Watcher, follow
-from olympus_obs.views.watch_lines import LineView
+from olympus_obs.views.watch import LineView, Watcher, follow
 from olympus_obs.views.watch_screen import ScreenView
-from tests.cli.readers import without_colors
-from tests.cli.sample_runs import append, describe, row, write_run
+from tests.views.readers import without_colors
+from tests.views.sample_runs import append, describe, row, write_run
 
 
 def steps(first, last, loss=1):

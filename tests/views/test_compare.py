@@ -4,8 +4,8 @@ import math
 import pytest
 
 import olympus_obs as oo
-from tests.cli.readers import cells, records, strict_json
-from tests.cli.sample_runs import describe, row, write_run
+from tests.views.readers import cells, records, strict_json
+from tests.views.sample_runs import describe, row, write_run
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_sorting(compare, runs, options, order):
 @pytest.mark.parametrize(("options", "order"), [([], ["3", "2"]), (["--reverse"], ["2", "3"])])
 def test_nan_and_gaps_sort_last_either_way(compare, tmp_path, options, order):
     for name, values in enumerate([{"x": math.nan}, {}, {"x": 10}, {"x": 9}]):
-        write_run(tmp_path / f"trial-{name}", [row("epoch", 1, 1, **values)], name=str(name))
+        write_run(tmp_path / str(name), [row("epoch", 1, 1, **values)])
     found = [each["run"] for each in compare(tmp_path, "--sort", "x", *options)]
     assert found == [*order, "0", "1"]
 
@@ -93,3 +93,30 @@ def test_names_sort_as_they_count(compare, tmp_path):
     for name in ("run10", "run2"):
         write_run(tmp_path / name, [])
     assert [each["run"] for each in compare(tmp_path, "--sort", "run")] == ["run2", "run10"]
+
+
+@pytest.fixture
+def tested(tmp_path):
+    """Three seeds that are best in their first epoch of two, and are tested at the end."""
+    for seed, score in enumerate([0.5, 0.625, 0.75]):
+        rows = [
+            row("result", 10, 1, validation_loss=0.25, script_acc=80.0),
+            row("result", 20, 2, validation_loss=0.5, script_acc=90.0, twice=1.0),
+            row("result", 21, 2, test_accuracy=score, twice=2.0),
+        ]
+        write_run(tmp_path / f"seed{seed}", rows, parameters={"seed": seed})
+    return tmp_path
+
+
+def test_at_best_keeps_only_what_was_measured_once_from_other_steps(compare, tested):
+    first = compare(tested, "--at-best", "validation_loss")[0]
+    assert first["test_accuracy (measured once)"] == "0.5"
+    assert (first["script_acc"], first["global_step"]) == ("80.0", "10")
+    assert not [header for header in first if "twice" in header]
+    assert compare(tested, "--at-best", "script_acc")[0]["validation_loss"] == "0.5"
+
+
+def test_a_final_test_has_its_spread_over_seeds(cli, tested):
+    over = cli("compare", tested, "--at-best", "validation_loss", "--over", "seed").out
+    for text in (over, cli("show", tested).out):
+        assert "0.6250 ± 0.1250" in cells(text)[-1]

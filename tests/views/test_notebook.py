@@ -1,7 +1,7 @@
 import pytest
 
 import olympus_obs as oo
-from tests.cli.sample_runs import training, write_pair, write_run
+from tests.views.sample_runs import training, write_pair, write_run
 
 
 def test_pandas_takes_the_runs_as_they_are(tmp_path):

@@ -4,9 +4,10 @@ import math
 import pytest
 from tabulate import tabulate_formats
 
+import olympus_obs as oo
 from olympus_obs.runs.folder import RunFolder
-from tests.cli.readers import Page, cells, records, strict_json
-from tests.cli.sample_runs import MODES, describe, row, training, write_run
+from tests.views.readers import Page, cells, records, strict_json
+from tests.views.sample_runs import MODES, describe, row, training, write_run
 
 
 def test_it_gives_the_report_the_parameters_and_the_epochs(cli, runs):
@@ -14,7 +15,7 @@ def test_it_gives_the_report_the_parameters_and_the_epochs(cli, runs):
     facts, metrics, _, notes, parameters, epochs = map(cells, outcome.out.split("\n\n"))
     assert ["status", "complete"] in facts
     assert ["trained", "3 epochs, 150 steps in 1 min 15 s"] in facts
-    assert metrics[0] == ["metric", "train", "validation", "best", "where"]
+    assert metrics[0] == ["metric", "train (epoch 3)", "validation", "best", "where"]
     assert metrics[2] == ["loss", "0.3333", "0.8000", "0.4000", "validation, epoch 2, step 100"]
     assert notes == [["folder", str(runs / "a")]]
     assert parameters[2:] == [["optimizer.name", "sgd"], ["optimizer.lr", "0.1"], ["seed", "7"]]
@@ -164,3 +165,45 @@ def test_the_best_checkpoint_is_found_in_a_folder_that_has_moved(cli, runs):
     describe(runs / "a", best_checkpoint="checkpoints/5.pt")
     moved = (runs / "a").rename(runs / "moved")
     assert ["best checkpoint", str(moved / "checkpoints/5.pt")] in cells(cli("show", moved).out)
+
+
+def test_time_a_rerun_and_the_scripts_lines_are_shown(cli, tmp_path):
+    write_run(
+        tmp_path,
+        [row("result", 5, script_test_acc=91.0)],
+        time={"data": 1.0, "forward": 2.98, "backward": 6.0, "evaluation": 0, "other": 0.02},
+        rerun={"of": "runs/a", "verdict": "differs", "global_step": 1200, "cause": "No seed."},
+        script_lines={"script_test_acc": "\x1b[1mTest acc: 91%"},
+    )
+    lines = cells(cli("show", tmp_path).out)
+    assert ["time", "data 10%, forward 30%, backward 60%, other <1%"] in lines
+    assert ["rerun", "of runs/a: differs from step 1,200. No seed."] in lines
+    assert ["script_test_acc", "\\x1b[1mTest acc: 91%"] in lines
+
+
+def test_a_metric_with_a_window_of_its_own_says_so(cli, tmp_path):
+    write_run(tmp_path, [row("epoch", 5, 1, recent=0.5, loss=0.25)], windows={"recent": 50})
+    assert ["recent (train: last 50 batches)", "0.5000"] in cells(cli("show", tmp_path).out)
+
+
+def test_classes_and_the_hardest_samples_go_by_their_names(cli, runs):
+    samples = [{"index": 17, "loss": "inf", "target": 1, "prediction": 0}] * 9
+    hardest = {"validation": {"global_step": 150, "epoch": 3, "samples": samples}}
+    describe(runs / "a", classes={"validation": ["cat", "dog\x07"]}, hardest_samples=hardest)
+    lines = cells(cli("show", runs / "a").out)
+    assert ["validation_confusion_matrix", "cat", "dog\\x07"] in lines
+    assert ["cat", "3", "1"] in lines
+    assert lines.count(["17", "inf", "dog\\x07", "cat"]) == 5
+
+
+def test_a_secret_that_an_earlier_version_stored_is_in_no_view(cli, runs, tmp_path):
+    for name in "ab":
+        secret = f"{name}Zq81LmT0vXk29RbW"
+        described = json.loads((runs / name / "run.json").read_text())
+        described["parameters"] = {"wandb": {"api_key": secret}, "max_tokens": name}
+        described["resumes"] = [{"global_step": 5, "changed": {"hf_token": ["old" + secret, "x"]}}]
+        (runs / name / "run.json").write_text(json.dumps(described))
+    texts = [repr(oo.read_runs(runs)), cli("diff", runs / "a", runs / "b").out]
+    for command, path in (("show", runs / "a"), ("compare", runs)):
+        texts += [cli(command, path).out, cli(command, path, "--format", "json").out]
+    assert all("max_tokens" in text and "Zq81" not in text for text in texts)

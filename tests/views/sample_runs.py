@@ -84,5 +84,11 @@ def write_hostile(root):
     for number, text in enumerate(HOSTILE):
         rows = [row("epoch", e * 10, e, **{text: -1.5 * e, "note": text}) for e in (1, 2)]
         parameters = {text: text, "number": -number}
-        write_run(root / str(number), rows, name=text, parameters=parameters, stop_reason=text)
+        write_run(
+            root / str(number) / text.replace("/", ""),
+            rows,
+            name=text,
+            parameters=parameters,
+            stop_reason=text,
+        )
     return root

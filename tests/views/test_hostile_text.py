@@ -5,9 +5,9 @@ import io
 
 import pytest
 
-from olympus_obs.views.figure import plot_runs
-from tests.cli.readers import Page, records, strict_json, without_colors
-from tests.cli.sample_runs import HOSTILE, write_hostile
+from olympus_obs.views.notebook import plot_runs
+from tests.views.readers import Page, records, strict_json, without_colors
+from tests.views.sample_runs import HOSTILE, write_hostile
 
 SPELT = [
     text.replace("\x1b", "\\x1b")
@@ -16,6 +16,7 @@ SPELT = [
     .replace("\u202e", "\\u202e")
     for text in HOSTILE
 ]
+LABELS = [f"{number}/{text.replace('/', '')}" for number, text in enumerate(SPELT)]
 
 
 @pytest.fixture
@@ -51,7 +52,7 @@ def test_csv_holds_no_formula_and_keeps_negative_numbers(cli, hostile):
     out = cli("compare", hostile, "--format", "csv").out
     fields = [field for line in csv.reader(io.StringIO(out)) for field in line]
     assert not [field for field in fields if field.startswith("=")]
-    assert [each["run"].removeprefix("'") for each in records(out)] == SPELT
+    assert [each["run"].removeprefix("'") for each in records(out)] == LABELS
     assert [int(each["number"]) for each in records(out)] == [0, -1, -2, -3, -4, -5]
 
 
@@ -64,7 +65,7 @@ def test_json_keeps_the_text_exactly(cli, hostile):
 @pytest.mark.parametrize("form", ["html", "unsafehtml"])
 def test_an_html_table(cli, hostile, form):
     page = Page(cli("compare", hostile, "--format", form).out)
-    assert [line[0] for line in page.tables[0][1:]] == SPELT
+    assert [line[0] for line in page.tables[0][1:]] == LABELS
     assert page.all("script") == []
 
 
@@ -79,7 +80,7 @@ def test_markdown_keeps_its_columns_and_gains_no_markup(cli, hostile):
 def test_latex_gains_no_command(cli, hostile, form):
     out = cli("compare", hostile, "--format", form).out
     assert r"\$\textbackslash{}broken\{\$ \& 100\%" in out
-    assert "{}[2cm]" in out
+    assert "{}[2cm]" in cli("show", hostile / "5", "--format", form).out
 
 
 def test_the_page(cli, hostile, tmp_path):
@@ -88,7 +89,7 @@ def test_the_page(cli, hostile, tmp_path):
     cli("report", hostile, "--keys", HOSTILE[0], "--title", HOSTILE[0], "--output", path)
     page = Page(path.read_text(encoding="utf-8"))
     assert page.all("script") == []
-    assert [line[0] for line in page.tables[0][1:]] == SPELT
+    assert [line[0] for line in page.tables[0][1:]] == LABELS
     assert page.all("img")[0]["alt"].startswith(HOSTILE[0])
 
 
@@ -96,4 +97,6 @@ def test_a_figure(hostile):
     pytest.importorskip("matplotlib")
     figure = plot_runs(hostile / "3", hostile / "4", keys=HOSTILE[3:5])
     figure.draw_without_rendering()  # Raises on a name that is taken for mathematics.
-    assert [text.get_text() for text in figure.legends[0].get_texts()] == HOSTILE[3:5]
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == [
+        f"{number}/{HOSTILE[number]}" for number in (3, 4)
+    ]

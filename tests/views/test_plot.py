@@ -4,9 +4,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from olympus_obs.views.figure import plot_runs
-from tests.cli.readers import without_colors
-from tests.cli.sample_runs import append, row, write_run
+from olympus_obs.views.notebook import plot_runs
+from tests.views.readers import without_colors
+from tests.views.sample_runs import append, row, write_run
 
 pytest.importorskip("plotext")
 image = pytest.importorskip("matplotlib.image")
@@ -133,7 +133,9 @@ def test_a_log_axis(cli, tmp_path):
     "option", [{"x": "time"}, {"smooth": 0.9}, {"smooth": 0}, {"log_y": "no"}, {"over": 3}]
 )
 def test_plot_runs_names_a_wrong_option(runs, option):
-    with pytest.raises((TypeError, ValueError), match=f"plot_runs: {next(iter(option))} is"):
+    with pytest.raises(
+        (TypeError, ValueError), match=f"plot_runs: {next(iter(option))} (is|must be)"
+    ):
         plot_runs(runs, **option)
 
 

@@ -3,8 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from olympus_obs.runs.curves import Points
-from olympus_obs.views.bands import bands
+from olympus_obs.runs.curves import Points, bands
 
 
 def line(offset, interval, end):

@@ -3,8 +3,8 @@
 import pytest
 
 import olympus_obs as oo
-from tests.cli.readers import cells, records, strict_json
-from tests.cli.sample_runs import row, write_run
+from tests.views.readers import cells, records, strict_json
+from tests.views.sample_runs import row, write_run
 
 ROWS = [
     row("epoch", 5, 1, loss=0.5, samples_seen=40, tokens_seen=300, lr=0.1),
@@ -53,3 +53,11 @@ def test_counters_come_last_for_programs_and_can_be_asked_for(cli, tmp_path):
     pytest.importorskip("matplotlib")
     (curve,) = oo.plot_runs(tmp_path, keys="tokens_seen").axes[0].lines
     assert curve.get_ydata().tolist() == [300, 700]
+
+
+def test_the_loggers_earlier_counts_are_not_taken_for_the_users_value(cli, tmp_path):
+    rows = [*ROWS, row("result", 10, 2, tokens_seen=7), row("result", 15, 3, tokens_seen=9)]
+    own = {"own_values": ["tokens_seen"], "own_since": {"tokens_seen": [10, 7]}}
+    write_run(tmp_path, rows, **own)
+    table = records(cli("show", tmp_path, "--format", "csv").out)
+    assert [line["tokens_seen"] for line in table] == ["", "7", "9"]

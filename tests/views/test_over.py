@@ -6,8 +6,8 @@ import statistics
 import pytest
 
 import olympus_obs as oo
-from tests.cli.readers import cells, records, strict_json
-from tests.cli.sample_runs import append, row, training, write_run
+from tests.views.readers import cells, records, strict_json
+from tests.views.sample_runs import append, row, training, write_run
 
 LOSSES = {0.1: [[0.9, 0.4, 0.8], [0.7, 0.6, 0.5], [0.3, 0.6]], 0.2: [[1.0, 0.9], [0.8, 0.7]]}
 
@@ -103,7 +103,7 @@ def test_an_unknown_parameter_lists_those_that_exist(refusal, seeds, command):
     assert "Available: seed, lr, out_dir, data." in refusal(command, seeds, "--over", "sed")
 
 
-def test_at_best_takes_every_value_from_that_step_alone(cli, over, refusal, seeds):
+def test_at_best_takes_the_values_of_that_step(cli, over, refusal, seeds):
     append(seeds / "lr0.1-s0", [row("result", 150, 3, test_score=2.0)])
     options = ["--at-best", "validation_loss", "--keys", "loss", "test_score"]
     table = records(cli("compare", seeds, *options, "--format", "csv").out)
@@ -111,7 +111,7 @@ def test_at_best_takes_every_value_from_that_step_alone(cli, over, refusal, seed
     assert [(int(line["epoch"]), float(line["loss"])) for line in table] == [
         (epoch, 1 / epoch) for epoch in epochs
     ]
-    assert {line["test_score"] for line in table} == {""}
+    assert [line["test_score (measured once)"] for line in table] == ["2.0", "", "", "", ""]
     assert float(over(seeds, *options)[0]["loss mean"]) == pytest.approx((1 / 2 + 1 / 3 + 1) / 3)
     assert "These have one: " in refusal("compare", seeds, "--at-best", "lr")
 

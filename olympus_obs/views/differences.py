@@ -1,0 +1,184 @@
+"""What differs between two runs: parameters, origin, packages, source and results."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..runs.columns import is_number
+from ..runs.finding import listing
+from ..runs.formatting import printable, printable_line
+from ..runs.run import Run
+from .groups import parameter_names, setting
+from .keys import all_keys, checked, headlines, numeric_keys
+from .layout import Cell, Table, as_plain_text, parameter_cell
+from .summary import facts, origin_of, packages_of
+
+_SOURCE_FOLDER = "source"
+_NOT_IMPORTED = "not imported"
+_STANDING = ("status", "changed", "epoch", "global_step")
+_COLORS = {"+": 32, "-": 31, "@": 36}
+#: difflib's time can grow with the square of a file's length.
+_MOST_LINES = 20_000
+
+
+class Part(NamedTuple):
+    """One kind of difference: a table, or the `lines` of a unified diff. Neither, if none."""
+
+    name: str
+    table: Table | None = None
+    lines: Sequence[str] = ()
+    #: The runs that did not record it, so that nothing can be said.
+    lacking: Sequence[str] = ()
+
+    @property
+    def differs(self) -> bool:
+        return bool(self.lines or (self.table and self.table.rows))
+
+
+def package_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Such as "torch 2.6.0 -> 2.7.0", for two runs' `origin["packages"]`."""
+    return [printable(f"{name} {a} -> {b}") for name, a, b in _changes(old, new, _NOT_IMPORTED)]
+
+
+def _changes(
+    old: Mapping[str, Any], new: Mapping[str, Any], missing: str
+) -> Iterator[tuple[str, Any, Any]]:
+    for name in {**old, **new}:
+        if (pair := (old.get(name, missing), new.get(name, missing)))[0] != pair[1]:
+            yield name, *pair
+
+
+def causes(a: Run, b: Run, without: Sequence[str] = ()) -> list[Part]:
+    """How the origin, but for the fields `without`, the packages and the source differ."""
+    parts = []
+    for name, header, missing, pair in (
+        ("origin", "origin", "not recorded", [origin_of(run) or None for run in (a, b)]),
+        ("packages", "package", _NOT_IMPORTED, [packages_of(run) for run in (a, b)]),
+        ("source", "", "", [_source_of(run) for run in (a, b)]),
+    ):
+        old, new = pair
+        if old is None or new is None:
+            lacking = [run.label for run, each in zip((a, b), pair, strict=True) if each is None]
+            parts.append(Part(name, lacking=lacking))
+        elif name == "source":
+            parts.append(Part(name, lines=list(_unified(a.label, old, b.label, new))))
+        else:
+            changes = _changes(old, new, missing)
+            rows = [list(map(Cell, row)) for row in changes if row[0] not in without]
+            parts.append(Part(name, Table([header, a.label, b.label], rows)))
+    return parts
+
+
+def _source_of(run: Run) -> dict[str, str] | None:
+    """The text of each file. A page gets shared, so no link draws a file from elsewhere into it."""
+    top, files = run.directory / _SOURCE_FOLDER, {}
+    for folder, _, names in () if top.is_symlink() else os.walk(top):
+        for path in (Path(folder, name) for name in names if "__pycache__" not in folder):
+            if path.is_file() and not path.is_symlink():
+                text = path.read_text(encoding="utf-8-sig", errors="backslashreplace")
+                files[path.relative_to(top).as_posix()] = text
+    return dict(sorted(files.items())) or None
+
+
+def _unified(a: str, old: Mapping[str, str], b: str, new: Mapping[str, str]) -> Iterator[str]:
+    pairs = [(name, name) for name in {**old, **new}]
+    gone, added = [n for n in old if n not in new], [n for n in new if n not in old]
+    if len(gone) == len(added) == 1:  # As when train.py was copied to train2.py and edited.
+        pairs = [(gone[0], added[0]), *((name, name) for name in old if name in new)]
+    for before, after in pairs:
+        if old.get(before) == new.get(after):
+            continue
+        sides = [(a, before, old.get(before)), (b, after, new.get(after))]
+        names = ["/dev/null" if text is None else f"{run}/{name}" for run, name, text in sides]
+        first, second = (text.removesuffix("\n").split("\n") if text else [] for *_, text in sides)
+        lines = difflib.unified_diff(first, second, names[0], names[1], lineterm="")
+        if max(len(first), len(second)) > _MOST_LINES:
+            lines = iter([f"{' and '.join(names)} differ, and have over {_MOST_LINES:,} lines."])
+        yield from map(printable_line, lines)
+
+
+def _parameters(a: Run, b: Run) -> Part:
+    names = [n for n in parameter_names([a, b]) if setting(a, [n]) != setting(b, [n])]
+    rows = [
+        [Cell(name), *(parameter_cell(run.parameters.get(name, "not set")) for run in (a, b))]
+        for name in names
+    ]
+    if not names and not a.parameters:
+        return Part("parameters", lacking=[a.label, b.label])
+    return Part("parameters", Table(["parameter", a.label, b.label], rows))
+
+
+def _results(a: Run, b: Run, keys: Sequence[str] | None) -> Part:
+    """Times always differ, so speed and memory count only if `keys` names them."""
+    runs = [a, b]
+    pairs = {(name, ""): [facts(run).get(name) for run in runs] for name in _STANDING}
+    for key in checked(keys, all_keys(runs)) if keys else headlines(numeric_keys(runs)):
+        last, best = (
+            [reading.value if (reading := each.get(key)) else None for each in readings]
+            for readings in ([r.history.last for r in runs], [r.history.best for r in runs])
+        )
+        pairs[f"last {key}", key] = last
+        if best != last and a.modes.get(key) == b.modes.get(key):
+            pairs[f"best {key}", key] = best
+    rows = []
+    for (name, key), (old, new) in pairs.items():
+        if repr(old) != repr(new) and old != new:  # Two NaNs are the same result.
+            change = new - old if is_number(old) and is_number(new) else None
+            rows.append([Cell(name), *(Cell(value, key) for value in (old, new, change))])
+    return Part("results", Table(["result", a.label, b.label, "change"], rows))
+
+
+def remarks(parts: Sequence[Part]) -> list[str]:
+    """Sentences on the parts that are the same, and on those that cannot be compared."""
+    same = [part.name for part in parts if not part.differs and not part.lacking]
+    lacks: dict[str, list[str]] = defaultdict(list)
+    for part in (part for part in parts if part.lacking):
+        lacks[" and ".join(dict.fromkeys(part.lacking))].append(part.name)
+    sentences = [f"The same in both: {listing(same)}."] * bool(same)
+    return sentences + [
+        printable(f"Not recorded in {runs}, so not compared: {listing(names)}.")
+        + " Older versions stored no origin, packages or source." * ("origin" in names)
+        for runs, names in lacks.items()
+    ]
+
+
+def diff_text(a: Run, b: Run, keys: Sequence[str] | None, width: int | None, color: bool) -> str:
+    """All that `olympus-obs diff` prints."""
+    parts = [_parameters(a, b), *causes(a, b), _results(a, b, keys)]
+    blocks = [
+        as_plain_text([part.table], width)
+        if part.table
+        else "\n".join(_colored(line) if color else line for line in part.lines)
+        for part in parts
+        if part.differs
+    ]
+    return "\n\n".join(filter(None, [*blocks, "\n".join(remarks(parts))]))
+
+
+def _colored(line: str) -> str:
+    code = 1 if line.startswith(("--- ", "+++ ")) else _COLORS.get(line[:1])
+    return f"\x1b[{code}m{line}\x1b[0m" if code else line
+
+
+class Variant(NamedTuple):
+    """How the runs `labels`, which are alike among themselves, differ from the first of a page."""
+
+    labels: list[str]
+    parts: list[Part]
+
+
+def variants(runs: Sequence[Run]) -> list[Variant]:
+    """Commands are left out: they differ wherever parameters do, which a page has already."""
+    alike: dict[int, list[Run]] = defaultdict(list)
+    for run in runs[1:]:
+        origin = origin_of(run) | {"command": ""}
+        alike[hash(repr([origin, packages_of(run), _source_of(run)]))].append(run)
+    return [
+        Variant([run.label for run in each], causes(runs[0], each[0], without=["command"]))
+        for each in alike.values()
+    ]
