@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .folder import TRIAL_PREFIX
+from .folder import OWN_PREFIX, TRIAL_PREFIX, own_file
 from .info import INFO_FILE
 from .rows import ROWS_FILE
 from .run import Run
@@ -55,7 +55,7 @@ def named_folders(owner: str, given: Iterable[Folders]) -> list[Folder]:
 
 def is_run(directory: Path) -> bool:
     # Unlike Path.is_file, this passes over a folder that may not be entered, such as lost+found.
-    return any(os.path.isfile(directory / name) for name in _RUN_FILES)
+    return any(os.path.isfile(own_file(directory, name)) for name in _RUN_FILES)
 
 
 def find_runs(path: Path, *, inner: bool = False, unlogged: bool = False) -> list[Path]:
@@ -65,7 +65,7 @@ def find_runs(path: Path, *, inner: bool = False, unlogged: bool = False) -> lis
     trials that logged nothing, which may not exist.
     """
     path = path.expanduser()
-    if path.name in _RUN_FILES and path.is_file():
+    if path.name.removeprefix(OWN_PREFIX) in _RUN_FILES and path.is_file():
         return [path.parent]
     if not path.exists():
         parent = next(parent for parent in path.parents if parent.is_dir())

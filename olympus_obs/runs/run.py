@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..masking import masked
 from .columns import by_kind
-from .folder import TRIAL_PREFIX, in_use
+from .folder import TRIAL_PREFIX, in_use, own_file
 from .history import History
 from .info import INFO_FILE, flat_parameters, read_info
 from .rows import PROGRESS_KEYS, ROWS_FILE, Cursor, Row, iter_batches, iter_rows
@@ -35,7 +35,7 @@ _FIELDS = {
     "resumes": (list, "a list"),
     "own_values": (list, "a list"),
     **dict.fromkeys(
-        ("own_since", "origin", "time", "rerun", "script_lines", "classes", "windows"),
+        ("own_since", "origin", "time", "rerun", "script_lines", "classes", "windows", "source"),
         (dict, "an object"),
     ),
     "hardest_samples": (dict, "an object"),
@@ -98,8 +98,12 @@ class Run:
             self.status = record.status
 
     @property
+    def _log(self) -> Path:
+        return own_file(self.directory, ROWS_FILE)
+
+    @property
     def has_log(self) -> bool:
-        return bool(self.info) or (self.directory / ROWS_FILE).exists()
+        return bool(self.info) or self._log.exists()
 
     @property
     def modes(self) -> dict[str, str]:
@@ -163,7 +167,7 @@ class Run:
     def read_on(self) -> Iterator[list[Row]]:
         """Takes in the rows written since the last call, and yields them in batches."""
         try:
-            for rows in iter_batches(self.directory / ROWS_FILE, self._cursor):
+            for rows in iter_batches(self._log, self._cursor):
                 groups = by_kind(list(self._without_counts(rows)) if self._own_since else rows)
                 self.history.add(rows, groups)
                 if self.curves is not None:
@@ -174,13 +178,13 @@ class Run:
             return  # The job has logged nothing yet.
         except OverflowError:
             raise ValueError(
-                f"{self.directory / ROWS_FILE} has a number too large for 64 bits, "
+                f"{self._log} has a number too large for 64 bits, "
                 f"before line {self._cursor.line}. Mend or delete that line."
             ) from None
 
     def rows(self) -> Iterator[Row]:
         """The log once more from its start, for what its summary does not keep."""
-        logged = iter_rows(self.directory / ROWS_FILE) if self._cursor.offset else ()
+        logged = iter_rows(self._log) if self._cursor.offset else ()
         return self._without_counts(logged)
 
     @property
@@ -226,7 +230,7 @@ class Run:
         return (
             info.get("id") == before.get("id")
             and _modes(info) == _modes(before)
-            and self._cursor.is_valid(self.directory / ROWS_FILE)
+            and self._cursor.is_valid(self._log)
         )
 
 
@@ -251,13 +255,13 @@ def _checked_info(directory: Path) -> dict[str, Any]:
         value = info.get(field)
         if value is not None and not isinstance(value, kind):
             raise ValueError(
-                f"{directory / INFO_FILE} is damaged: {field} is {value!r:.40}, not {what}."
+                f"{own_file(directory, INFO_FILE)} is damaged: {field} is {value!r:.40}, not {what}."
             )
     for field in ("findings", "resumes"):
         for entry in info.get(field) or ():
             if not _is_entry(entry):
                 raise ValueError(
-                    f"{directory / INFO_FILE} is damaged: {field} holds {entry!r:.60}. "
+                    f"{own_file(directory, INFO_FILE)} is damaged: {field} holds {entry!r:.60}. "
                     "Mend or delete that entry."
                 )
     # An earlier version stored secrets as they were.

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import difflib
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..runs.columns import is_number
 from ..runs.finding import listing
+from ..runs.folder import own_file
 from ..runs.formatting import printable, printable_line
 from ..runs.run import Run
 from .groups import parameter_names, setting
@@ -56,6 +55,8 @@ def _changes(
 def causes(a: Run, b: Run, without: Sequence[str] = ()) -> list[Part]:
     """How the origin, but for the fields `without`, the packages and the source differ."""
     parts = []
+    old: Any
+    new: Any
     for name, header, missing, pair in (
         ("origin", "origin", "not recorded", [origin_of(run) or None for run in (a, b)]),
         ("packages", "package", _NOT_IMPORTED, [packages_of(run) for run in (a, b)]),
@@ -66,7 +67,8 @@ def causes(a: Run, b: Run, without: Sequence[str] = ()) -> list[Part]:
             lacking = [run.label for run, each in zip((a, b), pair, strict=True) if each is None]
             parts.append(Part(name, lacking=lacking))
         elif name == "source":
-            parts.append(Part(name, lines=list(_unified(a.label, old, b.label, new))))
+            lines = _unified(a.label, old, b.label, new)
+            parts.append(Part(name, lines=list(map(printable_line, lines))))
         else:
             changes = _changes(old, new, missing)
             rows = [list(map(Cell, row)) for row in changes if row[0] not in without]
@@ -74,32 +76,39 @@ def causes(a: Run, b: Run, without: Sequence[str] = ()) -> list[Part]:
     return parts
 
 
-def _source_of(run: Run) -> dict[str, str] | None:
-    """The text of each file. A page gets shared, so no link draws a file from elsewhere into it."""
-    top, files = run.directory / _SOURCE_FOLDER, {}
-    for folder, _, names in () if top.is_symlink() else os.walk(top):
-        for path in (Path(folder, name) for name in names if "__pycache__" not in folder):
-            if path.is_file() and not path.is_symlink():
-                text = path.read_text(encoding="utf-8-sig", errors="backslashreplace")
-                files[path.relative_to(top).as_posix()] = text
-    return dict(sorted(files.items())) or None
+class _File(NamedTuple):
+    name: str
+    #: None if the copy is missing, or the file was past a limit of size.
+    text: str | None
 
 
-def _unified(a: str, old: Mapping[str, str], b: str, new: Mapping[str, str]) -> Iterator[str]:
-    pairs = [(name, name) for name in {**old, **new}]
-    gone, added = [n for n in old if n not in new], [n for n in new if n not in old]
-    if len(gone) == len(added) == 1:  # As when train.py was copied to train2.py and edited.
-        pairs = [(gone[0], added[0]), *((name, name) for name in old if name in new)]
-    for before, after in pairs:
-        if old.get(before) == new.get(after):
-            continue
-        sides = [(a, before, old.get(before)), (b, after, new.get(after))]
-        names = ["/dev/null" if text is None else f"{run}/{name}" for run, name, text in sides]
-        first, second = (text.removesuffix("\n").split("\n") if text else [] for *_, text in sides)
-        lines = difflib.unified_diff(first, second, names[0], names[1], lineterm="")
-        if max(len(first), len(second)) > _MOST_LINES:
-            lines = iter([f"{' and '.join(names)} differ, and have over {_MOST_LINES:,} lines."])
-        yield from map(printable_line, lines)
+def _source_of(run: Run) -> dict[str, _File] | None:
+    """The script is under "", so that train2.py is compared with the train.py that it came from."""
+    stored, files = run.info.get("source") or {}, {}
+    top = own_file(run.directory.resolve(), _SOURCE_FOLDER)
+    listed = {**dict.fromkeys(stored.get("left_out") or ()), **(stored.get("files") or {})}
+    for name, entry in sorted(listed.items()):
+        path, text = top / name, None
+        # A page gets shared, so neither a link nor a name may draw in a file from elsewhere.
+        if entry and path.is_file() and path.resolve().is_relative_to(top):
+            text = path.read_text(encoding="utf-8-sig", errors="backslashreplace")
+        is_script = isinstance(entry, dict) and entry.get("module") == "__main__"
+        files["" if is_script else name] = _File(name, text)
+    return files or None
+
+
+def _unified(a: str, old: Mapping[str, _File], b: str, new: Mapping[str, _File]) -> Iterator[str]:
+    for key in {**old, **new}:
+        sides = [(a, old.get(key)), (b, new.get(key))]
+        names = [f"{run}/{file.name}" if file else "/dev/null" for run, file in sides]
+        texts = [file.text if file else "" for _, file in sides]
+        first, second = (text.removesuffix("\n").split("\n") if text else [] for text in texts)
+        if None in texts:
+            yield f"Not compared: the run has no copy of {names[texts.index(None)]}."
+        elif first != second and max(len(first), len(second)) > _MOST_LINES:
+            yield f"{' and '.join(names)} differ, and have over {_MOST_LINES:,} lines."
+        elif first != second:
+            yield from difflib.unified_diff(first, second, names[0], names[1], lineterm="")
 
 
 def _parameters(a: Run, b: Run) -> Part:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from ..runs.folder import own_file
 from ..runs.formatting import format_value
 from ..runs.info import INFO_FILE
 from ..runs.run import Run
@@ -39,7 +40,7 @@ def hardest_in(run: Run) -> list[Hardest]:
             for name, stored in (run.info.get("hardest_samples") or {}).items()
         ]
     except (LookupError, TypeError, ValueError) as error:
-        path = run.directory / INFO_FILE
+        path = own_file(run.directory, INFO_FILE)
         raise ValueError(f"{path} is damaged: hardest_samples ({error!r}).") from None
 
 

@@ -328,7 +328,11 @@ def _notes(outcome: Outcome) -> Facts:
     ]
     # A job that is preempted every hour has many resumes. Those that went well can be counted.
     earlier = resumes[:-_MOST_RESUMES]
-    plain = [r for r in earlier if not r.get("changed") and r.get("replay") == "equal"]
+    plain = [
+        r
+        for r in earlier
+        if not (r.get("changed") or r.get("edited")) and r.get("replay") == "equal"
+    ]
     if plain:
         yield "resumed", f"{len(plain):,} earlier time{'s' * (len(plain) > 1)}, replay equal"
     for resume in (*(r for r in earlier if r not in plain), *resumes[-_MOST_RESUMES:]):
@@ -348,7 +352,12 @@ def _resume(resume: Mapping[str, Any]) -> str:
         for name, (old, new) in (resume.get("changed") or {}).items()
     ]
     text = f"at step {step}, {_REPLAYS.get(replay, f'replay {replay}')}"
-    return f"{text}; changed {', '.join(changes)}" if changes else text
+    edited = ", ".join(map(str, resume.get("edited") or ()))
+    return (
+        text
+        + f"; changed {', '.join(changes)}" * bool(changes)
+        + f"; edited {edited}" * bool(edited)
+    )
 
 
 def _rerun(rerun: Mapping[str, Any]) -> str:

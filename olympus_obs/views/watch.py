@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ..runs.finding import find_runs, listing
+from ..runs.folder import own_file
 from ..runs.formatting import format_value, printable
 from ..runs.info import INFO_FILE
 from ..runs.rows import POSITION_KEYS, Row
@@ -80,7 +81,7 @@ def _current(directories: list[Path]) -> Path:
 
     def rank(directory: Path) -> tuple[bool, float]:
         info, status = read_standing(directory)
-        return status == RUNNING, (directory / INFO_FILE).stat().st_mtime if info else 0
+        return status == RUNNING, own_file(directory, INFO_FILE).stat().st_mtime if info else 0
 
     return max(reversed(directories), key=rank)
 

@@ -86,6 +86,4 @@ def test_help_shows_examples_that_parse(cli, command):
         program, *arguments = shlex.split(example)
         assert program == "olympus-obs"
         options = build_parser().parse_args(arguments)
-        assert ("run" if "script" in options else options.action.__name__) == (
-            command or arguments[0]
-        )
+        assert options.action.__name__ == (command or arguments[0])

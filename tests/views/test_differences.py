@@ -13,7 +13,9 @@ EDITED = SCRIPT.replace("0.1", "0.2  # <b>")
 
 def record(folder, files, packages, commit="abc", **info):
     origin = {"command": ["train.py", folder.name], "python": "3.11.2", "packages": packages}
-    describe(folder, origin=origin | {"git": {"commit": commit, "dirty": False}}, **info)
+    origin["git"] = {"commit": commit, "dirty": False}
+    listed = {name: {"module": "__main__" if "train" in name else name} for name in files}
+    describe(folder, origin=origin, source={"files": listed, "left_out": []}, **info)
     for name, text in files.items():
         (folder / "source" / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / "source" / name).write_bytes(text.encode())
@@ -54,14 +56,21 @@ def test_the_source_is_a_diff_that_patch_applies(cli, pair):
     assert (pair[0] / "source/train.py").read_text() == EDITED
 
 
-def test_a_copy_under_another_name_is_compared_with_its_original(cli, runs, tmp_path):
+def test_a_copy_under_another_name_is_compared_with_its_original(cli, runs):
     record(runs / "a", {"train.py": SCRIPT}, {})
     record(runs / "b", {"train2.py": SCRIPT + "\x1b[2J\x0c\n"}, {})
-    (tmp_path / "private").write_text("private")
-    (runs / "b/source/link.py").symlink_to(tmp_path / "private")
     out = cli("diff", runs / "a", runs / "b").out
     changed = [line for line in out.splitlines() if line[:1] in ("+", "-") and "----" not in line]
     assert changed == ["--- a/train.py", "+++ b/train2.py", "+\\x1b[2J\\x0c"]
+
+
+def test_no_file_outside_the_copy_is_read(cli, pair, tmp_path):
+    record(pair[1], {"train.py": SCRIPT, "../../outside.py": "private"}, {})
+    (pair[1] / "source/train.py").unlink()
+    (pair[1] / "source/train.py").symlink_to(pair[1].parent / "outside.py")
+    out = cli("diff", *pair).out
+    assert "private" not in out
+    assert "Not compared: the run has no copy of b/train.py." in out
 
 
 def test_it_says_what_is_the_same_and_what_an_older_folder_lacks(cli, pair):

@@ -29,7 +29,7 @@ def test_no_control_character_reaches_a_pipe(cli, hostile, command):
     if command == "plot":
         pytest.importorskip("plotext")
     for number, spelt in enumerate(SPELT):
-        out, err = cli(command, hostile / str(number))
+        out, err = cli(command, *(hostile / str(number)).iterdir())
         assert spelt in out
         assert (out + err).replace("\n", "").isprintable()
 
@@ -41,7 +41,7 @@ def test_a_terminal_gets_only_our_own_colours(cli, hostile, terminal):
         out = cli(command, hostile).out
         assert "\x1b[31m" not in out
         assert without_colors(out).replace("\n", "").isprintable()
-    assert HOSTILE[1] not in cli("watch", hostile / "1").out
+    assert HOSTILE[1] not in cli("watch", hostile / "1", "--wait", 0).out
 
 
 def test_an_error_spells_out_the_keys_that_it_lists(refusal, hostile):
