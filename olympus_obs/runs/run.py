@@ -250,19 +250,16 @@ def read_standing(directory: Path) -> tuple[dict[str, Any], str]:
 
 
 def _checked_info(directory: Path) -> dict[str, Any]:
-    info = read_info(directory)
+    info, path = read_info(directory), own_file(directory, INFO_FILE)
     for field, (kind, what) in _FIELDS.items():
         value = info.get(field)
         if value is not None and not isinstance(value, kind):
-            raise ValueError(
-                f"{own_file(directory, INFO_FILE)} is damaged: {field} is {value!r:.40}, not {what}."
-            )
+            raise ValueError(f"{path} is damaged: {field} is {value!r:.40}, not {what}.")
     for field in ("findings", "resumes"):
         for entry in info.get(field) or ():
             if not _is_entry(entry):
                 raise ValueError(
-                    f"{own_file(directory, INFO_FILE)} is damaged: {field} holds {entry!r:.60}. "
-                    "Mend or delete that entry."
+                    f"{path} is damaged: {field} holds {entry!r:.60}. Mend or delete that entry."
                 )
     # An earlier version stored secrets as they were.
     return info | {field: masked(info[field]) for field in _MAY_HOLD_SECRETS if field in info}

@@ -56,7 +56,10 @@ def test_it_fits_and_loses_no_word(width):
 
 def test_a_number_stays_on_the_line_of_its_word():
     lines = as_plain_text(report_tables(OUTCOME)[1:2], 65).splitlines()
-    assert [line.split("  ")[-1] for line in lines[-2:]] == ["validation,", "epoch 2, step 2,000"]
+    assert [line.split("  ")[-1].strip() for line in lines[-2:]] == [
+        "validation,",
+        "epoch 2, step 2,000",
+    ]
 
 
 def test_a_notebook_gets_the_same_cells():
