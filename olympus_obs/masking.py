@@ -133,6 +133,10 @@ def _remember(secret: str) -> None:
         _known = dict(sorted(found.items(), key=lambda item: -len(item[0])))
 
 
+def has_known_secret(text: str) -> bool:
+    return any(secret in text for secret in _known)
+
+
 def remember_environment() -> None:
     """From here on, the values of variables such as `WANDB_API_KEY` are masked too."""
     for name in os.environ:
@@ -159,13 +163,15 @@ _FLAG = re.compile(r"-[\w.-]+|\w+(\.\w+)+|[A-Z_]+")  # `--api-key`, or `WANDB.KE
 _ASSIGNMENT = re.compile(r"([\w.+-]+)=(.*)", re.DOTALL)
 
 
+def _masked_key(name: Any) -> Any:
+    return masked_text(name) if isinstance(name, str) and _is_random(name) else name
+
+
 def _masked(value: Any, secrecy: _Secrecy) -> Any:
     if isinstance(value, Mapping):
         least = min(secrecy, _Secrecy.RANDOM_TEXT)
         return {
-            masked_text(name) if isinstance(name, str) else name: _masked(
-                item, max(least, _secrecy_of_setting(str(name)))
-            )
+            _masked_key(name): _masked(item, max(least, _secrecy_of_setting(str(name))))
             for name, item in value.items()
         }
     if isinstance(value, list | tuple):
@@ -255,7 +261,8 @@ def _without_named_values(text: str) -> Iterator[str]:
     """The pieces of `text`, for pairs as in a URL's query, a header, a command or a `repr`."""
     copied = position = 0
     while name := _NAME.search(text, position):
-        position, secrecy = name.end(), _secrecy((name[1] or name[2])[-200:])
+        position = name.end()
+        secrecy = _secrecy_of_setting(name[1][-200:]) if name[1] else _secrecy(name[2][-200:])
         if not secrecy or _NO_VALUE.match(text, position):
             continue
         value = (_ANY_VALUE if secrecy is _Secrecy.ANY_TEXT else _RANDOM_VALUE).match(
@@ -332,7 +339,9 @@ def _masked_python(text: str) -> str:
 def _secret_literals(tree: ast.AST) -> Iterator[ast.Constant]:
     for node in ast.walk(tree):
         for target, value in _bindings(node):
-            if secrecy := _secrecy(target if isinstance(target, str) else _name_of(target)):
+            name = target if isinstance(target, str) else _name_of(target)
+            is_word = isinstance(target, ast.Name) and name == "token"
+            if secrecy := _secrecy(name) if is_word else _secrecy_of_setting(name):
                 for literal in _literals(value):
                     text = literal.value
                     text = text.decode("latin-1") if isinstance(text, bytes) else text

@@ -232,7 +232,8 @@ class RunFolder:
     def place(self, name: str) -> Path:
         """Where to write the file `name`. Another's file of that name is left alone."""
         free = not os.path.lexists(path := own_file(self.path, name)) or self.is_ours(name)
-        self.written.add(name)
+        if free:
+            self.written.add(name)
         return path if free else self.path / (OWN_PREFIX + name)
 
     def set_aside(self, paths: Iterable[Path]) -> Path | None:

@@ -23,7 +23,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ..masking import is_secret, masked, masked_source, remember_environment
+from ..masking import has_known_secret, is_secret, masked, masked_source, remember_environment
 
 MAX_FILE_BYTES = 2**20
 #: A larger JSON or YAML file is taken for data.
@@ -256,6 +256,18 @@ def _read(path: str, module: str | None, load: bool = True) -> SourceFile | None
         return None
     if data is None or len(data) > (MAX_FILE_BYTES if module else MAX_SETTINGS_BYTES):
         return SourceFile(path, module, None)
+    return _safe(path, module, data)
+
+
+def without_known_secrets(file: SourceFile) -> SourceFile:
+    """A value may have turned out to be a secret since its file was read."""
+    if file.data is None or not has_known_secret(file.data.decode(errors="replace")):
+        return file
+    again = _safe(file.path, file.module, file.data)
+    return file._replace(data=again.data, masked=file.masked or again.masked)
+
+
+def _safe(path: str, module: str | None, data: bytes) -> SourceFile:
     try:
         encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
     except SyntaxError:

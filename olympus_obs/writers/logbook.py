@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from uuid import uuid4
 
 from ..problems import warn
-from ..runs import source
+from ..runs.copies import SourceCopies
 from ..runs.durable import errors_naming, sync_directory, sync_file
 from ..runs.folder import (
     CSV_FILE,
@@ -69,6 +69,7 @@ class Logbook:
         self._writers: list[Direct] = []
         #: The contents of `run.json`.
         self.info: dict[str, Any] = {}
+        self._copies = SourceCopies(folder)
         self._rewound: Path | None = None
         self._unsynced: list[Path] = []
         # Once a checkpoint counts on run.json, a power cut must not take it.
@@ -81,10 +82,10 @@ class Logbook:
         folder, path = self._folder, self._folder.path
         with suppress(ValueError):  # Whatever is wrong with it, it is only moved.
             self._read_info()
-        names = [INFO_FILE, ROWS_FILE, TEXT_FILE, *self._side_files()]
+        names = [*self._side_files(), TEXT_FILE, ROWS_FILE, INFO_FILE]  # The last names the others.
         files = [own_file(path, name) for name in names if folder.is_ours(name)]
-        folder.set_aside(files + media_after(path, 0))
-        self._move_source(lambda file: folder.set_aside([file]))
+        self._copies.move_all(lambda file: folder.set_aside([file]))
+        folder.set_aside(media_after(path, 0) + files)
         try:
             folder.set_aside([own_file(path, CSV_FILE)] if folder.is_ours(CSV_FILE) else [])
         except PermissionError:  # Windows moves no file that is open.
@@ -92,12 +93,13 @@ class Logbook:
         vars(self._mark).update(BLANK_MARK, id=uuid4().hex)
         self.info = {}
         folder.written.clear()
+        self._copies = SourceCopies(folder)
         self._find_journals()
-        self._rows.path.touch()
 
     def _read_info(self) -> None:
         self.info = read_info(self._folder.path) if self._folder.is_ours(INFO_FILE) else {}
-        self._folder.written.update(self._side_files(), [SOURCE_FOLDER] * bool(self._copied()))
+        self._folder.written.update(self._side_files())
+        self._copies = SourceCopies(self._folder, self.info.get("source"))
 
     def _find_journals(self) -> None:
         places = (functools.partial(self._folder.place, name) for name in (ROWS_FILE, TEXT_FILE))
@@ -172,9 +174,10 @@ class Logbook:
         """After `begin` or `go_on`."""
         began = self.info.get("start_time") or datetime.now(UTC).isoformat(timespec="seconds")
         self._durable = bool(self._mark.rows)
-        self.describe(
-            {"id": self._mark.id, **description, "start_time": began, "status": "running"}
-        )
+        facts = {"id": self._mark.id, **description, "start_time": began, "status": "running"}
+        self.info = updated(self.info, facts | {"version": FORMAT_VERSION})
+        self._write_info()
+        self._rows.path.touch()
         for writer in map(connect, writers):
             info = copy.deepcopy({k: v for k, v in self.info.items() if k != "source"})
             writer.send("open", self._folder.path, info, self._mark.rows)
@@ -185,20 +188,11 @@ class Logbook:
     def note_origin(self) -> dict[str, Any]:
         """Before `start`. Gives what is otherwise now than when the run began."""
         news: dict[str, Any] = {}
-        copied, files = self._copied(), source.source_files()
-        digests = {name: str(entry.get("digest")) for name, entry in copied.items()}
-        scripts = [
-            name for name, file in files.items() if file.module == "__main__" and file.digest
-        ]
-        edited = source.edited_since(digests) + [name for name in scripts if name not in copied]
-        if copied and edited:
-            self._move_source(self._set_aside)
-            kept = self._aside() / own_file(self._aside(), SOURCE_FOLDER).name
-            news = {
-                "edited": edited,
-                "earlier_source": kept.relative_to(self._folder.path).as_posix(),
-            }
-        self._copy_source(files)
+        if edited := self._copies.edited():
+            self._copies.move_all(self._set_aside)
+            kept = own_file(self._aside(), SOURCE_FOLDER).relative_to(self._folder.path)
+            news = {"edited": edited, "earlier_source": kept.as_posix()}
+        self.info["source"] = self._copies.update()
         now: dict[str, Any] = dict(origin())
         first = self.info["origin"] = self.field("origin", dict) or now
         known = first["packages"] if isinstance(first.get("packages"), dict) else {}
@@ -208,49 +202,12 @@ class Logbook:
 
     def note_imports(self) -> None:
         """Adds what the loop has imported and begun to use since the start."""
-        self._copy_source(source.source_files())
+        self.info["source"] = self._copies.update()
         first = self.field("origin", dict)
         if isinstance(first.get("packages"), dict):
             first["packages"] = dict(sorted((imported_packages() | first["packages"]).items()))
         if first.get("devices") == ["cpu"] and not self.listed("resumes"):
             first["devices"] = devices()
-
-    def _copied(self) -> dict[str, dict[str, Any]]:
-        """The entries of the files in `source/`. No edit can make one lead out of it."""
-        files = self.field("source", dict).get("files")
-        return {
-            name: entry
-            for name, entry in (files.items() if isinstance(files, dict) else ())
-            if isinstance(entry, dict) and not Path(name).anchor and ".." not in Path(name).parts
-        }
-
-    def _copy_source(self, files: Mapping[str, source.SourceFile]) -> None:
-        copied = self._copied()
-        for name, file in files.items():
-            if name not in copied and file.data is not None and not self._folder.taken_over:
-                path = self._folder.place(SOURCE_FOLDER) / name
-                with errors_naming(path):
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    path.write_bytes(file.data)
-                copied[name] = {k: v for k, v in file._asdict().items() if k != "data"}
-        left_out = [name for name in files if name not in copied]
-        if left_out and not self.field("source", dict).get("left_out"):
-            warn(
-                f"source/ holds at most {source.LIMITS}, so it lacks {left_out[0]}. "
-                "run.json lists all that it lacks."
-            )
-        self.info["source"] = {"files": copied, "left_out": left_out}
-
-    def _move_source(self, move: Callable[[Path], object]) -> None:
-        """What else someone has put among the copies stays."""
-        folder = own_file(self._folder.path, SOURCE_FOLDER)
-        for name in self._copied():
-            if (folder / name).is_file():
-                move(folder / name)
-            for parent in Path(name).parents:
-                with suppress(OSError):
-                    (folder / parent).rmdir()
-        self.info.pop("source", None)
 
     # Writing
 
@@ -266,13 +223,14 @@ class Logbook:
 
     def describe(self, changes: Mapping[str, Any]) -> None:
         """Writes `run.json`, unless it says all that already."""
-        if (info := updated(self.info, {"version": FORMAT_VERSION, **changes})) != self.info:
+        if (info := updated(self.info, changes)) != self.info:
             self.info = info
             self._write_info()
 
     def _write_info(self) -> None:
         if not self._folder.taken_over:
             write_info_to(self._folder.place(INFO_FILE), self.info, sync=self._durable)
+            self._copies.write()
 
     def store(self, name: str, value: Any, global_step: int) -> str:
         """Writes a value that has `to_file`, and gives what stands for it in a row."""

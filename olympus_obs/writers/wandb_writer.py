@@ -6,18 +6,25 @@ import html
 import inspect
 import math
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ..problems import require
 from ..registry import suggestion
-from ..runs.rows import KINDS, Row
+from ..runs.durable import replacing
+from ..runs.folder import own_file
+from ..runs.rows import KINDS, ROWS_FILE, Row, iter_rows
 from .tracked import encodable, media_files, media_name, numbers_and_texts, read_histogram
 from .writers import Writer
 
 
 class WandbWriter(Writer):
     """Sends rows to a W&B run of its own, and leaves `wandb.run` alone. Needs the extra `wandb`.
+
+    A resume goes on in the same W&B run, and first sends the rows that a killed process had not.
+    Steps that were trained twice are there twice, and the later has the higher `_step`.
 
     Args:
         project: The W&B project. By default, W&B chooses it.
@@ -57,7 +64,12 @@ class WandbWriter(Writer):
     def open(self, directory: Path, info: Mapping[str, Any], kept_rows: int) -> None:
         if self._run is not None:  # The last trial ended without closing its run.
             self.close("stopped")
-        self._directory, self._run = directory, self._given
+        self._directory, self._run, self._id = directory, self._given, info["id"]
+        # W&B cannot say how many rows it has while it is offline, so the count is kept here.
+        self._count, self._rows = directory / ".wandb-rows", kept_rows
+        with suppress(OSError, ValueError):
+            run_id, sent = self._count.read_text().split()
+            self._rows = min(kept_rows, int(sent)) if run_id == self._id else kept_rows
         if self._run is None:
             options = {"name": info["name"], **self._options}
             # "create_new" leaves `wandb.run`, and any run that the user has going, as they are.
@@ -68,16 +80,27 @@ class WandbWriter(Writer):
         # W&B drops a row whose own step is behind, as after a resume. An axis of ours may repeat.
         for kind in KINDS:
             self._run.define_metric(f"{kind}/*", step_metric="global_step")
+        if self._rows < kept_rows:
+            for row in islice(iter_rows(own_file(directory, ROWS_FILE)), self._rows, kept_rows):
+                self.write(row)
+        self.flush()
 
     def write(self, row: Row) -> None:
+        self._rows += 1
         numbers, texts = numbers_and_texts(row)
         values: dict[str, Any] = {"global_step": row["global_step"], **numbers, **texts}
         for name, kind, path in media_files(row, self._directory):
             values |= _media_values(name, kind, path)
         self._run.log(values)
 
+    def flush(self) -> None:
+        with suppress(OSError), replacing(self._count, sync=False) as file:
+            file.write(f"{self._id} {self._rows}".encode())
+
     def close(self, status: str) -> None:
         run, self._run = self._run, None
+        if run is not None:
+            self.flush()
         if run is not None and run is not self._given:
             run.finish(exit_code=int(status == "failed"))
 

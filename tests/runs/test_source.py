@@ -47,9 +47,10 @@ SCRIPT = f"""
 import os, sys
 sys.path += [os.path.abspath("../lib"), os.path.abspath("env/lib/site-packages")]
 import olympus_obs as oo, yaml, parts.net, far.away, installed
-API_KEY = "{SECRET}"
+K = "{SECRET}"
 os.chdir("..")
-obs = oo.ObserverList(oo.Logger("run"))
+logger = oo.Logger("run")
+obs = oo.ObserverList(logger, parameters=dict(api_key=K))
 open("project/parts/net.py", "w").write("edited")
 for _ in obs.steps(1):
     import late, tabulate

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from filelock import FileLock
 
 import olympus_obs as oo
 from olympus_obs.runs.info import mark_run, read_info
@@ -219,8 +218,7 @@ def test_a_second_process_is_refused(tmp_path):
         obs.end_batch(1, None, {"loss": 1})
         refused = python("-c", script, cwd=tmp_path, check=False)
         assert "Another process is running" in refused.stderr
-    with FileLock(tmp_path / ".lock"), pytest.raises(RuntimeError, match="Another process"):
-        oo.ObserverList(oo.Logger(tmp_path)).start_train()
+    assert "Another process" in python("-c", script, cwd=tmp_path, check=False).stderr
     assert logged(tmp_path) == [("step", 1, 1)]
 
 
@@ -318,7 +316,8 @@ def test_parameters_may_be_a_namespace_or_a_dataclass(tmp_path, parameters):
 
 
 UNENDED = """
-import os, sys, time, olympus_obs as oo
+import os, time, olympus_obs as oo
+from olympus_obs.writers.writers import connect
 
 class Slow(oo.Writer):
     def write(self, row):
@@ -328,18 +327,17 @@ class Slow(oo.Writer):
     def close(self, status):
         print(status)
 
-logger = oo.Logger(sys.argv[1], 1, writers=[Slow()])
-obs = oo.ObserverList(logger)
-if fails := os.fork():  # One import of torch serves both endings.
+writer = connect(Slow())  # As a Logger does, without the seconds that importing torch takes.
+if fails := os.fork():
     os.wait()
-for step in range(3):
-    obs.end_batch(step)
+for step in (1, 2, 3):
+    writer.send("write", {"global_step": step})
 assert not fails
 """
 
 
-def test_writers_get_their_rows_when_the_process_ends_first(tmp_path):
-    printed = python("-c", UNENDED, tmp_path, check=False).stdout
+def test_writers_get_their_rows_when_the_process_ends_first():
+    printed = python("-c", UNENDED, check=False).stdout
     assert printed.split() == ["1", "2", "3", "stopped", "1", "2", "3", "failed"]
 
 

@@ -1,9 +1,11 @@
 import io
+import multiprocessing
 import os
 import re
 import sys
 
 import pytest
+import tqdm
 
 import olympus_obs as oo
 from tests.writers.counting import train
@@ -113,3 +115,11 @@ def test_a_line_reaches_a_pipe_whose_encoding_lacks_its_letters():
     for _ in obs.epochs(1):
         obs.record(λ=1.0)
     assert rb"\u03bb 1.000" in pipe.buffer.getvalue()
+
+
+def test_a_bar_leaves_the_start_method_of_processes_open(monkeypatch):
+    monkeypatch.setattr(multiprocessing.context._default_context, "_actual_context", None)
+    monkeypatch.delattr(tqdm.tqdm, "_lock", raising=False)
+    monkeypatch.delattr(tqdm.std.TqdmDefaultWriteLock, "mp_lock", raising=False)
+    train(oo.ObserverList(oo.Progress(file=(terminal := Terminal()))))
+    assert terminal.frames() and multiprocessing.get_start_method(allow_none=True) is None

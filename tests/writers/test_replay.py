@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import olympus_obs as oo
-from olympus_obs.writers.replay import is_repeatable
+from olympus_obs.writers.replay import compare_logs, is_repeatable
 from tests.metrics import built_ins
 
 
@@ -241,3 +241,14 @@ def test_an_unchanged_script_with_every_built_in_replays_equal(tmp_path, regress
 
     script(until=13)
     assert script(until=None) == [{"global_step": 7, "changed": {}, "replay": "equal"}]
+
+
+def test_two_whole_logs_are_compared_from_their_first_rows():
+    def log(*losses):
+        row = {"kind": "step", "epoch": 0, "step_time": random.random()}
+        return [row | {"global_step": step, "loss": loss} for step, loss in enumerate(losses)]
+
+    assert compare_logs(log(1.0, 2.0), log(1.0, 2.0), {}) == ("equal", None, None)
+    assert compare_logs(log(1.0, 2.0), log(1.0, 2.00001), {})[:2] == ("close", 1)
+    assert compare_logs(log(1.0, 2.0), log(3.0, 2.0), {}) == ("differs", 0, ("loss", 1.0, 3.0))
+    assert compare_logs(log(), log(1.0), {}).verdict == "unchecked"

@@ -103,6 +103,19 @@ def test_a_resume_goes_on_in_the_same_run_and_repeats_steps(tmp_path):
     assert resumed.curve("step/loss") == [(6, 5.5), (8, 7.5)]
 
 
+def test_rows_that_a_kill_kept_back_are_sent_at_the_resume(tmp_path):
+    train(observers(tmp_path / "a", oo.CSVWriter()))
+    rows, info = oo.read_log(tmp_path / "a"), json.loads((tmp_path / "a/run.json").read_text())
+    for kept, given in (0, rows[:1]), (5, []):
+        writer = oo.WandbWriter(dir=tmp_path)
+        writer.open(tmp_path / "a", info, kept)
+        for row in given:
+            writer.write(row)
+        writer.close("stopped")
+    steps = [[step for step, _ in each.curve("step/loss")] for each in sessions(tmp_path)]
+    assert steps == [[2], [4, 6, 8]]
+
+
 def test_trials_get_runs_of_their_own_beside_the_users(tmp_path, wandb):
     with wandb.init(dir=tmp_path, name="mine") as mine:
         wandb.log({"own": 1})
