@@ -90,7 +90,7 @@ def _distributions(folder: str) -> dict[str, list[tuple[str, str]]]:
     entries = set(os.listdir(folder or ".")) if os.access(f"{folder or '.'}/.", os.R_OK) else set()
     for entry in entries:
         if parts := re.fullmatch(r"([^-]+)-([^-]+).*\.(dist|egg)-info", entry):
-            name, modules = parts[1].lower(), set()
+            name, modules = parts[1].lower(), set[str]()
             with suppress(OSError):
                 modules = {name} if name in entries else _top_level(Path(folder, entry))
             for module in modules or {name}:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..observers.view import Clock
 from ..problems import say
 from ..runs.formatting import format_number, format_value, formatter_of, printable
+
+if TYPE_CHECKING:  # A script that has no torch is logged too.
+    from ..observers.view import Clock
 
 
 def is_timing(name: str) -> bool:

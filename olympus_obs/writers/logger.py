@@ -24,7 +24,6 @@ from ..runs.upload import Destination
 from . import custom_keys as customs
 from .lines import position_of, value_texts
 from .logbook import BLANK_MARK, Logbook
-from .media import Image, is_picture
 from .replay import Position
 from .resumes import Resume
 
@@ -380,7 +379,7 @@ class Logger(
     def _store(self, step: int, name: str, value: Any) -> str | None:
         assert self._book is not None
         if not isinstance(value, Oversized):
-            return self._book.store(name, Image(value) if is_picture(value) else value, step)
+            return self._book.store(name, value, step)
         if name not in self._oversized:
             self._oversized.add(name)
             warn(
@@ -419,7 +418,7 @@ def _flattened(
 
 
 def _is_large(value: Any) -> bool:
-    return isinstance(value, Oversized) or hasattr(value, "to_file") or is_picture(value)
+    return isinstance(value, Oversized) or hasattr(value, "to_file")
 
 
 def _holds_large(value: Any) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import html
-import inspect
 import math
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,6 +15,7 @@ from ..registry import suggestion
 from ..runs.durable import replacing
 from ..runs.folder import own_file
 from ..runs.rows import KINDS, ROWS_FILE, Row, iter_rows
+from ..signatures import signature
 from .tracked import encodable, media_files, media_name, numbers_and_texts, read_histogram
 from .writers import Writer
 
@@ -37,7 +37,7 @@ class WandbWriter(Writer):
     """
 
     def __init__(self, project: str | None = None, *, run: Any = None, **options: Any) -> None:
-        known = inspect.signature(require("wandb", "wandb").init).parameters
+        known = signature(require("wandb", "wandb").init).parameters
         for name in options:
             if name not in known:
                 raise TypeError(

@@ -327,9 +327,9 @@ class Slow(oo.Writer):
     def close(self, status):
         print(status)
 
-writer = connect(Slow())  # As a Logger does, without the seconds that importing torch takes.
 if fails := os.fork():
     os.wait()
+writer = connect(Slow())  # As a Logger does, without the seconds that importing torch takes.
 for step in (1, 2, 3):
     writer.send("write", {"global_step": step})
 assert not fails
