@@ -31,6 +31,7 @@ if _TYPE_CHECKING:
     from .metrics.scalars import Average, Scalar, Scalars
     from .metrics.speed import Speed
     from .metrics.wrap import Wrap
+    from .observers.media import Histogram, Image, Text
     from .observers.observer import Callback, Metric, Observer
     from .observers.observer_list import MetricList, ObserverList
     from .problems import ObserverWarning
@@ -43,7 +44,6 @@ if _TYPE_CHECKING:
     from .views.notebook import plot_runs, read_runs
     from .writers.csv_writer import CSVWriter
     from .writers.logger import Logger
-    from .writers.media import Histogram, Image, Text
     from .writers.mlflow_writer import MLflowWriter
     from .writers.progress import Progress
     from .writers.tensorboard_writer import TensorBoardWriter
@@ -149,7 +149,7 @@ _OTHERS = {
     "runs.rows": ("read_log",),
     "task": ("Task",),
     "metrics.next_token": ("next_token",),
-    "writers.media": ("Histogram", "Image", "Text"),
+    "observers.media": ("Histogram", "Image", "Text"),
     "views.notebook": ("plot_runs", "read_runs"),
     "runner.observe": ("observe",),
 }

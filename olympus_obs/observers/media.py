@@ -17,8 +17,8 @@ import torch
 from numpy.typing import NDArray
 
 from ..masking import masked_text
-from ..observers.schedule import checked_count
 from ..problems import require
+from .schedule import checked_count
 
 _CHANNELS = (1, 3, 4)
 _GAP = 2  # Pixels between the pictures of a grid.
