@@ -1,0 +1,186 @@
+"""The probe of backward passes, and the one weight that shows what happened between two."""
+
+from __future__ import annotations
+
+import gc
+from contextlib import ExitStack
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
+from torch.optim import Optimizer
+
+from .census import Census, parameters_of
+from .events import (
+    BackwardEnded,
+    BackwardFailed,
+    BackwardStarted,
+    OptimizersFound,
+    Reach,
+    WeightsMoved,
+)
+from .graph import formula_of, reach_of
+from .optimizers import info_of, rates_of
+from .patching import Function, patch
+from .places import place
+from .private import is_local
+from .stream import LOCAL, Stream
+
+_MOST_CENSUSES = 32  # A script may build a new model for each update.
+_VALUES = 64
+
+
+def _nothing() -> None:
+    return None
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    is_plain = tensor.is_cpu and tensor.layout == torch.strided and is_local(tensor)
+    return is_plain and tensor.is_contiguous() and tensor.untyped_storage().nbytes() > 0
+
+
+class Witness:
+    """One trained weight stands for all: it shows whether gradients were cleared, whether the
+    weights moved, and which mode the model is in. It holds all that weakly.
+    """
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self.weight: Any = _nothing
+        self.module: Any = _nothing
+        self.census, self._censuses = Census(), 0
+        self._state: object = None
+        self._moved = WeightsMoved()
+        #: Of the weight's gradient after the latest backward pass.
+        self.gradient_version: int | None = None
+
+    def choose(self, reach: Reach) -> None:
+        leaves = [reference() for reference in reach.leaves.values()]
+        weights = [each for each in leaves if isinstance(each, Parameter)]
+        # Reentrant checkpointing hides the parameters from the graph, and shows only its input.
+        held = (each for owner in self.census.optimizers() for each in parameters_of(owner))
+        weights = weights or [each for each in held if id(each) in reach.leaves]
+        if (weight := next(iter(weights or leaves), None)) is None:
+            return
+        module = self.census.owner_of(weight)
+        if module is None and weights and self._censuses < _MOST_CENSUSES:
+            self.census, self._censuses = Census(), self._censuses + 1
+            module = self.census.owner_of(weight)
+        self.weight, self.module = ref(weight), _nothing if module is None else ref(module)
+        self.gradient_version = None
+
+    def _state_of(self, weight: Tensor) -> object:
+        """A change through `.data` leaves the version as it was, so some values count too."""
+        by_hand = not self._stream.steps and _is_readable(weight)
+        return weight._version, by_hand and weight.detach().view(-1)[:_VALUES].tolist()
+
+    def note(self, weight: Tensor) -> None:
+        if self._stream.steps:
+            self._state = weight._version, False
+            return
+        self._state, self._moved = self._state_of(weight), WeightsMoved()
+        for optimizer in self.census.optimizers():
+            if id(weight) in (info := info_of(optimizer)).parameters:
+                self._moved = WeightsMoved(info, rates_of(optimizer))
+
+    def look(self) -> None:
+        if (weight := self.weight()) is not None and self._state != (now := self._state_of(weight)):
+            self._state = now
+            self._stream.deliver(WeightsMoved() if self._stream.steps else self._moved)
+
+    def was_cleared(self, weight: Tensor) -> bool | None:
+        if self.gradient_version is None:
+            return False
+        if (gradient := weight.grad) is None:
+            return True
+        if gradient._version == self.gradient_version:
+            return False
+        return not gradient.any() if _is_readable(gradient) else None
+
+
+def _is_unused(optimizer: Optimizer) -> bool:
+    has_gradients = any(each.grad is not None for each in parameters_of(optimizer))
+    return not has_gradients and not getattr(optimizer, "state", None)
+
+
+def _optimizers_in(census: Census) -> OptimizersFound:
+    if sum(map(_is_unused, census.optimizers())) > 1:
+        gc.collect()  # One of them may be left over from code that is done with it.
+    optimizers = census.optimizers()
+    unused = frozenset(info_of(each).number for each in optimizers if _is_unused(each))
+    return OptimizersFound(tuple(map(info_of, optimizers)), unused)
+
+
+def _is_for_an_input(reached: Any, census: Census) -> bool:
+    """Whether the loop keeps a pass from the weights, as an adversarial attack does."""
+    held = {id(each) for optimizer in census.optimizers() for each in parameters_of(optimizer)}
+    has_weights = any(isinstance(each, Parameter) for each in reached)
+    return bool(held) and not has_weights and held.isdisjoint(map(id, reached))
+
+
+def _started(stream: Stream, roots: Any, gradients: Any, inputs: Any) -> BackwardStarted | None:
+    time, attention = stream.timer(), stream.attention
+    if (witness := stream.witness) is None:
+        witness = stream.witness = Witness(stream)
+        stream.deliver(_optimizers_in(witness.census))
+    roots = roots if isinstance(roots, list | tuple) else (roots,)
+    weight, reach = witness.weight(), None
+    if attention.closely or weight is None or not weight.requires_grad:
+        reach = reach_of([node for each in roots if (node := getattr(each, "grad_fn", None))])
+    if isinstance(inputs, Tensor | list | tuple):
+        if _is_for_an_input([inputs] if isinstance(inputs, Tensor) else inputs, witness.census):
+            return None
+    elif reach is not None and not getattr(weight, "requires_grad", False):
+        held = (p for each in witness.census.optimizers() for p in parameters_of(each))
+        leaves = [reference() for reference in reach.leaves.values()]
+        if not any(p.requires_grad for p in held) and _is_for_an_input(leaves, witness.census):
+            return None
+    cleared: bool | None = False
+    if stream.unstepped is not None and weight is not None:
+        witness.look()
+        cleared = witness.was_cleared(weight)
+    # Another model may have taken over, while the first is still alive.
+    if reach is not None and stream.unstepped is None and id(weight) not in reach.leaves:
+        weight = None
+    if reach is not None and (weight is None or not weight.requires_grad):
+        witness.choose(reach)
+        weight = witness.weight()
+    if weight is not None:
+        witness.note(weight)
+    loss = None
+    if (attention.detail or attention.closely) and len(roots) == 1 and gradients is None:
+        root = roots[0]
+        if isinstance(root, Tensor) and root.numel() == 1 and not root._python_dispatch:  # type: ignore[attr-defined]
+            loss = formula_of(root)
+    in_eval_mode = not getattr(witness.module(), "training", True)
+    where = place() if attention.closely else None
+    return BackwardStarted(time, loss, in_eval_mode, cleared, reach, where)
+
+
+def _probe_backward(original: Function) -> Function:
+    def backward(tensors: Any = None, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or BackwardStarted not in (stream := LOCAL.stream).handlers:
+            return original(tensors, grad_tensors, *args, **kwargs)
+        if stream.emit(_started, stream, tensors, grad_tensors, kwargs.get("inputs")) is None:
+            return original(tensors, grad_tensors, *args, **kwargs)
+        try:
+            result = original(tensors, grad_tensors, *args, **kwargs)
+        except Exception:
+            stream.emit(BackwardFailed)
+            raise
+        if (witness := stream.witness) is not None:
+            gradient = getattr(witness.weight(), "grad", None)
+            witness.gradient_version = None if gradient is None else gradient._version
+            stream.unstepped = witness.look
+        if BackwardEnded in stream.handlers:
+            stream.emit(BackwardEnded, stream.timer())
+        return result
+
+    return backward
+
+
+def install(undo: ExitStack) -> None:
+    patch(undo, torch.autograd, "backward", _probe_backward)

@@ -1,0 +1,279 @@
+"""What the probes emit. This module imports no torch, and neither need its readers.
+
+An event holds torch's objects only weakly, so a handler may look at them, and may keep the event.
+Times are readings of the subscriber's timer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeAlias
+from weakref import ref
+
+#: A Python number; or, so that nothing waits for an accelerator, a scalar tensor that is on it.
+Number: TypeAlias = Any
+#: A tensor that was made for the event, and is no part of a graph.
+Array: TypeAlias = Any
+
+#: The target that stands for "not counted" in a `Term`.
+IGNORED = -100
+CLASS_LOSSES = ("cross_entropy", "nll_loss")
+
+
+class Detail(IntEnum):
+    """How much of each training loss the probes read."""
+
+    NONE = 0
+    VALUES = 1
+    LABELS = 2
+    SCORES = 3
+
+
+@dataclass(slots=True)
+class Attention:
+    """What a thread's subscribers want beyond the cheap fields. They set it; the probes read it."""
+
+    detail: Detail = Detail.NONE
+    #: Whether to read losses whatever `detail` says, and to walk the graphs of backward passes.
+    closely: bool = False
+    #: Whether a loss that has a graph may belong to an evaluation, and so needs its `Sums`.
+    evaluating: bool = False
+    #: The samples of the present batch, if a loss is to give its sums for each of them.
+    samples: int = 0
+
+
+class Place(NamedTuple):
+    """Where in the program a call was made."""
+
+    #: Equal for calls that were reached through the same lines.
+    site: int
+    #: The loops that were under way, in all frames.
+    loops: frozenset[Hashable]
+
+
+# Loaders
+
+
+class Source(NamedTuple):
+    """The data that a loader goes over."""
+
+    #: It stands for the dataset object beneath any `Subset`.
+    identity: Hashable
+    #: Equal for datasets that hold equal arrays. None if the dataset shows none.
+    content: int | None = None
+    #: A bit for each of that dataset's samples that was chosen. None if all may be.
+    chosen: int | None = None
+
+
+class PassStarted(NamedTuple):
+    """A loader is about to give the first batch of a pass."""
+
+    number: int
+    source: Source
+    #: In batches, if that can be known without asking the user's code.
+    length: int | None = None
+    dataset: ref[Any] | None = None
+    sampler: str = ""
+    shuffles: bool = False
+    #: Whether the sampler gives each rank a part, which it may pad with repeated samples.
+    sharded: bool = False
+    workers: int = 0
+
+
+class BatchFetched(NamedTuple):
+    pass_number: int
+    #: Its samples; 0 if unknown.
+    size: int
+    began: float
+    ended: float
+    grad_enabled: bool = True
+    #: What the sampler gave for it, if that is known.
+    indices: list[Any] | None = None
+    #: A hash of each of its rows, early in the first pass over a source.
+    rows: tuple[int, ...] = ()
+    #: Its tensors, when looking closely or evaluating.
+    tensors: tuple[ref[Any], ...] = ()
+
+
+class PassEnded(NamedTuple):
+    number: int
+    #: False if the loop let go of the iterator before it had run out.
+    exhausted: bool
+    time: float
+
+
+# Forward passes and losses
+
+
+class ModuleCalled(NamedTuple):
+    """Before its forward pass. There is none once anything in the process is compiled."""
+
+    module: ref[Any]
+    #: The ids of its own parameters, without those of its children.
+    parameters: tuple[int, ...]
+    inputs: tuple[ref[Any], ...] = ()
+
+
+class LossCall(NamedTuple):
+    """One call of a loss of torch's own."""
+
+    number: int
+    #: As in `torch.nn.functional`.
+    name: str
+    #: "none", "mean" or "sum".
+    reduction: str
+    rows: int
+    #: What its mean is divided by: items, rows, or the counted targets with their classes' weights.
+    weight: Number
+    #: The targets that count; or its rows, if its targets are no classes.
+    count: Number
+    #: How many classes there are, if the targets are their numbers, and else 0.
+    classes: int = 0
+
+
+class Sums(NamedTuple):
+    """What a call adds to the means over many: `total / weight` and `hits / count`."""
+
+    total: Number
+    weight: Number
+    hits: Number = 0
+    count: Number = 0
+
+
+class LossCalled(NamedTuple):
+    call: LossCall
+    time: float
+    has_graph: bool
+    #: Whether the model that is being trained is in eval mode.
+    in_eval_mode: bool = False
+    #: Whether it has no graph, and is taken while the input of the latest loss with one is alive.
+    beside_graph: bool = False
+    #: Whether its input is that very input.
+    repeats_input: bool = False
+    #: These are given if the call may belong to an evaluation.
+    sums: Sums | None = None
+    place: Place | None = None
+    #: With `Attention.samples`: an array with the four `Sums` in a row for each sample.
+    by_sample: Array = None
+    input: ref[Any] | None = None
+    target: ref[Any] | None = None
+
+
+# Backward passes
+
+
+class Term(NamedTuple):
+    """A summand of a loss."""
+
+    #: None if it is none of torch's losses, or if weights or a mask were applied to one.
+    call: LossCall | None
+    #: What it is multiplied by inside the sum. None if that cannot be told.
+    factor: float | None = 1.0
+    #: Whether it is a sum over its items, and not a mean.
+    summed: bool = False
+    #: What those items weigh together, if that is known.
+    weight: Number = None
+    #: For a loss over classes, as far as `Detail` asks: scores or labels, and their targets.
+    predictions: Array = None
+    targets: Array = None
+    #: Whether its rows are the positions of sequences, and not samples.
+    has_tokens: bool = False
+    #: The batch's size as the loss shows it. 0 if it does not.
+    samples: int = 0
+
+
+class Formula(NamedTuple):
+    """A loss as its graph shows it: `value` is the product of `factors` and the sum of `terms`."""
+
+    #: Without the scale of a `GradScaler`.
+    value: Number
+    #: From the last applied to the first. One that is out of reach is None.
+    factors: tuple[Number, ...] = ()
+    terms: tuple[Term, ...] = ()
+    scaled: bool = False
+
+
+class Reach(NamedTuple):
+    """All that a graph holds."""
+
+    #: The tensors that get gradients, by their ids, from the nearest to the loss.
+    leaves: dict[int, ref[Any]]
+    calls: tuple[LossCall, ...] = ()
+
+
+class BackwardStarted(NamedTuple):
+    """A backward pass that may train. One that is kept from the weights has no event."""
+
+    time: float
+    #: None if no one number is sent backward, or if nobody asked.
+    loss: Formula | None = None
+    in_eval_mode: bool = False
+    #: Whether the gradients of the passes since the last step are gone. None if they were changed
+    #: in place on a device, so that it cannot be told.
+    cleared: bool | None = False
+    #: These are given when looking closely.
+    reach: Reach | None = None
+    place: Place | None = None
+
+
+class BackwardEnded(NamedTuple):
+    time: float
+
+
+class BackwardFailed(NamedTuple):
+    """The pass raised an error, as when memory runs out."""
+
+
+# Optimizers
+
+
+class OptimizerInfo(NamedTuple):
+    number: int
+    #: The ids of its parameters when it was first seen, and a hash of their shapes.
+    parameters: frozenset[int]
+    shapes: int = 0
+    reference: ref[Any] | None = None
+
+
+class OptimizersFound(NamedTuple):
+    """Those that exist at a thread's first backward pass."""
+
+    optimizers: tuple[OptimizerInfo, ...]
+    #: The numbers of those that show no sign of use.
+    unused: frozenset[int] = frozenset()
+
+
+class StepStarted(NamedTuple):
+    """A step that runs within another, as that of a base class, has no events."""
+
+    optimizer: OptimizerInfo
+    time: float
+    has_closure: bool = False
+
+
+#: Of a group of parameters: its name or else its index, its rate, and its initial rate.
+Rate: TypeAlias = tuple[Any, Number, Any]
+
+
+class StepEnded(NamedTuple):
+    optimizer: OptimizerInfo
+    time: float
+    rates: tuple[Rate, ...] = ()
+    #: The `GradScaler` that made the step, if one did.
+    scaler: ref[Any] | None = None
+    #: Whether the scaler held the step back. Unless the optimizer is fused, it never started.
+    skipped: bool = False
+
+
+class WeightsMoved(NamedTuple):
+    """Since the last backward pass, and with no step seen: by hand, or by a compiled step."""
+
+    #: The optimizer that has those weights, if one does, with its rates at that backward pass.
+    optimizer: OptimizerInfo | None = None
+    rates: tuple[Rate, ...] = ()
+
+
+class GroupEnding(NamedTuple):
+    """The default process group is about to be destroyed."""

@@ -1,0 +1,153 @@
+"""One thread's events, on their way from the probes to the handlers."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+
+from ..problems import warn
+from .events import Attention, Detail
+from .private import (
+    CUDA,
+    dispatch_modes,
+    graph_task,
+    is_tracing,
+    is_transforming,
+    never_compile,
+    swap_compiler,
+)
+
+Handlers = Mapping[type, Callable[[Any], object]]
+
+#: The lists whose hooks are running, each with the thread that runs them. What an observer asks
+#: of torch is no part of the user's loop.
+IN_HOOKS: dict[object, int] = {}
+#: Each is called in a thread when a probe first fires there, and may subscribe.
+ON_NEW_THREAD: list[Callable[[], object]] = []
+
+
+class Deliberate(BaseException):
+    """Carries an error that is meant for the user's code past the guard around ours."""
+
+
+class Subscriber(Protocol):
+    handlers: Handlers
+    detail: Detail
+
+    def fail(self, error: Exception) -> bool:
+        """Says whether it has taken the error, and unsubscribed."""
+
+
+class Stream:
+    def __init__(self, inside_hooks: bool = False) -> None:
+        #: The thread whose calls are hidden while it runs an observer's hook.
+        self._thread = None if inside_hooks else threading.get_ident()
+        self.subscribers: tuple[Subscriber, ...] = ()
+        self.handlers: dict[type, tuple[Callable[[Any], object], ...]] = {}
+        #: While true, the probes pass all calls on unseen, as they are ours or a loader's.
+        self.busy = False
+        self.reset()
+
+    def reset(self) -> None:
+        self.attention = Attention()
+        self.timer: Callable[[], float] = time.perf_counter
+        #: Events that arose where no handler may run, as in a finalizer. They go out with the next.
+        self.queued: list[Any] = []
+        #: Set from a backward pass until a step. It looks for an update that no probe has seen.
+        self.unstepped: Callable[[], None] | None = None
+        #: What the interpreter and each probe keep for this thread.
+        self.connection: Any = None
+        self.witness: Any = None
+        self.graph_input: Any = None
+        self.scaler: Any = None
+        self.hashed: set[object] = set()
+        self.step_depth = self.steps = self.packed_until = 0
+        self.loader_setup = 0.0
+
+    def set_subscribers(self, subscribers: tuple[Subscriber, ...]) -> None:
+        handlers: dict[type, tuple[Callable[[Any], object], ...]] = {}
+        for subscriber in subscribers:
+            for kind, handler in subscriber.handlers.items():
+                handlers[kind] = (*handlers.get(kind, ()), handler)
+        self.subscribers, self.handlers = subscribers, handlers
+        if subscribers:
+            self.attention.detail = max(subscriber.detail for subscriber in subscribers)
+        else:
+            self.reset()
+
+    def emit(self, read: Callable[..., Any], *args: Any) -> Any:
+        """Makes an event by `read(*args)`, delivers it and returns it; or None if it is hidden.
+
+        All of it runs unseen by the probes and by torch.compile.
+        """
+        if self.busy or (IN_HOOKS and self._thread in IN_HOOKS.values()):
+            return None
+        # Activation checkpointing runs losses and backward passes within a backward pass.
+        if is_tracing() or is_transforming() or dispatch_modes() or graph_task() != -1:
+            return None
+        compiler, self.busy = swap_compiler(None), True
+        try:
+            if CUDA["_initialized"] and torch.cuda.is_current_stream_capturing():
+                return None
+            while self.queued:
+                self.deliver(self.queued.pop(0))
+            event = read(*args)
+            for handler in self.handlers.get(type(event), ()):
+                handler(event)
+            return event
+        except Deliberate as carrier:
+            raise carrier.args[0] from carrier.args[0].__cause__
+        except Exception as error:
+            return self._fail(error)
+        finally:
+            self.busy = False
+            swap_compiler(compiler)
+
+    def run(self, function: Callable[..., Any], *args: Any) -> None:
+        """Calls a subscriber's code, at a time of its own choosing, as `emit` would a handler."""
+        compiler, busy, self.busy = swap_compiler(None), self.busy, True
+        try:
+            function(*args)
+        except Deliberate as carrier:
+            raise carrier.args[0] from carrier.args[0].__cause__
+        except Exception as error:
+            self._fail(error)
+        finally:
+            self.busy = busy
+            swap_compiler(compiler)
+
+    def _fail(self, error: Exception) -> None:
+        if not [each for each in self.subscribers if each.fail(error)]:
+            warn(f"A probe of torch failed with {type(error).__name__}: {error}.")
+
+    def deliver(self, event: Any) -> None:
+        """For a further event, from within `emit`."""
+        for handler in self.handlers.get(type(event), ()):
+            handler(event)
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.stream = Stream()
+        for greet in ON_NEW_THREAD:
+            greet()
+
+
+LOCAL = _Local()
+never_compile(Stream.emit, Stream.run, _Local.__init__)
+
+
+def _forget_parent() -> None:
+    """A forked child, such as a loader's worker, is not the loop."""
+    ON_NEW_THREAD.clear()
+    LOCAL.stream = Stream()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,87 @@
+"""Which evaluation a call of a loss belongs to, if any, and when that evaluation is over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+
+from ..probes.events import LossCall, LossCalled
+from .evaluations import Evaluation
+from .passes import EXHAUSTED, OPEN, TRAINS, Pass, Sign
+
+_MOST_OPEN = 32
+
+
+class OpenEvaluations:
+    def __init__(self) -> None:
+        #: By their pass, or else by their site.
+        self.by_key: dict[object, Evaluation] = {}
+        #: The loops that were under way at the latest backward pass that was looked at.
+        self.training_loops: frozenset[Hashable] = frozenset()
+        self._with_graph: dict[int, Pass] = {}  # By the numbers of calls.
+        self._latest: tuple[object, Evaluation | None] = (None, None)  # An input, and whose it is.
+
+    def add_to_pass(self, pass_: Pass, event: LossCalled, step: int) -> Evaluation | None:
+        """`pass_` gave the latest batch. None if the call is not of that batch."""
+        evaluation, call = self.by_key.get(pass_), event.call
+        if pass_.state not in OPEN and not _is_owed(pass_, evaluation, call):
+            return None
+        if evaluation is None:
+            evaluation = self.by_key[pass_] = Evaluation(pass_, event.place, step)
+        is_new = evaluation.fetched < pass_.batches
+        if is_new or (pass_.state not in OPEN and not evaluation.has_room_for(call.name)):
+            evaluation.start_batch()
+        evaluation.fetched = pass_.batches
+        evaluation.add(event)
+        if event.has_graph:
+            self._with_graph[call.number] = pass_
+        else:
+            pass_.note(Sign.NO_GRADIENTS)
+        return evaluation
+
+    def add_to_site(self, event: LossCalled, step: int, batch_size: int) -> Evaluation | None:
+        """`batch_size` is that of the batch which training is at, if it is at one of a loader's."""
+        place, (latest_input, evaluation) = event.place, self._latest
+        if evaluation is None or event.input is None or event.input is not latest_input:
+            if (evaluation := self.by_key.get(site := place and place.site)) is None:
+                # The loop takes a second loss of its training batch, to print it.
+                is_aside = event.call.rows == batch_size and not self._loops_of(event)
+                if is_aside or len(self.by_key) > _MOST_OPEN:
+                    return None
+                evaluation = self.by_key[site] = Evaluation(None, place, step)
+            evaluation.start_batch()
+        evaluation.add(event)
+        self._latest = event.input, evaluation
+        return evaluation
+
+    def _loops_of(self, thing: LossCalled | Evaluation) -> int:
+        return 0 if thing.place is None else len(thing.place.loops - self.training_loops)
+
+    def may_mix_splits(self, evaluation: Evaluation) -> bool:
+        """With no loader, only one loop over batches of one size is surely over one split."""
+        if evaluation.pass_ is not None or evaluation.batches == 1:
+            return False
+        first, second, *others = evaluation.rows
+        return not others or first != second or self._loops_of(evaluation) > 1
+
+    def passes_of(self, calls: Iterable[LossCall | None]) -> list[Pass]:
+        """Those that gave the batches of these calls, once for each call."""
+        known = self._with_graph
+        return [known[call.number] for call in calls if call and call.number in known]
+
+    def take(self, is_over: Callable[[Evaluation], bool] | None = None) -> list[Evaluation]:
+        """All of them, or those that are over. One whose pass has trained was none."""
+        keys = [key for key, each in self.by_key.items() if is_over is None or is_over(each)]
+        taken, self._latest = [self.by_key.pop(key) for key in keys], (None, None)
+        if is_over is None:
+            self._with_graph = {}
+        return [each for each in taken if each.pass_ is None or each.pass_.state not in TRAINS]
+
+
+def _is_owed(pass_: Pass, evaluation: Evaluation | None, call: LossCall) -> bool:
+    """After a loader's end, a loop may still have a batch, or all its outputs joined."""
+    if pass_.state not in EXHAUSTED:
+        return False
+    if evaluation is None:
+        return pass_.batches == 1 or call.rows == pass_.samples
+    has_a_batch = evaluation.batches == pass_.batches - 1
+    return evaluation.lags and (has_a_batch or evaluation.has_room_for(call.name))

@@ -1,0 +1,142 @@
+"""Losses that no backward pass follows, summed up into evaluations."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
+
+from ..probes.events import CLASS_LOSSES, LossCalled, Place, Sums
+from .accumulation import total
+from .passes import Pass
+from .updates import Objective
+
+_MOST_CALLS = 8  # Of one function for one batch.
+
+
+class _Tally:
+    """Of one function, or of one of its calls for each batch."""
+
+    def __init__(self, event: LossCalled) -> None:
+        self.reduction = event.call.reduction
+        self.sums = event.sums or Sums(0.0, 0)
+        #: The latest batch's sums for each of its samples.
+        self.last = event.by_sample
+
+    def add(self, event: LossCalled) -> None:
+        assert event.sums is not None
+        self.sums = Sums(*map(total, zip(self.sums, event.sums, strict=True)))
+        self.last = event.by_sample
+
+
+class Share(NamedTuple):
+    """One rank's part of an evaluation, in plain numbers."""
+
+    #: By a value's name: its total and its weight.
+    sums: dict[str, tuple[float, float]]
+    #: Where a sampler pads the ranks' parts, it repeats early samples at the end. So these are the
+    #: indices of the first batch and of the last, and by name, the sums of each sample in the last.
+    first: Sequence[Any] = ()
+    last: Sequence[Any] = ()
+    by_sample: dict[str, list[tuple[float, float]]] = {}  # noqa: RUF012 (it is never changed)
+
+
+class Evaluation:
+    """The losses of one pass over a loader, or else those taken at one place between two updates."""
+
+    def __init__(self, pass_: Pass | None, place: Place | None, step: int) -> None:
+        self.pass_, self.place, self.step = pass_, place, step
+        #: Whether a loss has a graph, so that a backward pass may yet turn this into training.
+        self.has_graph = False
+        #: The ids of the parameters that ran for its first batch, if that was seen.
+        self.parameters: set[int] = set()
+        #: Such as "validation". It is given once the evaluation is over.
+        self.name = ""
+        #: Its calls and the batches that they were of, and the pass's batches at the latest call.
+        self.calls = self.batches = self.fetched = 0
+        #: Whether the loop reads a batch ahead, so that one is left when the loader has ended.
+        self.lags = pass_ is not None and pass_.batches == 2
+        #: The rows of its first three batches.
+        self.rows: list[int] = []
+        self._tallies: dict[str, list[_Tally]] = {}
+        self._in_batch: dict[str, int] = {}
+
+    def start_batch(self) -> None:
+        self.batches, self._in_batch = self.batches + 1, {}
+
+    def add(self, event: LossCalled) -> None:
+        self.calls += 1
+        self.has_graph = self.has_graph or event.has_graph
+        if not self._in_batch and len(self.rows) < 3:
+            self.rows.append(event.call.rows)
+        name = event.call.name
+        index = self._in_batch[name] = min(self._in_batch.get(name, -1) + 1, _MOST_CALLS)
+        if index == len(tallies := self._tallies.setdefault(name, [])):
+            tallies.append(_Tally(event))
+        else:
+            tallies[index].add(event)
+
+    def has_room_for(self, name: str) -> bool:
+        """Whether the present batch has had fewer calls of that function than the others."""
+        return self._in_batch.get(name, -1) + 1 < len(self._tallies.get(name, ()))
+
+    def is_on_device(self) -> bool:
+        tallies = (tally for each in self._tallies.values() for tally in each)
+        return not all(isinstance(tally.sums.total, float) for tally in tallies)
+
+    def share(self, objective: Objective, functions: Container[str]) -> Share:
+        """It reads the device. What the loop does with an unreduced result has no graph to show
+        it, so that counts only if training takes the same function with no mask.
+        """
+        found = {
+            name: _distinct(known)
+            for name, tallies in self._tallies.items()
+            if (known := [t for t in tallies if name in functions or t.reduction != "none"])
+            and len(tallies) <= _MOST_CALLS
+        }
+        same = CLASS_LOSSES if objective.function in CLASS_LOSSES else (objective.function,)
+        is_alone = sum(len(tallies) for name, tallies in found.items() if name in same) == 1
+        # For each value: its tally, where its total is among the sums, and a factor for that.
+        values: dict[str, tuple[_Tally, int, float]] = {}
+        for name, tallies in found.items():
+            for index, tally in enumerate(tallies):
+                if name in same and is_alone and (objective.scale == 1 or tally.reduction != "mean"):
+                    values["loss"] = tally, 0, objective.scale
+                else:
+                    values[name if len(tallies) == 1 else f"{name}_{index}"] = tally, 0, 1.0
+        scored = [tally for tallies in found.values() for tally in tallies if tally.sums.count]
+        if len(scored) == 1:
+            values["accuracy"] = scored[0], 2, 1.0
+        share, pass_ = Share({}), self.pass_
+        if pass_ is not None and pass_.start.sharded and pass_.last_indices:
+            first = pass_.first_indices or () if pass_.batches > 1 else ()
+            share = Share({}, first, pass_.last_indices, {})
+        for name, (tally, at, scale) in values.items():
+            share.sums[name] = float(tally.sums[at]) * scale, float(tally.sums[at + 1])
+            if share.last and tally.last is not None and len(tally.last) == len(share.last):
+                share.by_sample[name] = [(r[at] * scale, r[at + 1]) for r in tally.last.tolist()]
+        return share
+
+
+def _distinct(tallies: list[_Tally]) -> list[_Tally]:
+    """A model may compute its loss, and the loop the same again."""
+    return tallies[:1] if all(each.sums == tallies[0].sums for each in tallies[1:]) else tallies
+
+
+def means(shares: Sequence[Share]) -> dict[str, float]:
+    """Over all ranks, with each sample once. A value that cannot be had so is left out."""
+    seen = {index for share in shares for index in share.first}
+    totals: dict[str, list[float]] = {}
+    lost: set[str] = set()
+    for share in shares:
+        repeated = []
+        for place, index in enumerate(share.last):
+            repeated += [place] * (index in seen)
+            seen.add(index)
+        for name, sums in share.sums.items():
+            if repeated and name not in share.by_sample:
+                lost.add(name)
+                continue
+            both = totals.setdefault(name, [0.0, 0.0])
+            for side in (0, 1):
+                both[side] += sums[side] - sum(share.by_sample[name][at][side] for at in repeated)
+    return {name: a / b for name, (a, b) in totals.items() if b and name not in lost}

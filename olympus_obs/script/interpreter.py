@@ -1,0 +1,379 @@
+"""Reading one thread's events as updates, epochs and evaluations, and telling listeners of them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from ..probes import events
+from .accumulation import Part
+from .attribution import OpenEvaluations
+from .evaluations import Evaluation
+from .listener import CALLBACKS, Listener
+from .looks import Looks
+from .passes import OPEN, TRAINED, TRAINING, TRAINS, Feed, Pass, Sign
+from .splits import Splits
+from .timesheet import Timesheet
+from .updates import Rounds, Turn
+
+# So many backward passes with no update count as one, for the schedule of close looks.
+_PASSES_AN_UPDATE = 16
+# With no optimizer and no sign of an update, so many backward passes are an update each.
+_MOST_UNSTEPPED = 64
+_MOST_EARLY = 16
+
+
+class Interpreter:
+    def __init__(self, attention: events.Attention | None = None) -> None:
+        self.attention = attention or events.Attention()
+        self.feed, self.rounds, self.splits = Feed(), Rounds(), Splits()
+        self.looks, self.timesheet = Looks(self._look_changed), Timesheet()
+        #: Counts of backward passes, of optimizers' steps, of finished epochs, of updates that
+        #: were not skipped, and of evaluations that were left out since they may mix splits.
+        self.backwards = self.steps = self.epochs = self.global_step = self.blends = 0
+        #: The mode of the trained model at the latest backward pass. None before the first.
+        self.in_eval_mode: bool | None = None
+        self._evaluations = OpenEvaluations()
+        #: The parameters that have run for a new pass's first batch, while that is being watched.
+        self._ran: set[int] | None = None
+        #: What waits for the first update, which shows what is held out and what the loss is; and
+        #: that update itself, if only the second can show whether it was a short one.
+        self._early: list[Evaluation] | None = []
+        self._held: list[Turn] | None = None
+        self.attention.closely = True
+        self.set_listeners(())
+
+    def handlers(self) -> dict[type, Callable[[Any], None]]:
+        return {
+            events.PassStarted: self.feed.start_pass,
+            events.BatchFetched: self.batch_fetched,
+            events.PassEnded: self.pass_ended,
+            events.LossCalled: self.loss_called,
+            events.OptimizersFound: self.rounds.expect,
+            events.BackwardStarted: self.backward_started,
+            events.BackwardFailed: self.rounds.drop_part,
+            events.WeightsMoved: self.rounds.note_move,
+            events.StepStarted: self.step_started,
+            events.StepEnded: self.step_ended,
+        }
+
+    def set_listeners(self, listeners: tuple[Listener, ...]) -> None:
+        self.listeners = listeners
+        self._callbacks: dict[str, list[Callable[..., None]]] = {
+            name: [
+                getattr(each, name)
+                for each in listeners
+                if getattr(type(each), name) is not getattr(Listener, name)
+            ]
+            for name in CALLBACKS
+        }
+
+    def _tell(self, name: str, *args: Any) -> None:
+        for callback in self._callbacks[name]:
+            callback(*args)
+
+    def _look_changed(self, closely: bool) -> None:
+        self.attention.closely = closely or self.rounds.interleaves
+        self._tell("look_changed", closely)
+
+    # Loaders
+
+    def batch_fetched(self, event: events.BatchFetched) -> None:
+        feed, rounds, sheet, attention = self.feed, self.rounds, self.timesheet, self.attention
+        if (pass_ := feed.note_batch(event)) is None:
+            return
+        if rounds.moved is not None and rounds.is_done_by_hand():
+            self._close_by_hand()
+        if rounds.turns and (pass_ is feed.epoch or not event.grad_enabled):
+            self._close()
+        if self._ran is not None:
+            self._watch_model(False)
+        if pass_.state is TRAINING:
+            attention.evaluating, attention.samples, sheet.mark = False, 0, event.ended
+            sheet.seconds["data"] += event.ended - event.began
+            return
+        attention.evaluating, attention.samples = True, event.size * pass_.start.sharded
+        if pass_.batches == 1:
+            gap = sheet.take(event.began)
+            sheet.idle += gap if feed.epoch is None or feed.epoch.is_complete else 0.0
+            self.looks.look()
+            self._finish_evaluations(_is_over)
+            if not event.grad_enabled or (self.backwards and pass_.source != feed.source):
+                self._watch_model(True)
+        sheet.add_to_pass(pass_, event.ended)
+
+    def pass_ended(self, event: events.PassEnded) -> None:
+        if (pass_ := self.feed.end_pass(event)) is None:
+            return
+        if pass_ is self.feed.epoch and event.exhausted:
+            if self.rounds.is_done_by_hand():
+                self._close_by_hand()
+            if self.rounds.turns and not pass_.unused:
+                self._close()
+            self._end_epoch_if_used_up()
+        elif pass_.state not in TRAINS:
+            if pass_ is self.feed.latest:
+                self.timesheet.add_to_pass(pass_, event.time)
+            if (evaluation := self._evaluations.by_key.get(pass_)) is not None:
+                self.feed.fresh = [each for each in self.feed.fresh if each is not pass_]
+                if not (evaluation.lags and event.exhausted):
+                    self._finish_evaluations(_is_over)
+
+    def _end_epoch_if_used_up(self) -> None:
+        """A loop may read ahead, or step only once its loader has run out."""
+        epoch, rounds = self.feed.epoch, self.rounds
+        is_used_up = epoch is not None and epoch.state is TRAINED and not epoch.unused
+        if is_used_up and not rounds.turns and not (rounds.parts and rounds.slots):
+            self._end_epoch()
+
+    def _end_epoch(self) -> None:
+        self._close_all()
+        if self.feed.end_epoch():
+            self._release_held()
+            self.epochs += 1
+            self._tell("epoch_ended")
+
+    # Evaluations
+
+    def _watch_model(self, wanted: bool) -> None:
+        self._ran = set() if wanted else None
+        self._tell("model_wanted", wanted)
+
+    def module_called(self, event: events.ModuleCalled) -> None:
+        if self._ran is not None:
+            self._ran.update(event.parameters)
+
+    def loss_called(self, event: events.LossCalled) -> None:
+        feed, rounds, evaluations = self.feed, self.rounds, self._evaluations
+        if rounds.moved is not None and rounds.is_done_by_hand(same_batch=not feed.fresh):
+            self._close_by_hand()
+        awaited, pass_, evaluation = feed.awaits_backward, feed.latest, None
+        feed.is_scored = True
+        if event.sums is not None:
+            step = self.global_step + bool(rounds.turns)
+            if pass_ is not None and pass_.state not in TRAINS:
+                evaluation = evaluations.add_to_pass(pass_, event, step)
+            # A loss of what is about to be trained on, or has just been, is only for printing.
+            is_aside = event.repeats_input or (event.beside_graph and awaited)
+            if evaluation is None and (event.in_eval_mode if event.has_graph else not is_aside):
+                evaluation = evaluations.add_to_site(event, step, feed.training_size())
+                if evaluation is not None and not event.has_graph:
+                    seconds = self.timesheet.take(event.time)
+                    # What came before the first of several calls may be anything.
+                    self.timesheet.add_evaluation(seconds * bool(self.backwards))
+                    self.looks.look(1)
+        feed.awaits_backward = awaited or (event.has_graph and evaluation is None)
+        if self._ran is not None:
+            if evaluation is not None:
+                evaluation.parameters |= self._ran
+            self._watch_model(False)
+
+    def _finish_evaluations(self, is_over: Callable[[Evaluation], bool] | None = None) -> None:
+        for evaluation in self._evaluations.take(is_over) if self._evaluations.by_key else ():
+            pass_ = evaluation.pass_
+            if pass_ is not None:
+                self.timesheet.settle(pass_)
+                self.feed.forget(pass_)
+            if self.rounds.turns:
+                self._close()
+            if self._early is None:
+                self._publish(evaluation)
+            elif pass_ is None or pass_.is_complete:  # Before training, less is only a trial run.
+                self._early = [*self._early[-_MOST_EARLY:], evaluation]
+
+    def _publish(self, evaluation: Evaluation) -> None:
+        epoch = self.feed.epoch
+        if epoch is not None and epoch.is_complete and self.global_step and evaluation.step:
+            if not (self.rounds.parts and self.rounds.slots) and epoch.uses and not epoch.unused:
+                self._end_epoch()
+        self._release_held()
+        if self._evaluations.may_mix_splits(evaluation):
+            self.blends += 1
+        elif name := self.splits.name(evaluation, self.rounds.trains(evaluation.parameters)):
+            evaluation.name = name
+            self._tell("evaluated", evaluation)
+
+    # Backward passes
+
+    def backward_started(self, event: events.BackwardStarted) -> None:
+        feed, rounds, sheet = self.feed, self.rounds, self.timesheet
+        if event.in_eval_mode is not self.in_eval_mode:
+            if self.in_eval_mode is False and self._is_evaluating():
+                return  # It is for an attack or a saliency map, unless a step follows.
+            self.in_eval_mode = event.in_eval_mode
+            self.looks.look()
+        if rounds.parts and not rounds.closure_passes:
+            self._settle_parts(event.cleared)
+        if self._ran is not None:
+            self._watch_model(False)
+        loss, leaves, calls = event.loss, None, ()
+        if event.reach is not None:
+            leaves, calls = frozenset(event.reach.leaves), event.reach.calls  # type: ignore[assignment]
+        if event.place is not None:
+            self._evaluations.training_loops = event.place.loops
+        epoch = feed.epoch
+        if epoch is not None and feed.fresh == [epoch] and not self._evaluations.by_key:
+            passes, size = feed.fresh, epoch.unused.popleft() if epoch.unused else 0
+            feed.fresh, feed.latest, feed.awaits_backward = [], None, False
+            epoch.uses += 1
+        else:
+            terms = () if loss is None else loss.terms
+            passes, size = self._claim(calls or [term.call for term in terms])
+        if sheet.mark is not None and event.time > sheet.mark:
+            sheet.seconds["forward"] += event.time - sheet.mark
+        self.backwards, sheet.mark = self.backwards + 1, event.time
+        part = Part(loss, size or rounds.discarded_size, passes, leaves, calls)
+        rounds.add(part)
+        if self.looks.closely:
+            self._tell("backward_started", event, part)
+        if rounds.parts and not (len(rounds.parts) + rounds.discarded) % _PASSES_AN_UPDATE:
+            self.looks.count_update()
+
+    def backward_ended(self, event: events.BackwardEnded) -> None:
+        self.timesheet.seconds["backward"] += self.timesheet.take(event.time)
+
+    def _is_evaluating(self) -> bool:
+        pass_ = self.feed.latest
+        is_new = pass_ is not None and pass_.state in OPEN and pass_.state is not TRAINING
+        return pass_ is not None and is_new and self.splits.is_held_out(pass_)
+
+    def _settle_parts(self, cleared: bool | None) -> None:
+        """Earlier passes had no step. They accumulate, or were used by hand, or were thrown away."""
+        rounds, feed = self.rounds, self.feed
+        same_batch = bool(rounds.parts[0].size) and not (feed.fresh or feed.has_unused())
+        is_gone = cleared or (cleared is None and same_batch)
+        if rounds.is_done_by_hand(same_batch, bool(is_gone)):
+            self._close_by_hand()
+        elif is_gone and len(rounds.slots) < 2:
+            rounds.discard(same_batch)
+        elif not rounds.slots and len(rounds.parts) == _MOST_UNSTEPPED:
+            self._close_all()
+
+    def _claim(self, calls: Any) -> tuple[list[Pass], int]:
+        """The passes that feed the training under way, and the size of a batch that is new."""
+        feed, scored = self.feed, Counter(self._evaluations.passes_of(calls))
+        for pass_, number in scored.items():
+            if number > 1 and pass_.state not in OPEN:  # The loop adds up a whole pass's losses.
+                pass_.join_batches()
+        passes = feed.claim(list(scored))
+        self.attention.evaluating, self.attention.samples = False, 0
+        for pass_ in passes:
+            self.splits.note_training(pass_)
+        starts = bool(passes) and feed.starts_an_epoch(passes[0])
+        if starts and feed.epoch is not None and feed.epoch.is_complete:
+            self._end_epoch()
+        # In eval mode, the losses with graphs were those of this very pass.
+        if self.in_eval_mode:
+            self._evaluations.take(lambda each: each.pass_ is None and each.has_graph)
+        self._finish_evaluations()
+        self.timesheet.settle()
+        if starts:
+            self._end_epoch()
+            feed.epoch, feed.source = passes[0], passes[0].source
+            self._tell("epoch_started", passes[0])
+        for pass_ in passes:
+            pass_.uses += 1
+        return passes, passes[0].unused.popleft() if passes and passes[0].unused else 0
+
+    # Steps
+
+    def step_started(self, event: events.StepStarted) -> None:
+        rounds = self.rounds
+        slot = rounds.slots.get(event.optimizer.number)
+        if rounds.turns and slot is not None and slot.update == rounds.closed:
+            self._close()
+        if slot is None:
+            self._meet(event.optimizer)
+        # With no backward pass, as with `torch.autograd.grad`, the step shows what is trained on.
+        if not (rounds.parts or rounds.turns or event.has_closure) and self.feed.fresh:
+            self.in_eval_mode = None
+            passes, size = self._claim(())
+            rounds.add(Part(None, size, passes))
+        rounds.closure_passes = 0 if event.has_closure else None
+        self.timesheet.mark = event.time
+        if not rounds.turns:
+            for callback in self._callbacks["step_started"]:
+                callback()
+
+    def _meet(self, optimizer: events.OptimizerInfo) -> None:
+        replaced = self.rounds.meet(optimizer)
+        self.looks.look()
+        is_alone = len(self.rounds.slots) == 1 or self.rounds.several
+        if replaced and is_alone and replaced.parameters.isdisjoint(optimizer.parameters):
+            # A new model, as for a new fold, has not seen what the last one was trained on.
+            passes = [each for part in self.rounds.parts for each in part.passes]
+            self.splits.training = {pass_.source: pass_ for pass_ in passes}
+
+    def step_ended(self, event: events.StepEnded) -> None:
+        rounds, sheet = self.rounds, self.timesheet
+        slot = rounds.slots.get(event.optimizer.number)
+        if slot is None or slot.update == rounds.closed:  # A step that was skipped never started.
+            self.step_started(events.StepStarted(event.optimizer, event.time))
+            slot = rounds.slots[event.optimizer.number]
+        elif sheet.mark is not None and event.time > sheet.mark:
+            sheet.seconds["optimizer"] += event.time - sheet.mark
+        self.steps, sheet.mark = self.steps + (not event.skipped), event.time
+        rounds.step(slot, event.rates, event.skipped)
+        if len(rounds.turns) >= len(rounds.slots):
+            self._close()
+
+    def _close_by_hand(self) -> None:
+        self.rounds.step_by_hand()
+        self._close()
+
+    def _close_all(self) -> None:
+        """With no optimizer to wait for, each backward pass that is left is an update."""
+        rounds = self.rounds
+        if rounds.is_done_by_hand():
+            self._close_by_hand()
+        elif rounds.turns:
+            self._close()
+        if not rounds.slots and not rounds.has_stepped:
+            for part in rounds.take_parts():
+                rounds.add(part)
+                self._close_by_hand()
+
+    def _close(self) -> None:
+        rounds = self.rounds
+        turns = rounds.close()
+        for turn in turns:
+            if not turn.skipped:
+                self.global_step += 1
+                break
+        if rounds.closed == 1 and rounds.may_be_short(turns):
+            self._held = turns
+        elif self._callbacks["updated"] or self._early is not None:
+            update = rounds.describe(turns)
+            if self._held is not None or self._early is not None:
+                self._release_held()
+            for callback in self._callbacks["updated"]:
+                callback(update)
+        elif self.looks.closely or self._held is not None:
+            rounds.describe(turns)
+        self.looks.count_update()
+        if self.feed.epoch is not None and self.feed.epoch.state is TRAINED:
+            self._end_epoch_if_used_up()
+
+    def _release_held(self) -> None:
+        held, self._held = self._held, None
+        update = None if held is None else self.rounds.describe(held)
+        early, self._early = self._early, None if self.rounds.closed else self._early
+        for evaluation in early or () if self.rounds.closed else ():
+            self._publish(evaluation)
+        if update is not None:
+            self._tell("updated", update)
+
+    def flush(self) -> None:
+        """Tells all that was waiting for the loop's next move."""
+        self._close_all()
+        self._release_held()
+        self._finish_evaluations()
+        self.timesheet.settle()
+        if self.feed.is_epoch_whole():
+            self._end_epoch()
+
+
+def _is_over(evaluation: Evaluation) -> bool:
+    """With a graph, it has to wait for the next backward pass, which may use it."""
+    return not evaluation.has_graph and (evaluation.pass_ is None or evaluation.pass_.state not in OPEN)

@@ -1,0 +1,42 @@
+"""What the interpreter tells, and to whom."""
+
+from __future__ import annotations
+
+from ..probes.events import BackwardStarted, Detail
+from .accumulation import Part
+from .evaluations import Evaluation
+from .passes import Pass
+from .updates import Update
+
+
+class Listener:
+    """What an `Interpreter` tells. A listener overrides what it needs."""
+
+    #: How much of each training loss it needs, even between the close looks.
+    detail = Detail.NONE
+
+    def look_changed(self, closely: bool) -> None:
+        """A close look begins or ends."""
+
+    def backward_started(self, event: BackwardStarted, part: Part) -> None:
+        """Only during a close look."""
+
+    def step_started(self) -> None:
+        """The first optimizer of an update is about to step. On every rank, gradients are in."""
+
+    def updated(self, update: Update) -> None: ...
+
+    def epoch_started(self, pass_: Pass) -> None: ...
+
+    def epoch_ended(self) -> None: ...
+
+    def model_wanted(self, wanted: bool) -> None:
+        """From now on, or no longer, `module_called` is to get the forward passes."""
+
+    def evaluated(self, evaluation: Evaluation) -> None: ...
+
+    def failed(self, error: Exception) -> None:
+        """Our own code has raised, and the interpreter gets no more events."""
+
+
+CALLBACKS = [name for name, each in vars(Listener).items() if callable(each)]

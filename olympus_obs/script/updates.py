@@ -1,0 +1,290 @@
+"""Grouping backward passes and optimizers' steps into updates."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..probes.events import BackwardFailed, Number, OptimizerInfo, OptimizersFound, Rate, Term, WeightsMoved
+from .accumulation import Accumulation, Part, main_term, may_be_short, share_a_batch
+
+_MOST_PARTS = 4096
+_MOST_SLOTS = 16
+_IDLE = 100  # An optimizer that has missed so many updates is no longer waited for.
+
+
+@dataclass(slots=True)
+class Slot:
+    """An optimizer's place in the loop. One that replaces it, as at a new fold, takes it over."""
+
+    optimizer: OptimizerInfo | None
+    #: In the order of the first steps. None before that.
+    number: int | None = None
+    #: The latest update that it took part in.
+    update: int = -1
+    accumulation: Accumulation = field(default_factory=Accumulation)
+    #: Whether its groups have had different rates, and so have a name each.
+    by_group: bool = False
+
+
+class Turn(NamedTuple):
+    """An optimizer's step, with the backward passes that no other had used."""
+
+    slot: Slot
+    parts: list[Part]
+    rates: tuple[Rate, ...] = ()
+    skipped: bool = False
+    #: False if the gradients of earlier passes were thrown away.
+    whole: bool = True
+
+
+class Update(NamedTuple):
+    turns: list[Turn]
+    #: By the names that they are logged under.
+    losses: dict[str, Number]
+    rates: dict[str, Number]
+    #: Its samples, and what its losses weigh in a mean over updates.
+    size: int
+    weight: Number
+    #: The loss's one term over classes, from each of its parts, if it has such a term.
+    classified: list[Term]
+    #: True if a `GradScaler` held every optimizer back.
+    skipped: bool
+
+
+class Objective(NamedTuple):
+    """What training has shown of its loss, by which evaluations are named."""
+
+    #: The function whose mean is the whole loss, if one is, and the `Mean.scale` of that.
+    function: str | None = None
+    scale: float = 1.0
+
+
+class Rounds:
+    """Optimizers that take turns make one update. It is over once all of them have stepped; or
+    else when one is about to step again, or the loop moves on to another batch.
+    """
+
+    def __init__(self) -> None:
+        #: The steps of the update under way, and the backward passes that no step has used yet.
+        self.turns: list[Turn] = []
+        self.parts: list[Part] = []
+        #: The optimizers that are waited for, by their numbers.
+        self.slots: dict[int, Slot] = {}
+        self.closed = 0
+        #: Whether optimizers have backward passes of their own, so that there is no one `loss`.
+        self.several = False
+        #: Whether the loop runs the passes of several optimizers first, and then all their steps.
+        self.interleaves = False
+        self.objective = Objective()
+        #: The functions that training takes with no mask.
+        self.functions: set[str] = set()
+        #: Whether a probe has seen a step, and whether weights have moved since the latest pass.
+        self.has_stepped = False
+        self.moved: WeightsMoved | None = None
+        #: Within a step that has a closure: the passes that this has run.
+        self.closure_passes: int | None = None
+        #: The passes since the last step whose gradients were thrown away, and the size of their
+        #: batch if the next pass has it too.
+        self.discarded = self.discarded_size = 0
+        self._leaves: frozenset[int] = frozenset()
+        self._whole = True
+        self._unused: frozenset[int] = frozenset()
+        self._numbered: list[Slot] = []
+        self._replaced: deque[int] = deque(maxlen=_MOST_SLOTS)
+        self._leaders: deque[int | None] = deque(maxlen=_MOST_SLOTS)
+        self._classifiers: set[int | None] = set()
+        self._by_hand = Slot(None, 0)
+        self._rates_by_slot = False
+
+    def expect(self, found: OptimizersFound) -> None:
+        self.slots = {info.number: Slot(info) for info in found.optimizers} | self.slots
+        self._unused = found.unused
+
+    def trains(self, parameters: set[int]) -> bool:
+        """Whether any of these is trained. True if nothing is known of them."""
+        held = (slot.optimizer.parameters for slot in self.slots.values() if slot.optimizer)
+        return not parameters or not all(map(parameters.isdisjoint, (self._leaves, *held)))
+
+    def add(self, part: Part) -> None:
+        if self.closure_passes is not None:
+            self.closure_passes += 1
+            if self.closure_passes > 1:  # The first has the loss that `step` returns.
+                return
+        if len(self.parts) == _MOST_PARTS:
+            self.discard(same_batch=False)
+        self.parts.append(part)
+        self.discarded_size, self.moved = 0, None
+        self._leaves = part.leaves or self._leaves
+
+    def drop_part(self, event: BackwardFailed) -> None:
+        del self.parts[-1:]
+
+    def take_parts(self) -> list[Part]:
+        parts, self.parts = self.parts, []
+        return parts
+
+    def discard(self, same_batch: bool) -> None:
+        parts, self._whole = self.take_parts(), False
+        self.discarded += len(parts)
+        self.discarded_size = parts[0].size if same_batch else 0
+
+    def note_move(self, event: WeightsMoved) -> None:
+        self.moved = event
+
+    def is_done_by_hand(self, same_batch: bool = False, cleared: bool = False) -> bool:
+        """Whether the open passes have had their update, with no step that a probe could see."""
+        if not self.parts or self.closure_passes is not None:
+            return False
+        if same_batch and self.slots and self.parts[0].size:
+            return False  # Sharpness-aware training moves the weights before its second pass.
+        if self.has_stepped:
+            return self.moved is not None and cleared and bool(self.parts[0].size)
+        return self.moved is not None or (cleared and not self.slots)
+
+    def step_by_hand(self) -> None:
+        """The optimizer that has the weights may have made that step, in compiled code."""
+        optimizer, rates = self.moved or WeightsMoved()
+        if optimizer is not None and optimizer.number not in self.slots:
+            self.meet(optimizer)
+        has_stepped = self.has_stepped
+        self.step(self._by_hand if optimizer is None else self.slots[optimizer.number], rates)
+        self.has_stepped = has_stepped
+
+    def meet(self, optimizer: OptimizerInfo) -> OptimizerInfo | None:
+        """Finds a new optimizer its slot. Returns the one that it replaces, if any."""
+        idle = [slot for slot in self._numbered if slot.update < self.closed and slot.optimizer]
+        alike = [
+            slot
+            for slot in idle
+            if (old := slot.optimizer) is not None
+            and (old.shapes == optimizer.shapes or old.parameters & optimizer.parameters)
+            and optimizer.number not in self._replaced
+        ]
+        if len(self._numbered) >= _MOST_SLOTS:
+            alike = alike or sorted(idle, key=lambda slot: slot.update)
+        own = [slot for slot in self._numbered if slot.optimizer is optimizer]
+        slot = next(iter(own + alike), None) or Slot(None)
+        old, slot.optimizer = slot.optimizer, optimizer
+        if old is not None and old is not optimizer:
+            self.slots.pop(old.number, None)
+            self._replaced.append(old.number)
+        self.slots[optimizer.number] = slot
+        return None if old is optimizer else old
+
+    def step(self, slot: Slot, rates: tuple[Rate, ...] = (), skipped: bool = False) -> None:
+        parts = self.parts
+        if slot.number is None:
+            slot.number = len(self._numbered)
+            self._numbered.append(slot)
+        self.parts, slot.update = [], self.closed
+        if len(parts) > 1 and len(self.slots) > 1 and slot.optimizer is not None:
+            own = slot.optimizer.parameters
+            self.parts = [part for part in parts if part.leaves and own.isdisjoint(part.leaves)]
+            parts = [part for part in parts if not part.leaves or not own.isdisjoint(part.leaves)]
+            self.interleaves = self.interleaves or bool(self.parts and parts)
+        self.turns.append(Turn(slot, parts, rates, skipped, self._whole))
+        self._whole = self.has_stepped = True
+        self.discarded, self.moved, self.closure_passes = 0, None, None
+
+    def may_be_short(self, turns: list[Turn]) -> bool:
+        """Whether only the next update can tell, as in a loop that steps when `i % 4 == 0`."""
+        return len(turns) == 1 and not self.several and may_be_short(turns[0].parts)
+
+    def close(self) -> list[Turn]:
+        turns, self.turns = self.turns, []
+        if len(turns) < len(self.slots):
+            self._review_absent(turns)
+        leaders = self._leaders
+        for slot, parts, _, _, _ in turns:
+            # An optimizer that hands over for good, as at a new phase, is no rival.
+            if parts and (not leaders or leaders[-1] != slot.number):
+                has_rival = len(turns) > 1 and sum(bool(turn.parts) for turn in turns) > 1
+                self.several = self.several or has_rival or slot.number in leaders
+                leaders.append(slot.number)
+        self.closed += 1
+        return turns
+
+    def _review_absent(self, turns: list[Turn]) -> None:
+        stepped = [info.parameters for turn in turns if (info := turn.slot.optimizer) is not None]
+        for number, slot in list(self.slots.items()):
+            if slot.number is None and not self.closed and slot.optimizer is not None:
+                # A new one for other weights is yet to take its turn, as a generator's is.
+                is_apart = all(map(slot.optimizer.parameters.isdisjoint, stepped))
+                self.several |= bool(stepped) and is_apart and number in self._unused
+            if self.closed - slot.update > _IDLE and stepped and slot.number is not None:
+                del self.slots[number]
+            elif slot.number is None and stepped and number not in self._unused:
+                del self.slots[number]
+
+    def describe(self, turns: list[Turn]) -> Update:
+        losses: dict[str, Number] = {}
+        rates: dict[str, Number] = {}
+        classified: list[Term] = []
+        size, weight, skipped = 0, None, True
+        self._rates_by_slot = self._rates_by_slot or self.several or len(turns) > 1
+        for turn in turns:
+            slot, parts = turn.slot, turn.parts
+            skipped = skipped and turn.skipped
+            if len(turn.rates) == 1 and not (self._rates_by_slot or turn.skipped):
+                rates["lr"] = turn.rates[0][1]
+            elif turn.rates and not turn.skipped:
+                rates |= self._named_rates(turn)
+            for part in parts:
+                size += part.size
+            if not parts or (loss := parts[0].loss) is None:
+                continue
+            classified = self._classified(turn) or classified
+            if (mean := slot.accumulation.mean_of(parts, turn.whole)) is None:
+                continue
+            name = "loss" if mean.sure else "backward_loss"
+            losses[f"{name}_{slot.number}" if self.several else name] = mean.value
+            weight, function = None if self.several else mean.weight, None
+            for term in loss.terms:
+                if term.call is not None:
+                    self.functions.add(function := term.call.name)
+            if self.several or not mean.sure or mean.scale is None:
+                self.objective = Objective()
+            elif self.objective != (function, mean.scale):
+                self.objective = Objective(function, mean.scale)
+        if not size and losses:
+            size = max(map(_samples_shown, turns))
+        classified = classified if len(self._classifiers) == 1 else []
+        return Update(turns, losses, rates, size, size or 1 if weight is None else weight, classified, skipped)
+
+    def _classified(self, turn: Turn) -> list[Term]:
+        """With several losses over classes, in one optimizer's loss or in several, no accuracy is
+        the run's own.
+        """
+        found, parts = [], turn.parts
+        for part in parts:
+            terms = []
+            for term in part.loss.terms if part.loss else ():
+                if term.call is not None and term.call.classes:
+                    terms.append(term)
+            hidden = part.calls and sum(bool(call.classes) for call in part.calls)
+            if terms or hidden:
+                self._classifiers.add(turn.slot.number if self.several else 0)
+            if len(terms) == 1 and (hidden or 1) == 1 and terms[0].targets is not None:
+                found.append(terms[0])
+        if len(found) > 1 and share_a_batch(parts) and found[0].samples == parts[0].size:
+            return []  # Each has the whole batch.
+        return found if len(found) == len(parts) else []
+
+    def _named_rates(self, turn: Turn) -> dict[str, Any]:
+        """`lr`, or where rates differ, a name for each optimizer and each of its groups."""
+        slot = turn.slot
+        name = f"lr_{slot.number}" if self._rates_by_slot else "lr"
+        # A warm-up starts all groups from 0, so their initial rates count too.
+        slot.by_group = slot.by_group or len({rate[1:] for rate in turn.rates}) > 1
+        if not slot.by_group:
+            return {name: turn.rates[0][1]}
+        return {f"{name}_{group}": rate for group, rate, _ in turn.rates}
+
+
+def _samples_shown(turn: Turn) -> int:
+    """With no loader, the losses tell the size of a batch."""
+    losses = [part.loss for part in turn.parts if part.loss and not part.passes]
+    terms = [main_term(loss) or next((t for t in loss.terms if t.call), None) for loss in losses]
+    return sum(term.samples for term in terms if term is not None)
