@@ -20,13 +20,13 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from olympus_obs.runner.parameters import ScriptArguments
 from tabulate import tabulate
 from timing import prepare
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import olympus_obs as oo
-from olympus_obs.runner.parameters import ScriptArguments
 from olympus_obs.runner.session import Session
 
 FORK = multiprocessing.get_context("fork")

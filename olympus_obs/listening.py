@@ -21,8 +21,9 @@ class Connection(Listener):
 
     def __init__(self, timer: Callable[[], float]) -> None:
         self.stream = LOCAL.stream
+        self.stream.reset()
         self.interpreter = Interpreter(self.stream.attention)
-        self._events = Subscription(self.interpreter.handlers(), self._fail)
+        self._events = Subscription(self.interpreter.handlers(), self.fail)
         self._others: dict[type, Subscription] = {}
         self.stream.timer, self.stream.connection = timer, self
 
@@ -41,7 +42,7 @@ class Connection(Listener):
             if not listeners:
                 self.model_wanted(False)
                 self._events.close()
-                self.stream.connection = None
+                self.stream.reset()
 
     def remove(self, listener: Listener) -> None:
         with _lock:
@@ -50,7 +51,7 @@ class Connection(Listener):
 
     def _follow(self, kind: type, handler: Callable[[Any], None], wanted: bool) -> None:
         if wanted and kind not in self._others:
-            self._others[kind] = Subscription({kind: handler}, self._fail)
+            self._others[kind] = Subscription({kind: handler}, self.fail)
         elif not wanted and kind in self._others:
             self._others.pop(kind).close()
 
@@ -66,7 +67,7 @@ class Connection(Listener):
         """Runs our own code as a handler is run: unseen by the probes, and guarded."""
         self.stream.run(function, *args)
 
-    def _fail(self, error: Exception) -> None:
+    def fail(self, error: Exception) -> None:
         listeners = self.listeners
         self.set_listeners(())
         for listener in listeners[:1]:

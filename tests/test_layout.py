@@ -19,6 +19,7 @@ ROWS = [
     {"packing", "models", "accumulators", "runs", "ranks"},
     {"probes", "views"},
     {"script", "losses", "data"},
+    {"listening"},
     {"observers"},
     {"metrics"},
     {"validation"},

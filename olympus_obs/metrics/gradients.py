@@ -5,46 +5,42 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import ExitStack
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
-from torch.optim.optimizer import (
-    Optimizer,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from ..accumulators.stage import widest_float
 from ..models import model_of
 from ..observers.observer import Observer, schedule_of
 from ..observers.schedule import checked_choice
-from ..observers.view import RunView
-
-
-def _squares(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """The sum of all squares, as a tensor for each device, so that nothing waits for one."""
-    by_device: defaultdict[torch.device, list[Tensor]] = defaultdict(list)
-    for tensor in tensors:
-        tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
-        by_device[tensor.device].append(tensor.float() if tensor.itemsize < 4 else tensor)
-    norms = [torch.nn.utils.get_total_norm(each) for each in by_device.values()]
-    whole = [norm.full_tensor() if hasattr(norm, "full_tensor") else norm for norm in norms]
-    return [norm.to(widest_float(norm.device)).square() for norm in whole]
-
-
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
+from ..probes.census import parameters_of
+from ..probes.events import StepEnded, StepStarted
+from ..probes.subscribing import Subscription
+from ..problems import check_flags
 
 
 @torch.no_grad()
-def gradient_squares(optimizer: Optimizer, parameters: list[Tensor] | None = None) -> list[Tensor]:
-    """Summands of the squared norm of the gradients that `optimizer` is stepping on."""
-    parameters = _parameters(optimizer) if parameters is None else parameters
-    squares = _squares(each.grad for each in parameters if each.grad is not None)
+def _squares(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Summands of the sum of all squares: one for each device or mesh, so that nothing waits."""
+    groups: defaultdict[object, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
+        groups[tensor.device, tensor.dtype, getattr(tensor, "device_mesh", None)].append(tensor)
+    squares = []
+    for group in groups.values():
+        dtype = torch.float32 if group[0].itemsize < 4 else None
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(group, 2, dtype)))
+        norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+        squares.append(norm.to(widest_float(norm.device)).square())
+    return squares
+
+
+def _gradient_squares(optimizer: Optimizer, parameters: list[Tensor]) -> list[Tensor]:
+    squares = _squares([each.grad for each in parameters if each.grad is not None])
     # A GradScaler leaves it to a fused optimizer to take the scale out.
     scale = getattr(optimizer, "grad_scale", None)
     return squares if scale is None else [s / scale.to(s).reshape(()).square() for s in squares]
@@ -65,75 +61,79 @@ _Steps = dict[frozenset[int], dict[str, _Squares]]
 
 
 class _Meter:
-    """Measures the optimizers' steps of the latest batch that had any."""
+    """Measures the optimizers' steps of the latest batch that was due."""
 
     def __init__(self, owner: Gradients) -> None:
-        self._owner = weakref.ref(owner)
+        self._owner, self._clock = weakref.ref(owner), owner.observers.clock
         self.steps: _Steps = {}
+        #: The update that is to be measured though the schedule does not ask for it.
+        self.extra = -1
         self._batch = 0
-        self._stepping: Optimizer | None = None
-        self._before: dict[str, list[tuple[Tensor, Tensor]]] = {}
-        self._gradients: dict[str, list[Tensor]] = {}
+        #: For the step under way, by suffix: the parameters, their copies, and the gradients' part.
+        self._open: dict[str, tuple[list[Tensor], list[Tensor], list[Tensor] | None]] = {}
 
-    def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if is_compiling() or (owner := self._owner()) is None or RunView.any_in_hook():
+    def before_step(self, event: StepStarted) -> None:
+        self._open, step = {}, self._clock.global_step + 1
+        if (owner := self._owner()) is None or (reference := event.optimizer.reference) is None:
             return
-        # An optimizer may call another's step, or its base class's, on the same parameters.
-        if self._stepping is not None or not owner.is_due():
+        triggers = schedule_of(owner).triggers
+        by_step = triggers.keys() == {"global_step"} and not owner.frequency_batch
+        if by_step and step % triggers["global_step"] and step != self.extra:
             return
-        self._stepping = optimizer
-        if (batch := owner.observers.clock.batches) != self._batch:
+        if (batch := self._clock.batches) != self._batch:
             self.steps, self._batch = {}, batch
-        for suffix, parameters in owner.divide(_parameters(optimizer)).items():
-            self._before[suffix] = [(p, p.detach().clone()) for p in parameters if p.requires_grad]
-        if (args[1] if len(args) > 1 else kwargs.get("closure")) is None:
-            self._note_gradients(optimizer)
+        optimizer: Any = reference()
+        trained = [p for p in parameters_of(optimizer) if p.requires_grad and not is_lazy(p)]
+        for suffix, parameters in owner.divide(trained).items():
+            copies = [each.detach().clone() for each in parameters] if owner.weights else []
+            squares = None if event.has_closure else _gradient_squares(optimizer, parameters)
+            self._open[suffix] = parameters, copies, squares
 
-    def _note_gradients(self, optimizer: Optimizer) -> None:
-        for suffix, pairs in self._before.items():
-            self._gradients[suffix] = gradient_squares(optimizer, [each for each, _ in pairs])
-
-    def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if is_compiling() or optimizer is not self._stepping:
+    def after_step(self, event: StepEnded) -> None:
+        if not self._open or event.skipped or event.optimizer.reference is None:
+            self._open = {}
             return
-        if not self._gradients:  # A closure has only now computed them.
-            self._note_gradients(optimizer)
-        with torch.no_grad():
-            self.steps[frozenset(map(id, _parameters(optimizer)))] = {
-                suffix: _Squares(
-                    self._gradients[suffix],
-                    _squares(parameter for parameter, _ in pairs),
-                    _squares(copy for _, copy in pairs),
-                    _squares(copy.sub_(parameter) for parameter, copy in pairs),
-                )
-                for suffix, pairs in self._before.items()
-            }
-        self.forget_step()
-
-    def forget_step(self) -> None:
-        self._stepping, self._before, self._gradients = None, {}, {}
+        optimizer: Any = event.optimizer.reference()
+        step = self.steps[event.optimizer.parameters] = {}
+        for suffix, (parameters, copies, squares) in self._open.items():
+            step[suffix] = _Squares(
+                _gradient_squares(optimizer, parameters) if squares is None else squares,
+                _squares(parameters) if copies else [],
+                _squares(copies),
+                _squares(
+                    copy.sub_(p.detach()) for p, copy in zip(parameters, copies, strict=False)
+                ),
+            )
+        self._open = {}
 
 
-class Gradients(Observer, every={"batch": 1}, keep_defaults=True):
+class Gradients(Observer, every={"batch": 1, "epoch": 1}, keep_defaults=True):
     """`gradient_norm`, `parameter_norm` and `update_ratio` of the latest measured update.
 
-    It covers the trainable parameters of every optimizer that steps. The gradients are those that
-    the optimizer gets, so after any clipping. `parameter_norm` is that of the updated weights, and
-    `update_ratio` is the norm of their change over their norm before it. To measure, it copies the
-    weights, so give a large model a schedule of `global_step`.
+    It covers the trainable parameters of every optimizer that steps in the loop's thread; if one
+    steps several times in a batch, its last step counts. The gradients are those that the optimizer
+    gets: after any clipping, and without a `GradScaler`'s scale. `parameter_norm` is that of the
+    updated weights, and `update_ratio` is the norm of their change over their norm before it.
+    A log's row has the values only if an update was measured since the row before.
+
+    Only a schedule of `global_step` spares the other updates the work.
 
     Args:
-        by: With "module", each top-level module of the list's `task` has the three values too,
-            as in `gradient_norm_encoder`.
+        by: With "module", each top-level module of the list's `task` has the values too, as in
+            `gradient_norm_encoder`.
+        weights: If false, it gives `gradient_norm` alone, and so needs no copy of the weights.
 
     Example:
         oo.ObserverList(oo.Gradients(by="module").every(global_step=50), task=model)
     """
 
-    def __init__(self, by: str | None = None) -> None:
+    def __init__(self, by: str | None = None, *, weights: bool = True) -> None:
         super().__init__()
+        check_flags("Gradients", weights=weights)
         self.by = by if by is None else checked_choice("Gradients", "by", by, ("module",))
+        self.weights = weights
         self.state.values = ()  # Pairs, since torch.distributed.checkpoint loads no new key.
+        self.state.readers = ()  # Those who have had these values.
         self._unread: _Steps = {}
         self._meter: _Meter | None = None
 
@@ -141,22 +141,19 @@ class Gradients(Observer, every={"batch": 1}, keep_defaults=True):
         if self.by and self._model() is None:
             raise ValueError('Gradients(by="module") needs the model. Give the list task=model.')
         self.on_leave_loop(task)
-        meter, hooks = _Meter(self), ExitStack()
-        hooks.callback(register_optimizer_step_pre_hook(meter.before_step).remove)
-        after: Any = register_optimizer_step_post_hook(meter.after_step)
-        hooks.callback(after.remove)
-        # It must come first, since another such hook may end the batch, as that of `observe` does.
-        after.hooks_dict_ref().move_to_end(after.id, last=False)
-        self._meter, self._unhook = meter, weakref.finalize(self, hooks.close)
+        meter = self._meter = _Meter(self)
+        # Another handler may end the last batch as a step starts, and this one as it ends.
+        before = Subscription({StepStarted: meter.before_step})
+        after = Subscription({StepEnded: meter.after_step}, first=True)
+        self._closers = [weakref.finalize(self, each.close) for each in (before, after)]
 
     def on_leave_loop(self, task: Any) -> None:
-        if self._meter is not None:
-            self._unhook()
-            self._meter = None
-            del self._unhook
+        self._meter = None
+        for close in vars(self).pop("_closers", ()):
+            close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k != "_unhook"} | {"_meter": None}
+        return {k: v for k, v in vars(self).items() if k != "_closers"} | {"_meter": None}
 
     def _model(self) -> Any:
         model = model_of(self.observers.task)
@@ -166,12 +163,10 @@ class Gradients(Observer, every={"batch": 1}, keep_defaults=True):
             (model,) = inner.values()
         return model
 
-    def is_due(self) -> bool:
-        """Whether the list will ask for the update that is under way."""
-        clock, triggers = self.observers.clock, schedule_of(self).triggers
-        if self.frequency_batch or triggers.keys() != {"global_step"}:
-            return True
-        return not (clock.global_step + 1) % triggers["global_step"]
+    def measure_update(self) -> None:
+        """Has the update under way measured for the epoch's end, whatever the schedule says."""
+        if self._meter is not None:
+            self._meter.extra = self.observers.clock.global_step + 1
 
     def divide(self, parameters: list[Tensor]) -> dict[str, list[Tensor]]:
         """The parameters behind each set of values, by the suffix of its names."""
@@ -183,9 +178,18 @@ class Gradients(Observer, every={"batch": 1}, keep_defaults=True):
         return parts
 
     def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
-        if (meter := self._meter) is not None:
-            self._unread, meter.steps = meter.steps or self._unread, {}
-            meter.forget_step()
+        if (meter := self._meter) is not None and meter.steps:
+            self._unread, meter.steps, self.state.readers = meter.steps, {}, ()
+
+    def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
+        if self._meter is not None and self._meter.extra == self.observers.clock.global_step:
+            self.on_end_batch(task, 0)
+
+    def on_read_interval(self, task: Any, reader: str) -> dict[str, Any]:
+        if reader in self.state.readers:
+            return {}
+        self.state.readers += (reader,)
+        return self.value()
 
     def value(self) -> dict[str, Any]:
         if self._unread:
@@ -197,7 +201,9 @@ class Gradients(Observer, every={"batch": 1}, keep_defaults=True):
             for suffix, steps in parts.items():
                 sums = (sum(map(float, chain(*each))) for each in zip(*steps, strict=True))
                 gradient, after, before, change = (total**0.5 for total in sums)
-                values |= {f"gradient_norm{suffix}": gradient, f"parameter_norm{suffix}": after}
+                values[f"gradient_norm{suffix}"] = gradient
+                if self.weights:
+                    values[f"parameter_norm{suffix}"] = after
                 if before:
                     values[f"update_ratio{suffix}"] = change / before
             self.state.values, self._unread = tuple(values.items()), {}
@@ -209,4 +215,4 @@ class Gradients(Observer, every={"batch": 1}, keep_defaults=True):
 
     def load_state_dict(self, state_dict: Any) -> None:
         self._unread = {}
-        super().load_state_dict(state_dict)
+        super().load_state_dict({"readers": (), **state_dict})

@@ -8,11 +8,12 @@ from functools import cache, partial
 from threading import get_ident
 from typing import Any
 
+from ..probes.stream import IN_HOOKS
 from ..problems import warn
 from .members import Member, Members, own_hook
 from .observer import Observer
 from .schedule import FREQUENCIES, unit_of
-from .stopwatch import IN_HOOKS, Stopwatch
+from .stopwatch import Stopwatch
 
 Call = tuple[Callable[..., Any], Member, str | None]
 

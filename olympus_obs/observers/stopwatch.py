@@ -8,10 +8,8 @@ from typing import Any
 import torch
 
 from ..accumulators.series import fetch_states
+from ..probes.stream import IN_HOOKS
 from .clock import Clock
-
-#: The stopwatches of all lists whose hooks are running, each with the thread that runs them.
-IN_HOOKS: dict[Stopwatch, int] = {}
 
 
 class Stopwatch:

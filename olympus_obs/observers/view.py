@@ -8,12 +8,13 @@ from types import MappingProxyType
 from typing import Any
 
 from ..data.randomness import Generator
+from ..probes.stream import IN_HOOKS
 from ..ranks import Ranks
 from .batch import Batch
 from .clock import Clock
 from .machine import OUTSIDE, RunState, Stop, Trial
 from .measurements import Best, Measurement, Measurements
-from .stopwatch import IN_HOOKS, Stopwatch
+from .stopwatch import Stopwatch
 
 __all__ = ["Best", "Clock", "Measurement", "Oversized", "RunView", "Stop", "Trial"]
 

@@ -18,6 +18,8 @@ from .events import (
     BackwardEnded,
     BackwardFailed,
     BackwardStarted,
+    Formula,
+    LossSent,
     OptimizersFound,
     Reach,
     WeightsMoved,
@@ -121,6 +123,17 @@ def _is_for_an_input(reached: Any, census: Census) -> bool:
     return bool(held) and not has_weights and held.isdisjoint(map(id, reached))
 
 
+def _formula(roots: Any, gradients: Any) -> Formula | None:
+    root = roots[0] if isinstance(roots, list | tuple) and len(roots) == 1 else roots
+    if gradients is not None or not isinstance(root, Tensor) or root.numel() != 1:
+        return None
+    return None if root._python_dispatch else formula_of(root)  # type: ignore[attr-defined]
+
+
+def _sent(roots: Any, gradients: Any) -> LossSent | None:
+    return None if (loss := _formula(roots, gradients)) is None else LossSent(loss)
+
+
 def _started(stream: Stream, roots: Any, gradients: Any, inputs: Any) -> BackwardStarted | None:
     time, attention = stream.timer(), stream.attention
     if (witness := stream.witness) is None:
@@ -150,11 +163,9 @@ def _started(stream: Stream, roots: Any, gradients: Any, inputs: Any) -> Backwar
         weight = witness.weight()
     if weight is not None:
         witness.note(weight)
-    loss = None
-    if (attention.detail or attention.closely) and len(roots) == 1 and gradients is None:
-        root = roots[0]
-        if isinstance(root, Tensor) and root.numel() == 1 and not root._python_dispatch:  # type: ignore[attr-defined]
-            loss = formula_of(root)
+    loss = _formula(roots, gradients) if attention.detail or attention.closely else None
+    if loss is not None and LossSent in stream.handlers:
+        stream.deliver(LossSent(loss))
     in_eval_mode = not getattr(witness.module(), "training", True)
     where = place() if attention.closely else None
     return BackwardStarted(time, loss, in_eval_mode, cleared, reach, where)
@@ -162,7 +173,11 @@ def _started(stream: Stream, roots: Any, gradients: Any, inputs: Any) -> Backwar
 
 def _probe_backward(original: Function) -> Function:
     def backward(tensors: Any = None, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or BackwardStarted not in (stream := LOCAL.stream).handlers:
+        if is_dynamo_compiling():
+            return original(tensors, grad_tensors, *args, **kwargs)
+        if BackwardStarted not in (stream := LOCAL.stream).handlers:
+            if LossSent in stream.handlers:
+                stream.emit(_sent, tensors, grad_tensors)
             return original(tensors, grad_tensors, *args, **kwargs)
         if stream.emit(_started, stream, tensors, grad_tensors, kwargs.get("inputs")) is None:
             return original(tensors, grad_tensors, *args, **kwargs)

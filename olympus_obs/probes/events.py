@@ -131,6 +131,8 @@ class LossCall(NamedTuple):
     count: Number
     #: How many classes there are, if the targets are their numbers, and else 0.
     classes: int = 0
+    #: Its `ignore_index`.
+    ignored: int = IGNORED
 
 
 class Sums(NamedTuple):
@@ -216,6 +218,12 @@ class BackwardStarted(NamedTuple):
     #: These are given when looking closely.
     reach: Reach | None = None
     place: Place | None = None
+
+
+class LossSent(NamedTuple):
+    """One number is about to be sent backward. This alone costs less than `BackwardStarted`."""
+
+    loss: Formula
 
 
 class BackwardEnded(NamedTuple):

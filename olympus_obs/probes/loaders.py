@@ -77,9 +77,14 @@ def _started(stream: Stream, iterator: Any, progress: _Progress) -> PassStarted:
     batching = getattr(outer, "__dict__", {}).get("batch_sampler", outer)  # Accelerate wraps it.
     sampler = getattr(batching, "__dict__", {}).get("sampler", batching)
     length = None
-    if type(outer) is data.BatchSampler and (samples := length_of(dataset, sampler) or progress.samples):
+    if type(outer) is data.BatchSampler and (
+        samples := length_of(dataset, sampler) or progress.samples
+    ):
         length = (math.floor if outer.drop_last else math.ceil)(samples / outer.batch_size)
-    source, is_distributed = source_of(dataset, sampler), isinstance(sampler, data.DistributedSampler)
+    source, is_distributed = (
+        source_of(dataset, sampler),
+        isinstance(sampler, data.DistributedSampler),
+    )
     if source not in stream.hashed and stream.attention.detail:
         stream.hashed = {source, *(stream.hashed if len(stream.hashed) < _MOST_SOURCES else ())}
         progress.unhashed = _HASHED_ROWS

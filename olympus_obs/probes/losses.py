@@ -94,7 +94,9 @@ def weigh(kernel: Kernel, args: tuple[Any, ...]) -> tuple[LossCall, Tensor | Non
             weight = number_of((weights * counted).sum())
         if ignored != IGNORED:
             targets = targets.long().where(counted, IGNORED)
-    return LossCall(next(_numbers), name, reduction, rows, weight, number, classes), targets
+    return LossCall(
+        next(_numbers), name, reduction, rows, weight, number, classes, ignored
+    ), targets
 
 
 def sums_of(call: LossCall, result: Tensor, scores: Tensor, targets: Tensor | None) -> Sums:
@@ -160,7 +162,10 @@ def _called(
     witness, weak = stream.witness, ref(scores)
     in_eval_mode = witness is not None and not getattr(witness.module(), "training", True)
     if node is not None:
-        node.metadata[NOTE], stream.graph_input = _term(call, scores, targets, attention.detail), weak
+        node.metadata[NOTE], stream.graph_input = (
+            _term(call, scores, targets, attention.detail),
+            weak,
+        )
         if not (attention.evaluating or in_eval_mode):
             return LossCalled(call, stream.timer(), True, input=weak, target=ref(args[1]))
     earlier = None if node is not None or stream.graph_input is None else stream.graph_input()

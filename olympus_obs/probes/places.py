@@ -38,7 +38,7 @@ def place() -> Place:
         )
         if len(_places) == _MOST_PLACES:
             _places.clear()
-        # Once Python has specialized a call, it shows another offset for the same place in the source.
+        # Once Python has specialized a call, it shows another offset for the same place.
         lines = tuple(map(_line_of, codes, offsets))
         known = _places[key] = Place(hash(lines), loops), codes
     return known[0]

@@ -55,7 +55,8 @@ class Stream:
         self.reset()
 
     def reset(self) -> None:
-        self.attention = Attention()
+        details = (subscriber.detail for subscriber in self.subscribers)
+        self.attention = Attention(max(details, default=Detail.NONE))
         self.timer: Callable[[], float] = time.perf_counter
         #: Events that arose where no handler may run, as in a finalizer. They go out with the next.
         self.queued: list[Any] = []
@@ -91,7 +92,7 @@ class Stream:
         # Activation checkpointing runs losses and backward passes within a backward pass.
         if is_tracing() or is_transforming() or dispatch_modes() or graph_task() != -1:
             return None
-        compiler, self.busy = swap_compiler(None), True
+        compiler, self.busy, handler = swap_compiler(None), True, None
         try:
             if CUDA["_initialized"] and torch.cuda.is_current_stream_capturing():
                 return None
@@ -104,7 +105,7 @@ class Stream:
         except Deliberate as carrier:
             raise carrier.args[0] from carrier.args[0].__cause__
         except Exception as error:
-            return self._fail(error)
+            return self._fail(error, handler)
         finally:
             self.busy = False
             swap_compiler(compiler)
@@ -122,8 +123,10 @@ class Stream:
             self.busy = busy
             swap_compiler(compiler)
 
-    def _fail(self, error: Exception) -> None:
-        if not [each for each in self.subscribers if each.fail(error)]:
+    def _fail(self, error: Exception, handler: object = None) -> None:
+        """It ends the subscription of the handler that raised; or if a probe did, all."""
+        owners = [each for each in self.subscribers if handler in each.handlers.values()]
+        if not [each for each in owners or self.subscribers if each.fail(error)]:
             warn(f"A probe of torch failed with {type(error).__name__}: {error}.")
 
     def deliver(self, event: Any) -> None:

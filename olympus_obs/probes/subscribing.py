@@ -22,6 +22,7 @@ _INSTALLERS: dict[type, tuple[Installer, ...]] = {
     events.ModuleCalled: (forward.install,),
     events.LossCalled: (losses.install,),
     events.BackwardStarted: (backward.install, graph.install, losses.install, *_STEPS),
+    events.LossSent: (backward.install, graph.install, losses.install, optimizers.install_scalers),
     events.BackwardEnded: (backward.install,),
     events.BackwardFailed: (backward.install,),
     events.OptimizersFound: (backward.install,),
@@ -60,8 +61,9 @@ class Subscription:
     What a handler raises reaches the loop. With `on_error`, that gets the error instead, and the
     subscription is closed; an error in a `Deliberate` still reaches the loop.
 
-    `detail` says how much of training losses it needs. Handlers are called in the order of subscribing, unless one asks to be `first`. The probes
-    hold them, so a handler must not hold an owner that relies on being freed.
+    `detail` says how much of training losses it needs. Handlers are called in the order of
+    subscribing, unless one asks to be `first`. The probes hold them, so a handler must not hold
+    an owner that relies on being freed.
     """
 
     def __init__(

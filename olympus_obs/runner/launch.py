@@ -108,7 +108,11 @@ class Launch:
             from .session import Session
 
             self._session = Session(
-                self._folder, self, self._configured, self._options.health, self._launched
+                self._folder,
+                self.parameters,
+                self._configured and (lambda: self._configured),
+                self._options.health,
+                self._launched,
             )
         except Exception as error:
             remark(f"cannot observe: {type(error).__name__}: {error}. The script goes on.")

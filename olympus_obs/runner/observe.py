@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ..observers.observer_list import ObserverList
+from ..probes.patching import MISSING
 from ..problems import warn
-from ..taps import patches
-from ..taps.driver import Driver
+from .driver import Driver, detail_for
 
 
 class observe:
@@ -15,7 +15,7 @@ class observe:
 
     The block is one run. Each update is a batch, whose context has `loss`, `lr`, and for a
     cross-entropy `predictions` and `targets`. Each pass over the DataLoader that feeds training
-    is an epoch, and evaluations are published.
+    is an epoch, and evaluations are published. It sees the calling thread alone.
 
     Args:
         obs: The list. The code in the block must not drive it as well.
@@ -39,30 +39,29 @@ class observe:
                 "Call its end_train() first, or use another list."
             )
         driver = Driver()
-        driver.loop = patches.listen(driver, timer=self._obs.clock.timer)
+        driver.detail = detail_for(self._obs)
+        driver.connect(self._obs.clock.timer)
         try:
-            patches.guarded(driver.loop, driver.start, self._obs)
+            driver.connection.call(driver.start, self._obs)
         except BaseException:
-            patches.stop_listening(driver)
+            driver.disconnect()
             raise
         self._drivers.append(driver)
         return self._obs
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         driver = self._drivers.pop()
-        loop = driver.loop
-        is_sound = error is None and driver in loop.listeners
+        is_sound = error is None and driver.is_connected
         try:
             with self._obs:
                 if is_sound:
-                    patches.guarded(loop, driver.finish)
+                    driver.connection.poll()
+                    driver.connection.call(driver.finish)
                 elif error is not None:
                     self._obs.__exit__(kind, error, traceback)
         finally:
-            patches.stop_listening(driver)
-        if is_sound and not loop.backwards and not loop.steps:
+            driver.disconnect()
+        if is_sound and not driver.interpreter.backwards and not driver.interpreter.steps:
             warn("observe() saw no training: no backward pass and no step in this thread.")
-        elif is_sound and patches.unseen:
-            warn(
-                f"With this version of torch, observe() could not see {', '.join(patches.unseen)}."
-            )
+        elif is_sound and MISSING:
+            warn(f"This version of torch hides {', '.join(sorted(MISSING))} from observe().")

@@ -2,45 +2,47 @@
 
 from __future__ import annotations
 
+import sys
+import threading
 import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from torch.optim import Optimizer
 
 from ..config import load_config
 from ..health.findings import Finding, Unhealthy
 from ..health.observer import Health
+from ..listening import listen
 from ..metrics.accuracy import Accuracy
-from ..metrics.gradients import Gradients, gradient_squares
+from ..metrics.gradients import Gradients
 from ..metrics.loss import Loss
 from ..metrics.memory import Memory
-from ..metrics.mergeable import series_of
-from ..metrics.scalars import Scalar
+from ..metrics.scalars import Scalars
 from ..metrics.speed import Speed
 from ..models import is_sharded
-from ..observers.batch import Observed
 from ..observers.observer import Observer
 from ..observers.observer_list import ObserverList
-from ..taps import patches, private
-from ..taps.backward import Backward
-from ..taps.census import parameters_of
-from ..taps.driver import Driver
-from ..taps.evaluation import Evaluation
-from ..taps.loop import Deliberate
-from ..taps.losses import Detail, number_of
-from ..taps.passes import LoaderPass
-from ..taps.updates import Update
+from ..probes import private
+from ..probes.census import Census, parameters_of
+from ..probes.events import BackwardStarted, Detail, Number
+from ..probes.patching import MISSING
+from ..probes.subscribing import in_every_thread
+from ..script.accumulation import Part
+from ..script.evaluations import Evaluation
+from ..script.listener import Listener
+from ..script.updates import Update
 from ..writers.logger import Logger
+from .driver import INTERVAL, Driver, detail_for
 from .messages import remark, show
-from .parameters import ScriptArguments
 
-_INTERVAL = 10
 # If the ranks do not all train alike, they give up on each other after this long, and go on.
 _PATIENCE = timedelta(minutes=2)
-_CONTEXTS_OWN = {"batch_size", "tokens", "update", "targets"}
+_MOST_WAITING = 10_000
 
 
 def configured(path: Path) -> list[Observer]:
@@ -57,29 +59,31 @@ class _SaidHealth(Health):
         remark(f"{finding.code}: {finding.message}")
 
 
-class _Sampled(Scalar):
-    """A value that few updates have. It is spared the others."""
-
-    def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
-        if self.key in context:
-            super().on_end_batch(task, step, input, context)
-
-
-class _Bookkeeper(Observer):
-    """Speaks for the values that come to light only as the script runs."""
+class _ScriptValues(Observer):
+    """The latest learning rates, and which way is better for the script's evaluations."""
 
     def __init__(self) -> None:
         super().__init__()
-        #: Who reads intervals. An observer that comes late has to open its own for them.
-        self.readers: set[str] = set()
+        self.rates: dict[str, Number] = {}
         self.evaluated: dict[str, str] = {}
 
-    def on_read_interval(self, task: Any, reader: str) -> dict[str, Any]:
-        self.readers.add(reader)
-        return {}
+    def value(self) -> dict[str, Any]:
+        return {name: float(rate) for name, rate in self.rates.items()}
 
     def modes(self) -> dict[str, str]:
         return self.evaluated
+
+
+class _Scout(Listener):
+    """It waits in a thread of the script's for training to begin there."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self.detail = session, session.detail
+        self.connection = listen(self)
+
+    def backward_started(self, event: BackwardStarted, part: Part) -> None:
+        self._session.follow_this_thread()
+        self.connection.remove(self)
 
 
 class Session(Driver):
@@ -92,165 +96,185 @@ class Session(Driver):
     def __init__(
         self,
         folder: Path,
-        arguments: ScriptArguments,
-        observers: list[Observer] | None,
+        parameters: Callable[[], dict[str, Any]],
+        observers: Callable[[], list[Observer]] | None,
         health: bool,
         launched: int,
     ) -> None:
         super().__init__()
-        self.detail = Detail.SCORES if observers else Detail.LABELS
-        self._arguments = arguments
-        self._given, self._health = observers or [], health
-        self._launched = launched
-        self._logger = Logger(folder, _INTERVAL, by_epoch=False)
-        self._began = False
-        self._names = set(_CONTEXTS_OWN)
-        self._by_epoch: dict[str, Any] = {}
-        self._in_epoch: set[str] = set()
-        self._books = _Bookkeeper()
-        self._squares: list[Any] = []
-        self._measures = not any(isinstance(each, Gradients) for each in self._given)
-        self._closure = self._has_epochs = self._has_evaluation = False
+        self.detail = Detail.LABELS if observers is None else Detail.SCORES
+        self._parameters, self._configured = parameters, observers
+        self._health, self._launched = _SaidHealth() if health else None, launched
+        self._logger = Logger(folder, INTERVAL, by_epoch=False)
+        self._values, self._gradients = _ScriptValues(), Gradients(weights=False)
+        self._gradients.every(global_step=INTERVAL)
+        self.has_begun = False
+        self._names: set[str] = set()  # Of the losses so far, and "accuracy".
         self._notes: list[str] = []
-        self.loop = patches.listen(self, timer=time.perf_counter)
+        self._waiting: deque[Callable[[], object]] = deque(maxlen=_MOST_WAITING)
+        self._thread = threading.current_thread()
+        self._undo = ExitStack()
+        self.connect(time.perf_counter)
+        self._undo.enter_context(in_every_thread(self._scout))
 
-    def _begin(self) -> None:
-        self._began = True
-        own: list[Observer] = [Speed(), Memory(), self._logger]
-        own += [_SaidHealth()] * self._health
-        kinds = tuple(map(type, self._given))
-        observers = [each for each in own if not isinstance(each, kinds)]
-        observers += [each for each in self._given if self._health or type(each) is not Health]
-        parameters = self._arguments.parameters()
-        group = self._group()
-        if self._measures and self._is_sharded():
-            self._measures = False
-            self._notes.append("gave no gradient_norm, since the model is sharded.")
-        if group is False and dist.is_available() and dist.is_initialized() and dist.get_rank():
+    # Threads
+
+    def _scout(self) -> None:
+        is_free = not self.has_begun or not self._thread.is_alive()
+        if is_free and threading.current_thread() is not self._thread:
+            scout = _Scout(self)
+            self._undo.callback(scout.connection.remove, scout)
+
+    def follow_this_thread(self) -> None:
+        """It has begun to train. Of threads that do so at once, the values are the first one's."""
+        if self.has_begun and self._thread.is_alive():
+            self._notes.append("values cover only the first of the threads that trained.")
+            return
+        if self.has_begun:
+            self.interpreter.flush()
+        self.disconnect()
+        self._thread = threading.current_thread()
+        self.connect(time.perf_counter)
+        self._begin_if_alone()
+
+    # The list
+
+    def begin(self) -> None:
+        """Builds the list and starts its run, unless that is done. All ranks have to call it."""
+        if self.has_begun:
+            return
+        self.has_begun = True
+        given = [] if self._configured is None else self._configured()
+        self.detail, self._is_configured = detail_for(given), bool(given)
+        self.connection.set_listeners(self.connection.listeners)
+        census = (
+            Census() if _world_size() > 1 or "torch.distributed.tensor" in sys.modules else None
+        )
+        own: list[Any] = [Loss(), Accuracy(), Scalars(), Speed(), Memory(), self._values]
+        own += [self._logger, self._health, None if self._is_sharded(census) else self._gradients]
+        names = {name for each in given for name in each.modes()}
+        observers = [
+            each for each in own if each is not None and not _is_replaced(each, given, names)
+        ]
+        observers += [each for each in given if self._health or type(each) is not Health]
+        group = False if census is None else self._group(census)
+        if group is False and _world_size() > 1 and dist.get_rank():
             observers = [each for each in observers if not isinstance(each, Logger)]
-        self.start(ObserverList(*observers, self._books, distributed=group, parameters=parameters))
-        self._started_at = None
+        self.start(ObserverList(*observers, distributed=group, parameters=self._parameters()))
+        self._send_waiting()
 
-    def _is_sharded(self) -> bool:
+    def _begin_if_alone(self) -> None:
+        if _world_size() == 1:
+            self.begin()
+
+    def _is_sharded(self, census: Census | None) -> bool:
         """The norm of such a model's gradients would need messages on the script's own group."""
-        census = self.loop.census
+        if census is None:
+            return False
         parameters = (each for owner in census.optimizers() for each in parameters_of(owner))
-        return any(map(is_sharded, census.modules())) or not all(map(private.is_local, parameters))
+        is_staged = _world_size() > 1 and "torch.distributed.pipelining" in sys.modules
+        is_whole = all(map(private.is_local, parameters)) and not is_staged
+        if is_whole and not any(map(is_sharded, census.modules())):
+            return False
+        self._notes.append("gave no gradient_norm, since the model is sharded.")
+        return True
 
-    def _group(self) -> Any:
+    def _group(self, census: Census) -> Any:
         """A group of our own, so that no message of ours is taken for one of the script's."""
-        if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
+        if _world_size() == 1:
             return False
         # Ranks that the script starts itself, as Lightning does, run without us and never answer.
-        if dist.get_world_size() != self._launched:
+        if _world_size() != self._launched:
             self._notes.append(
                 "values are rank 0's alone. To cover all ranks, start them with "
                 "torchrun -m olympus_obs run."
             )
             return False
-        if any(map(private.allows_uneven_ranks, self.loop.census.modules())):
+        if any(map(private.allows_uneven_ranks, census.modules())):
             self._notes.append("Under Join, ranks cannot wait for each other: values are rank 0's.")
             return False
         return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
-    def send(self, event: Any, *args: Any, **kwargs: Any) -> None:
-        try:
-            event(*args, **kwargs)
-        except Unhealthy as error:
-            raise Deliberate(error) from None
+    def is_for_the_script(self, error: Exception) -> bool:
+        return isinstance(error, Unhealthy)
 
     def failed(self, error: Exception) -> None:
         remark(f"the script goes on unobserved, after {type(error).__name__}: {error}")
 
-    # What the loop tells
-
-    def backward_begins(self, backward: Backward) -> None:
-        if not self._began:
-            self._begin()
-        super().backward_begins(backward)
-
-    def epoch_begins(self, pass_: LoaderPass) -> None:
-        if not self._began:
-            self._begin()
-        self._has_epochs = True
-        super().epoch_begins(pass_)
-
-    def epoch_ended(self) -> None:
-        """A value that only earlier epochs had, as of a first phase, is not this epoch's."""
-        if self._in_epoch:
-            for name in self._by_epoch.keys() - self._in_epoch:
-                series_of(self._by_epoch[name]).clear()
-            self._in_epoch = set()
-        super().epoch_ended()
-
-    def step_begins(self, optimizer: Optimizer, has_closure: bool) -> None:
-        if not self._began:
-            self._begin()
-        super().step_begins(optimizer, has_closure)
-        self._closure = has_closure
-        if not has_closure:
-            self._measure(optimizer)
-
-    def step_ended(self, optimizer: Optimizer) -> None:
-        if self._closure:
-            self._measure(optimizer)
-
-    def _measure(self, optimizer: Optimizer) -> None:
-        """A norm reads every gradient, so it is taken only for the updates that get a row."""
-        step, epoch = self.loop.global_step + 1, self.loop.feed.epoch
-        ends_epoch = epoch is not None and epoch.complete
-        if self._measures and (step == 1 or not step % _INTERVAL or ends_epoch):
-            self._squares += gradient_squares(optimizer)
-
-    def evaluated(self, evaluation: Evaluation) -> None:
-        self._has_evaluation = True
-        super().evaluated(evaluation)
+    @property
+    def findings(self) -> list[Finding]:
+        observers = self.obs if hasattr(self, "obs") else ()
+        return [found for each in observers if isinstance(each, Health) for found in each.findings]
 
     def publish(self, values: dict[str, float]) -> None:
-        self._books.evaluated |= {n: "max" if n.endswith("_accuracy") else "min" for n in values}
-        super().publish(values)
+        """Logs a result row at the present step. Any thread may call it, at any time."""
+        self._soon(lambda: self.send(self.obs.publish, **values))
 
-    def group_ends(self) -> None:
-        if self._began:
-            super().group_ends()
+    def annotate(self, **fields: Any) -> None:
+        self._soon(lambda: self.obs.annotate(**fields))
 
-    def context_of(self, update: Update) -> Observed:
-        context = super().context_of(update)
-        if self._squares:
-            context["gradient_norm"] = sum(map(number_of, self._squares)) ** 0.5
-            self._squares = []
-        self._in_epoch.update(context)
-        if not self._names.issuperset(context):
-            self._add_observers([name for name in context if name not in self._names])
-        return context
+    def _soon(self, action: Callable[[], object]) -> None:
+        """It waits for the list, for the list's thread, and for the end of an update under way."""
+        self._waiting.append(action)
+        is_free = threading.current_thread() is self._thread and not self.connection.stream.busy
+        if is_free and hasattr(self, "obs") and self.is_connected:
+            self.connection.poll()
+            self.connection.call(self._send_between_updates)
 
-    def _add_observers(self, names: list[str]) -> None:
-        """Only what the loop shows gets an observer, so none is left waiting for its input."""
-        self._names.update(names)
-        given = {*self.obs.value_modes(), *(getattr(each, "key", None) for each in self._given)}
-        for name in names:
-            if name == "predictions":
-                observer: Any = Accuracy()
-            elif "loss" in name:
-                observer = Loss() if name == "loss" else Scalar(name)
-            elif name == "gradient_norm":  # A row with none of its own must not repeat an old one.
-                observer = _Sampled(name, "last")
-            else:
-                observer = Scalar(name, "last", "global")
-            if ("accuracy" if name == "predictions" else name) not in given:
-                self.obs.append(observer)
-                if series_of(observer).window == "epoch":
-                    self._by_epoch[name] = observer
-                for reader in self._books.readers:
-                    observer.on_read_interval(None, reader)
+    def _send_between_updates(self) -> None:
+        if self.interpreter.is_between_updates():
+            self._send_waiting()
+
+    def _send_waiting(self) -> None:
+        while self._waiting:
+            self._waiting.popleft()()
+
+    # What the interpreter tells
+
+    def backward_started(self, event: BackwardStarted, part: Part) -> None:
+        self._begin_if_alone()
+
+    def step_started(self) -> None:
+        if not self.has_begun:
+            self.begin()
+        epoch = self.interpreter.feed.epoch
+        if epoch is not None and epoch.batches in (
+            epoch.start.length,
+            self.interpreter.feed.length,
+        ):
+            self._gradients.measure_update()
+        if self._owes_sharing:
+            self._share_evaluations()
+
+    def updated(self, update: Update) -> None:
+        if not self.has_begun:
+            self.begin()
+        self._names.update(update.losses, ["accuracy"] if update.classified else ())
+        self._values.rates.update(update.rates)
+        if not self._is_configured:  # `Scalars` would sum them up, only to leave them out.
+            update.rates.clear()
+        super().updated(update)
+        if self._waiting:
+            self._send_waiting()
+
+    def epoch_ended(self) -> None:
+        if hasattr(self, "obs"):
+            super().epoch_ended()
+
+    def evaluated(self, evaluation: Evaluation) -> None:
+        self.begin()
+        super().evaluated(evaluation)
+
+    def publish_evaluation(self, name: str, values: dict[str, float]) -> None:
+        modes = {f"{name}_{key}": "max" if key == "accuracy" else "min" for key in values}
+        self._values.evaluated.update(modes)
+        super().publish_evaluation(name, values)
 
     # The end
 
-    def finish(self) -> None:
-        self.loop.flush()
-        # The last updates get a row of their own, unless an epoch's row has covered them.
-        self._logger.ignore_last = not self.obs.clock.batch
-        super().finish()
+    def before_the_end(self) -> None:
+        self._send_waiting()
+        self._logger.ignore_last = False  # The last few updates get a row of their own.
 
     def close(self, error: BaseException | None) -> bool:
         """Says whether there was any training."""
@@ -262,16 +286,22 @@ class Session(Driver):
         except Exception as failure:
             self.failed(failure)
         finally:
-            patches.stop_listening(self)
-        return self._began
+            self.disconnect()
+            self._undo.close()
+        return self.has_begun
 
     def _close_list(self, error: BaseException | None) -> None:
         obs = self.obs
-        if error is None and self in self.loop.listeners:
-            patches.guarded(self.loop, self.finish)
+        if self.is_connected:
+            self.connection.poll()
+            # After an error, the other ranks may never come to a row.
+            if error is None or not obs.run.shared:
+                self.connection.call(self.finish if error is None else self.interpreter.flush)
         if obs.run.running:
             error = error or RuntimeError("Observing had stopped.")
+            self.before_the_end()
             obs.__exit__(type(error), error, None)
+            self.note_time()
         if obs.ranks.rank == 0 and any(isinstance(each, Logger) for each in obs):
             show("")
             obs.report(print_fun=show)
@@ -279,21 +309,40 @@ class Session(Driver):
                 remark(note)
 
     def _unseen(self) -> list[str]:
-        notes, names = list(self._notes), self._names
+        notes, names, interpreter = list(dict.fromkeys(self._notes)), self._names, self.interpreter
         if any(name.startswith("backward_loss") for name in names):
             notes.append(
                 "backward_loss is the sum of what was sent backward for an update. How its parts "
                 "were divided could not be told, so it may be a multiple of the loss."
             )
+        if interpreter.blends:
+            notes.append(
+                "left out evaluations that use no DataLoader, where it could not be told whether "
+                "all their batches are of one split."
+            )
+        is_evaluated = self._values.evaluated or interpreter.blends
         missing = {
             "loss (no backward pass from one number)": not any("loss" in name for name in names),
-            "accuracy (no one cross-entropy on class numbers)": "predictions" not in names,
-            "optimizer step": not self.loop.steps,
-            "epochs (no pass over a DataLoader feeds training)": not self._has_epochs,
-            "evaluation (no loss of torch's own without a backward pass)": not self._has_evaluation,
+            "accuracy (no one cross-entropy on class numbers)": "accuracy" not in names,
+            "optimizer step": not interpreter.rounds.slots,
+            "epochs (no pass over a DataLoader feeds training)": interpreter.feed.source is None,
+            "evaluation (a loss of torch's own over a DataLoader, in eval mode or under no_grad)": (
+                not is_evaluated
+            ),
         }
         if unseen := [what for what, is_missing in missing.items() if is_missing]:
             notes.append(f"saw no {', no '.join(unseen)}.")
-        if patches.unseen:
-            notes.append(f"this version of torch hides {', '.join(dict.fromkeys(patches.unseen))}.")
+        if MISSING:
+            notes.append(f"this version of torch hides {', '.join(sorted(MISSING))}.")
         return notes
+
+
+def _world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def _is_replaced(own: Observer, given: list[Observer], names: set[str]) -> bool:
+    """A configured metric replaces ours if it gives the same value, and any other by its type."""
+    if isinstance(own, Loss | Accuracy):
+        return not names.isdisjoint(own.modes())
+    return isinstance(own, tuple(map(type, given)))

@@ -108,7 +108,9 @@ class Accumulation:
         losses = [part.loss for part in parts if part.loss and part.loss.value is not None]
         if len(losses) < len(parts):
             return None
-        mean = self._of_one(parts, losses, whole) if len(parts) == 1 else self._of_many(parts, losses)
+        mean = (
+            self._of_one(parts, losses, whole) if len(parts) == 1 else self._of_many(parts, losses)
+        )
         self._was_unsure = not mean.sure
         return mean
 
@@ -161,8 +163,10 @@ class Accumulation:
                 elif not (is_short or (summed and all(map(_is_one, shares)))):
                     continue
                 mean = self._combined(losses, shares, counts if summed else None, parts)
-                is_all = all(_is_one(math.prod(_plain(each.factors)) / product)
-                             for each, product in zip(losses, products, strict=True))
+                is_all = all(
+                    _is_one(math.prod(_plain(each.factors)) / product)
+                    for each, product in zip(losses, products, strict=True)
+                )
                 return mean if is_all else mean._replace(scale=None)
         return None
 
@@ -184,7 +188,9 @@ class Accumulation:
             weights = weights if all(weights) else [1] * len(losses)
         # A batch with no target has a mean of NaN, and no weight.
         sums = [
-            loss.value * (weight / share) if _is_plain(weight) else _times(loss.value / share, weight)
+            loss.value * (weight / share)
+            if _is_plain(weight)
+            else _times(loss.value / share, weight)
             for loss, share, weight in zip(losses, shares, weights, strict=True)
             if not _is_plain(weight) or weight
         ]

@@ -41,7 +41,7 @@ class Share(NamedTuple):
 
 
 class Evaluation:
-    """The losses of one pass over a loader, or else those taken at one place between two updates."""
+    """The losses of one pass over a loader, or else those of one place between two updates."""
 
     def __init__(self, pass_: Pass | None, place: Place | None, step: int) -> None:
         self.pass_, self.place, self.step = pass_, place, step
@@ -99,7 +99,11 @@ class Evaluation:
         values: dict[str, tuple[_Tally, int, float]] = {}
         for name, tallies in found.items():
             for index, tally in enumerate(tallies):
-                if name in same and is_alone and (objective.scale == 1 or tally.reduction != "mean"):
+                if (
+                    name in same
+                    and is_alone
+                    and (objective.scale == 1 or tally.reduction != "mean")
+                ):
                     values["loss"] = tally, 0, objective.scale
                 else:
                     values[name if len(tallies) == 1 else f"{name}_{index}"] = tally, 0, 1.0

@@ -12,7 +12,7 @@ from .attribution import OpenEvaluations
 from .evaluations import Evaluation
 from .listener import CALLBACKS, Listener
 from .looks import Looks
-from .passes import OPEN, TRAINED, TRAINING, TRAINS, Feed, Pass, Sign
+from .passes import OPEN, TRAINED, TRAINING, TRAINS, Feed, Pass
 from .splits import Splits
 from .timesheet import Timesheet
 from .updates import Rounds, Turn
@@ -184,9 +184,9 @@ class Interpreter:
 
     def _publish(self, evaluation: Evaluation) -> None:
         epoch = self.feed.epoch
-        if epoch is not None and epoch.is_complete and self.global_step and evaluation.step:
-            if not (self.rounds.parts and self.rounds.slots) and epoch.uses and not epoch.unused:
-                self._end_epoch()
+        is_used_up = epoch is not None and epoch.is_complete and not epoch.unused
+        if is_used_up and evaluation.step and not (self.rounds.parts and self.rounds.slots):
+            self._end_epoch()
         self._release_held()
         if self._evaluations.may_mix_splits(evaluation):
             self.blends += 1
@@ -239,7 +239,7 @@ class Interpreter:
         return pass_ is not None and is_new and self.splits.is_held_out(pass_)
 
     def _settle_parts(self, cleared: bool | None) -> None:
-        """Earlier passes had no step. They accumulate, or were used by hand, or were thrown away."""
+        """Earlier passes had no step. They add up, or were used by hand, or were thrown away."""
         rounds, feed = self.rounds, self.feed
         same_batch = bool(rounds.parts[0].size) and not (feed.fresh or feed.has_unused())
         is_gone = cleared or (cleared is None and same_batch)
@@ -364,6 +364,12 @@ class Interpreter:
         if update is not None:
             self._tell("updated", update)
 
+    def is_between_updates(self) -> bool:
+        """Whether every update so far has been told. It tells one that was made by hand."""
+        if self.rounds.is_done_by_hand(same_batch=not self.feed.fresh):
+            self._close_by_hand()
+        return not self.rounds.turns and self._held is None
+
     def flush(self) -> None:
         """Tells all that was waiting for the loop's next move."""
         self._close_all()
@@ -376,4 +382,6 @@ class Interpreter:
 
 def _is_over(evaluation: Evaluation) -> bool:
     """With a graph, it has to wait for the next backward pass, which may use it."""
-    return not evaluation.has_graph and (evaluation.pass_ is None or evaluation.pass_.state not in OPEN)
+    return not evaluation.has_graph and (
+        evaluation.pass_ is None or evaluation.pass_.state not in OPEN
+    )

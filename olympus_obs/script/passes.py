@@ -192,8 +192,11 @@ class Feed:
         epoch = self.epoch
         if pass_ is epoch or pass_.state is LEFT or (pass_.state is TRAINED and pass_.uses):
             return False
-        return epoch is None or epoch.state is not TRAINING or epoch.is_complete or (
-            epoch.source == pass_.source
+        return (
+            epoch is None
+            or epoch.state is not TRAINING
+            or epoch.is_complete
+            or (epoch.source == pass_.source)
         )
 
     def is_at_last_batch(self) -> bool:

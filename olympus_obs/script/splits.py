@@ -67,7 +67,9 @@ class Splits:
             elif trained.rows:
                 # Only the first rows were hashed. A few may be duplicates that the data came with.
                 hits = sum(map(set(trained.rows).__contains__, first.rows))
-                if hits >= max(_LEAST_HITS, len(first.rows) * len(trained.rows) / trained.samples / 2):
+                if hits >= max(
+                    _LEAST_HITS, len(first.rows) * len(trained.rows) / trained.samples / 2
+                ):
                     return False
         return True
 

@@ -6,7 +6,15 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..probes.events import BackwardFailed, Number, OptimizerInfo, OptimizersFound, Rate, Term, WeightsMoved
+from ..probes.events import (
+    BackwardFailed,
+    Number,
+    OptimizerInfo,
+    OptimizersFound,
+    Rate,
+    Term,
+    WeightsMoved,
+)
 from .accumulation import Accumulation, Part, main_term, may_be_short, share_a_batch
 
 _MOST_PARTS = 4096
@@ -213,9 +221,9 @@ class Rounds:
                 # A new one for other weights is yet to take its turn, as a generator's is.
                 is_apart = all(map(slot.optimizer.parameters.isdisjoint, stepped))
                 self.several |= bool(stepped) and is_apart and number in self._unused
-            if self.closed - slot.update > _IDLE and stepped and slot.number is not None:
-                del self.slots[number]
-            elif slot.number is None and stepped and number not in self._unused:
+            if (self.closed - slot.update > _IDLE and stepped and slot.number is not None) or (
+                slot.number is None and stepped and number not in self._unused
+            ):
                 del self.slots[number]
 
     def describe(self, turns: list[Turn]) -> Update:
@@ -251,12 +259,12 @@ class Rounds:
         if not size and losses:
             size = max(map(_samples_shown, turns))
         classified = classified if len(self._classifiers) == 1 else []
-        return Update(turns, losses, rates, size, size or 1 if weight is None else weight, classified, skipped)
+        return Update(
+            turns, losses, rates, size, size or 1 if weight is None else weight, classified, skipped
+        )
 
     def _classified(self, turn: Turn) -> list[Term]:
-        """With several losses over classes, in one optimizer's loss or in several, no accuracy is
-        the run's own.
-        """
+        """With several losses over classes, of one optimizer or more, none has the accuracy."""
         found, parts = [], turn.parts
         for part in parts:
             terms = []

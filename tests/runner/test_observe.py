@@ -22,7 +22,9 @@ from torch.utils.data import (
 )
 
 import olympus_obs as oo
-from olympus_obs.taps import patches, private
+from olympus_obs.probes import graph
+from olympus_obs.probes import losses as kernels
+from olympus_obs.probes.patching import MISSING
 from tests.devices import Remote
 from tests.runner.loops import dataset, epoch, evaluate, fit, gan, loader, network, sgd, update
 
@@ -576,14 +578,16 @@ def test_evaluations_are_named_for_what_is_known_of_their_data():
 
     _, notes, _ = observed(train)
     names = [(step, next(iter(values))) for step, values in notes.results]
-    order = ["validation2_loss", "evaluation_loss", "validation_loss", "evaluation_loss"]
+    order = ["validation2_loss", "evaluation_loss", "validation_loss", "evaluation2_loss"]
     assert names == [(0, "validation_loss"), *((5, name) for name in order)]
     assert notes.results[1][1]["validation2_loss"] == approx(evaluate(model, [test.tensors])[0])
 
 
 @pytest.mark.parametrize("with_graph", [False, True])
 @pytest.mark.parametrize(("penalty", "name"), [(0, "validation_loss"), (1, "validation_mse_loss")])
-def test_a_summed_evaluation_is_the_mean_for_a_sample(penalty, name, with_graph):
+def test_a_summed_evaluation_is_the_training_loss_or_else_the_functions_mean(
+    penalty, name, with_graph
+):
     model, held_out = network(outputs=6), loader(21, seed=1)
     optimizer = sgd(model)
 
@@ -595,7 +599,7 @@ def test_a_summed_evaluation_is_the_mean_for_a_sample(penalty, name, with_graph)
             return sum(F.mse_loss(model(x), x, reduction="sum").item() for x, _ in held_out)
 
     _, notes, total = observed(train)
-    assert notes.results == [(13, {name: approx(total / 21)})]
+    assert notes.results == [(13, {name: approx(total / 21 / (6 if penalty else 1))})]
 
 
 def test_our_own_validation_and_other_threads_are_not_the_loop():
@@ -627,11 +631,20 @@ def test_a_hook_in_one_thread_hides_nothing_of_another():
     assert steps == [13]
 
 
+FUNCTIONS = (type(fit), type(len), classmethod)
+
+
 def tapped():
-    return [vars(owner).get(attribute) for _, owner, attribute, _ in patches._taps()] + [
+    owners = [torch, torch.autograd, torch.distributed, torch._C._nn, F, torch.amp.GradScaler]
+    owners += [DataLoader, torch.utils.data.dataloader._BaseDataLoaderIter]
+    modules = sys.modules["torch.optim.optimizer"], sys.modules["torch.nn.modules.module"]
+    return [
+        each for owner in owners for each in vars(owner).values() if type(each) in FUNCTIONS
+    ] + [
         len(hooks)
-        for name, hooks in vars(sys.modules["torch.optim.optimizer"]).items()
-        if name.startswith("_global_optimizer")
+        for module in modules
+        for name, hooks in vars(module).items()
+        if name.startswith("_global_") and isinstance(hooks, dict)
     ]
 
 
@@ -732,16 +745,17 @@ def test_a_device_is_read_only_for_a_row(device_waits):
     assert 0 < obs.value()["loss"] < 2
 
 
-def test_a_name_that_torch_lacks_loses_its_value_and_says_so(monkeypatch):
-    missing = private.LOSS_KERNELS[0]._replace(attribute="renamed")
-    monkeypatch.setattr(private, "LOSS_KERNELS", (missing,))
-    with pytest.warns(oo.ObserverWarning, match="could not see cross_entropy"):
+def test_a_name_that_torch_lacks_loses_its_value_and_says_so(monkeypatch, request):
+    missing = kernels.KERNELS[0]._replace(attribute="renamed")
+    monkeypatch.setattr(kernels, "KERNELS", (missing,))
+    request.addfinalizer(MISSING.clear)
+    with pytest.warns(oo.ObserverWarning, match="hides renamed"):
         _, notes, losses = observed(lambda: fit(network(), epochs=1))
     assert notes.of("loss") == losses[0]
 
 
 def test_a_fault_of_ours_is_said_once_and_the_loop_goes_on(monkeypatch):
-    monkeypatch.setattr(private, "constant_of", None)
+    monkeypatch.setattr(graph, "_constant", None)
     with pytest.warns(oo.ObserverWarning, match="The loop goes on") as caught:
         _, _, means = observed(lambda: accumulate(WAYS_TO_ACCUMULATE["divided"]))
     assert (len(means), len(caught)) == (3, 1)
@@ -776,5 +790,5 @@ def test_a_split_is_known_by_its_tensors_and_never_by_a_freed_address():
     def names(loader_of):
         return [next(iter(values)) for _, values in observed(lambda: train(loader_of))[1].results]
 
-    assert names(lambda seed: loader(seed=seed)) == ["validation_loss", "evaluation_loss"]
+    assert names(lambda seed: loader(seed=seed)) == ["validation_loss", "evaluation2_loss"]
     assert names(lambda seed: DataLoader(Rows(dataset(seed=seed)), 8))[0] == "validation_loss"
