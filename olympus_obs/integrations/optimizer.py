@@ -11,6 +11,7 @@ import torch
 from ..metrics.learning_rate import checked_optimizer
 from ..metrics.options import check_fits
 from ..observers.observer_list import ObserverList
+from ..probes.optimizers import after_steps_of
 from .adapter import checked_list, context_of
 
 Results = Callable[[], Mapping[str, Any]]
@@ -27,26 +28,17 @@ class Attachment:
         self, optimizer: torch.optim.Optimizer, obs: ObserverList, context: Results | None
     ) -> None:
         self._obs, self._context = obs, context
-        self._stepping = self._entered = False
-        self._hooks = [
-            optimizer.register_step_pre_hook(self._before_step),
-            optimizer.register_step_post_hook(self._after_step),
-        ]
+        self._entered = False
+        self._hooks = after_steps_of(optimizer, self._after_step)
 
-    def _before_step(self, *_: Any) -> None:
-        self._stepping = True
-
-    def _after_step(self, *_: Any) -> None:
-        if self._stepping:  # A subclass that calls super().step() runs the hooks twice.
-            self._stepping = False
-            context = context_of({} if self._context is None else self._context())
-            self._obs.end_batch(self._obs.clock.batch + 1, None, context)
+    def _after_step(self) -> None:
+        context = context_of({} if self._context is None else self._context())
+        self._obs.end_batch(self._obs.clock.batch + 1, None, context)
         if self._entered and self._obs.should_stop:
             raise _Stopped(self)
 
     def remove(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        self._hooks.close()
 
     def __enter__(self) -> Self:
         self._entered = True

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
+from ..probes.optimizers import after_steps_of
 from ..problems import check_flags
 from .batch import Blank, Leftover, describe, snapshot
 from .lifecycle import Lifecycle
@@ -36,6 +39,33 @@ class MicroBatches(list[Any]):
         """The batch that is in a loop over this list, or else the one after `closed` others."""
         index = self._at[-1] if self._at else closed
         return self[index] if index < len(self) else None
+
+
+class StepWatcher:
+    """Tells an update from a micro-batch, where a loop that accumulates gradients does not say."""
+
+    def __init__(self) -> None:
+        self.optimizers: list[Optimizer] = []
+        self._hooked = 0
+        self._stepped = [False]  # In a list, so that the optimizers' hooks hold nothing else.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_hooked": 0}  # A copy of an optimizer has no hooks.
+
+    def start_body(self) -> None:
+        stepped = self._stepped
+
+        def note() -> None:
+            stepped[0] = True
+
+        for optimizer in self.optimizers[self._hooked :]:
+            weakref.finalize(self, after_steps_of(optimizer, note).close)
+        self._hooked, stepped[0] = len(self.optimizers), False
+
+    @property
+    def none_stepped(self) -> bool:
+        """Whether optimizers are watched, and none has stepped since `start_body`."""
+        return bool(self._hooked) and not self._stepped[0]
 
 
 class Body:

@@ -20,7 +20,7 @@ from ..ranks import Ranks
 from ..runs.info import jsonable
 from ..views.tables import costs_table
 from .batch import Batch
-from .body import Body
+from .body import Body, StepWatcher
 from .building import build_list
 from .clock import Clock
 from .dispatcher import Dispatcher, should_run
@@ -38,7 +38,6 @@ from .saving import Part, Saving
 from .schedule import checked_choice, checked_count, checked_number
 from .stopwatch import Stopwatch
 from .triggers import Triggers
-from .updates import StepWatcher
 from .values import Values
 from .view import RunView
 from .wrappers import Wrappers, warn_of_mid_epoch

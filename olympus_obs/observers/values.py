@@ -11,6 +11,7 @@ import numpy as np
 from ..packing import pack, plain
 from .dispatcher import Dispatcher
 from .measurements import Measurements
+from .media import Image, is_picture
 from .observer import modes_of
 from .view import Oversized
 
@@ -21,6 +22,8 @@ def _measurable(value: Any) -> Any:
     """Like `plain`. What no checkpoint could hold, such as a path or a date, becomes text."""
     if type(value) in _PLAIN or hasattr(value, "to_file"):
         return value
+    if is_picture(value):
+        return Image(value)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fmMO":
         if value.dtype.kind != "f":
             return _measurable(value.tolist())

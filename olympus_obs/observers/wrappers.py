@@ -12,13 +12,12 @@ from ..data.loaders import description_of, length_of
 from ..data.position import LoaderPosition
 from ..problems import say, warn
 from ..ranks import Ranks
-from .body import Body, MicroBatches
+from .body import Body, MicroBatches, StepWatcher
 from .dispatcher import Dispatcher
 from .iteration import Batches, SizedBatches, is_break
 from .lifecycle import Lifecycle
 from .loop import Loop
 from .machine import BATCH, EPOCH, OUTSIDE, RunState
-from .updates import StepWatcher
 
 T = TypeVar("T")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import count
 from types import FrameType
@@ -95,6 +96,27 @@ def install_steps(undo: ExitStack) -> None:
     never_compile(_before_step, _after_step)
     undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
     undo.callback(register_optimizer_step_post_hook(_after_step).remove)
+
+
+def after_steps_of(optimizer: Optimizer, action: Callable[[], object]) -> ExitStack:
+    """Calls `action` after each step of this one optimizer, until the result is closed.
+
+    Unlike `StepEnded`, it comes in any thread, inside a wrapping optimizer, and for a compiled
+    step, whose graph it may break. So it is for an optimizer that the user has named.
+    """
+    undo, stepping = ExitStack(), [False]
+
+    def before(*_: Any) -> None:
+        stepping[0] = True
+
+    def after(*_: Any) -> None:
+        if stepping[0]:  # A subclass that calls super().step() runs the hooks twice.
+            stepping[0] = False
+            action()
+
+    undo.callback(optimizer.register_step_pre_hook(before).remove)
+    undo.callback(optimizer.register_step_post_hook(after).remove)
+    return undo
 
 
 def _probe_scale(original: Function) -> Function:

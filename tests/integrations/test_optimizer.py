@@ -69,6 +69,16 @@ def test_a_step_that_calls_its_base_class_counts_once():
     assert events(obs) == ["start", "batch 1 step 1"]
 
 
+def test_a_compiled_step_counts_and_no_samples_are_made_up():
+    model, optimizer, _ = setup()
+    obs, step = oo.ObserverList(), torch.compile(lambda: optimizer.step(), backend="eager")
+    with attach_optimizer(optimizer, obs):
+        for _ in range(3):
+            model.weight.sum().backward()
+            step()
+    assert (obs.clock.global_step, obs.clock.samples) == (3, 0)
+
+
 def test_accelerates_micro_batches_are_no_steps():
     accelerator, obs = Accelerator(cpu=True, gradient_accumulation_steps=3), observers()
     model, optimizer, loader = accelerator.prepare(*setup())
