@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import select
 import signal
 import time
@@ -227,10 +226,17 @@ class Sweep:
         return is_enough and all(n in self._failures for n in first) and not self._any_success()
 
     def _importances(self) -> dict[str, float]:
-        if self._plan.objective is None or importlib.util.find_spec("optuna") is None:
-            return {}
-        from .study import importances
+        """Pruned trials count with their scores so far. Without them, only good values would."""
+        from ..views.search import importances
 
-        shares = importances(self._folder.info, self._rows.values())
+        info, rows = self._folder.info, [row for row in self._rows.values() if row.succeeded]
+        scored = [(row.parameters, row.best) for row in rows if row.best is not None]
+        log = [name for name, dimension in info.space.items() if dimension.log]
+        try:
+            shares = importances(
+                [p for p, _ in scored], [s for _, s in scored], info.mode or "", log
+            )
+        except ImportError:  # A grid does without Optuna.
+            return {}
         self._folder.store_importances(shares)
         return shares

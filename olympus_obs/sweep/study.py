@@ -1,4 +1,4 @@
-"""Optuna's part: choosing values, pruning, and the importances."""
+"""Optuna's part: choosing values, and pruning."""
 
 from __future__ import annotations
 
@@ -6,17 +6,16 @@ import math
 import os
 import warnings
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution
 from optuna.storages.journal import JournalFileBackend, JournalStorage
-from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
-from ..runs.sweeps import Dimension, SweepInfo
+from ..runs.sweeps import Dimension
 from .folder import STUDY_FILE, SweepFolder, TrialRow
 from .scores import Report
 from .space import Values
@@ -24,7 +23,6 @@ from .space import Values
 STUDY_NAME = "sweep"
 #: So many trials run to their end before any is pruned.
 _WHOLE_TRIALS = 3
-_DIRECTIONS = {"min": StudyDirection.MINIMIZE, "max": StudyDirection.MAXIMIZE}
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
@@ -48,7 +46,7 @@ class Study:
                 storage=self._storage,
                 pruner=optuna.pruners.MedianPruner(n_startup_trials=_WHOLE_TRIALS),
                 study_name=STUDY_NAME,
-                direction=_DIRECTIONS[folder.info.mode or "min"],
+                direction="maximize" if folder.info.mode == "max" else "minimize",
                 load_if_exists=True,
             )
         self._id = self._storage.get_study_id_from_name(STUDY_NAME)
@@ -102,25 +100,6 @@ class Study:
         else:
             state = TrialState.PRUNED if row.status == "pruned" else TrialState.FAIL
             self._study.tell(row.uid - 1, state=state)
-
-
-def importances(info: SweepInfo, rows: Iterable[TrialRow]) -> dict[str, float]:
-    """Pruned trials count with their scores so far. Without them, only good values would."""
-    scored = [row for row in rows if row.succeeded and row.best is not None]
-    if len({row.best for row in scored}) < 2:
-        return {}
-    study = optuna.create_study(direction=_DIRECTIONS[info.mode or "min"])
-    distributions = _distributions(info.space)
-    study.add_trials(
-        optuna.trial.create_trial(
-            params=row.parameters, distributions=distributions, value=row.best
-        )
-        for row in scored
-    )
-    with warnings.catch_warnings(action="ignore"):
-        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.3)
-        shares = optuna.importance.get_param_importances(study, evaluator=evaluator)
-    return {name: float(share) for name, share in shares.items()}
 
 
 def _distributions(space: Mapping[str, Dimension]) -> dict[str, BaseDistribution]:

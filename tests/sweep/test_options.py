@@ -94,7 +94,7 @@ def test_a_grid_needs_no_optuna_and_a_search_names_it(bench, monkeypatch):
     bench.script("log(loss=x)")
     assert "olympus_obs[optuna]" in bench.refusal("--vary x=1..2 --minimize loss")
     assert not Path("s").exists()
-    assert "Best: trial-2" in bench.sweep("--vary x=2,1 --minimize loss").out
+    assert "Best: trial-2" in bench.sweep("--vary x=2,1,3,4 --minimize loss").out
 
 
 def test_jobs_share_the_cores_and_the_visible_devices(monkeypatch):
