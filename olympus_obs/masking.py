@@ -31,45 +31,40 @@ class _Secrecy(enum.IntEnum):
     ANY_TEXT = 2
 
 
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_SECRET_WORD = re.compile(
-    r".*(password|passwd|passphrase|secret|credential|webhook)s?|pwd?|auth|authorization|bearer"
-    r"|.*(api|access|auth|secret|private|hf)(key|token)s?"
-)
-_DOUBTFUL_WORD = re.compile(r".*(key|token)s?|pat|sig|signature|sas|dsn|jwt|cookies?|creds?|login")
 #: A key or token of one of these opens a service.
-_SERVICES = _words(
-    "access account admin anthropic api app aws azure bot claude client cohere comet deploy "
-    "discord encryption gcp gemini gh github gitlab google groq hf hub huggingface kaggle license "
-    "master mlflow neptune oauth openai openrouter private refresh service signing slack ssh "
-    "subscription telegram wandb"
+_SERVICES = (
+    "access|account|admin|anthropic|api|app|auth|aws|azure|bot|claude|client|cohere|comet|db|deploy"
+    "|discord|encryption|gcp|gemini|gh|github|gitlab|google|groq|hf|hub|huggingface|kaggle|license"
+    "|mail|master|mistral|mlflow|mysql|neptune|openai|openrouter|private|proxy|redis|refresh|secret"
+    "|service|signing|slack|smtp|ssh|subscription|telegram|user|wandb"
 )
-#: A name that ends in one of these says something about a secret, and is not the secret.
-_ABOUT = _words(
-    "acc accuracy bits column count dim dir enabled env field file filename folder format id ids "
-    "image len length loss method mode name path prompt rate required size sock type user username "
-    "var weight"
+# These three are for a name's words, each followed by a space.
+_SECRET_NAME = re.compile(
+    rf"pass(word|wd|phrase|code)|(secrets?|credentials?|webhooks?|\b(pwd?|auth|authorization|bearer)"
+    rf"|(\b({_SERVICES}) ?|api ?)(keys?|token|pat|pass)) "
+    r"((url|value|str|header|id|prod|dev|test) )*$"
 )
-_PASSES = _words("backward band first forward high low multi n num one per second single two")
+_DOUBTFUL_NAME = re.compile(
+    r"(key|token|secret|credential|webhook)s? |\b(pat|pass|pwd?|sig|signature|sas|dsn|jwt|cookies?"
+    r"|creds?|login|auth) |\b(api|tok|openai|anthropic|gemini) $"
+)
+#: Such a name says something about a secret, and is not the secret.
+_ABOUT_A_SECRET = re.compile(
+    r"^(num|n|max|min) |\b(acc|accuracy|bits|column|count|dim|dir|enabled|env|field|file|filename"
+    r"|folder|format|(?<!key )(?<!secret )id|ids|image|len|length|loss|method|mode|name|path|prompt"
+    r"|rate|required|size|sock|type|user|username|var|weight) $"
+)
 
 
 @functools.lru_cache(4096)
 def _secrecy(name: str) -> _Secrecy:
-    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name[-200:]).lower())
-    if not words or (words[-1] in _ABOUT and words[-3:] != ["access", "key", "id"]):
+    parts = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name[-200:]).lower())
+    words = " ".join(parts) + " "
+    if _ABOUT_A_SECRET.search(words):
         return _Secrecy.NONE
-    of_a_service = not _SERVICES.isdisjoint(words)
-    if (
-        any(map(_SECRET_WORD.fullmatch, words))
-        or (of_a_service and ("key" in words or words[-1] in ("keys", "token", "pat")))
-        or (words[-1] == "pass" and len(words) > 1 and _PASSES.isdisjoint(words))
-    ):
+    if _SECRET_NAME.search(words):
         return _Secrecy.ANY_TEXT
-    doubtful = words == ["pass"] or any(map(_DOUBTFUL_WORD.fullmatch, words))
-    return _Secrecy.RANDOM_TEXT if doubtful else _Secrecy.NONE
+    return _Secrecy.RANDOM_TEXT if _DOUBTFUL_NAME.search(words) else _Secrecy.NONE
 
 
 def _secrecy_of_setting(name: str) -> _Secrecy:
@@ -81,9 +76,9 @@ def _secrecy_of_setting(name: str) -> _Secrecy:
 
 #: What stands where a secret would: a switch, a template's field, a variable or a file's path.
 _PLACEHOLDER = re.compile(
-    r"(?i:none|null|true|false|empty|str|basic|bearer|token|~|\?+|\.+|\*+|-?\d*\.\d+(e-?\d+)?|)\s*"
+    r"(?i:none|null|true|false|yes|no|empty|str|basic|bearer|token|~|\?+|\.+|\*+|-?\d*\.\d+(e-?\d+)?|)\s*"
     r"|((Bearer|Basic) )?(\$?\{.*|\$[A-Z_]+|%s|%\(\w+\)s)|<[^<>]*>|\[[A-Z]+\]"
-    r"|(~|\.{0,2})(/[a-z_.-][a-z\d_.-]*+)++/?"
+    r"|[a-z_/.-]+\.(json|ya?ml|pem|txt)|(~|\.{0,2})(/[a-z_.-][a-z\d_.-]*+)++/?"
 )
 _WORD = re.compile(
     r"\d{0,4}(?:[A-Z]{0,5}[a-z]{2,19}+(?![a-z])|[A-Z]{1,19}+(?![A-Za-z])|[a-z](?![a-z])){0,3}\d{0,4}[a-zA-Z]?"
@@ -163,6 +158,15 @@ _FLAG = re.compile(r"-[\w.-]+|\w+(\.\w+)+|[A-Z_]+")  # `--api-key`, or `WANDB.KE
 _ASSIGNMENT = re.compile(r"([\w.+-]+)=(.*)", re.DOTALL)
 
 
+def _secrecy_of_item(item: Any) -> _Secrecy:
+    """That which an item of a list gives to the next, as a flag or as the first of a pair."""
+    if not isinstance(item, str):
+        return _Secrecy.NONE
+    if _FLAG.fullmatch(item):
+        return _secrecy_of_setting(item)
+    return min(_secrecy(item), _Secrecy.RANDOM_TEXT) if item.isidentifier() else _Secrecy.NONE
+
+
 def _masked_key(name: Any) -> Any:
     return masked_text(name) if isinstance(name, str) and _is_random(name) else name
 
@@ -180,8 +184,7 @@ def _masked(value: Any, secrecy: _Secrecy) -> Any:
             is_flag = isinstance(item, str) and item.startswith("--")
             items.append(_masked(item, secrecy if is_flag else max(secrecy, named)))
             if is_flag or not (named and items[-1] == MASK and _is_random(str(item))):
-                is_name = isinstance(item, str) and _FLAG.fullmatch(item)
-                named = _secrecy_of_setting(item) if is_name else _Secrecy.NONE
+                named = _secrecy_of_item(item)
             else:  # One flag may take several keys.
                 named = _Secrecy.RANDOM_TEXT
         return items if isinstance(value, list) else tuple(items)
@@ -205,9 +208,14 @@ _TOKEN = re.compile(
     re.ASCII,
 )
 _PRIVATE_KEY = re.compile(r"(BEGIN [A-Z ]{0,12}PRIVATE KEY-----)((?:[\w\s+/=:,]|\\[nr]|-(?!-))*+)")
-_URL_LOGIN = re.compile(r"(?<=://)(?:[^\s/\"'\\@]*+@)++")
+_URL_LOGIN = re.compile(r"(?<=://)(?:(?:[^\s/\"'\\@]*+@)++|[\w.%-]++:(?!\d*+/)[^\s\"'\\@]{1,99}+@)")
 _WEBHOOK = re.compile(
     r"((?://hooks?\.[\w.-]++|/(?:web)?hooks?(?:b2)?|//hc-ping\.com)/)([\w/@%.~-]++)", re.ASCII
+)
+#: A long word after one of these words, as in a sentence or a table's row.
+_ANNOUNCED = re.compile(
+    r"((?:key|token|secret|password|\bbasic)(?:\x1b\[[\d;]*+m| is|[ \t|.:=])++)([\w+/-]{20,}+=*+)",
+    re.ASCII | re.IGNORECASE,
 )
 _NAME = re.compile(
     r"""(?<![\w.-])(?:(--[\w.-]++)(?:=|["']?,?[ \t]++(?!["']?-))"""
@@ -220,7 +228,8 @@ _ANY_VALUE = re.compile(
 )
 #: After a name, these are a sentence or code, and no value.
 _NO_VALUE = re.compile(
-    r"(?!Bearer|Basic|[Tt]oken )[A-Za-z]++,? [a-z]++(?![\w:=])|[A-Za-z_.]++[(\[]|[(\[$]|[A-Z_]++\]"
+    r"(?!Bearer|Basic|[Tt]oken )"
+    r"[A-Za-z][a-z]{0,15}+,? [A-Za-z]++(?![\w:=])|[A-Za-z_.]++[(\[]|[(\[$]|[A-Z_]++\]"
 )
 #: A part of every name that has a secrecy. Most text has none, and is passed over quickly.
 _HINT = re.compile(
@@ -240,6 +249,7 @@ def masked_text(text: str) -> str:
             text = pattern.sub(MASK, text)
     if _LONG_WORD.search(text):
         text = _TOKEN.sub(lambda token: MASK if _is_random(token[0]) else token[0], text)
+        text = _ANNOUNCED.sub(_masked_announced, text)
     return "".join(_without_named_values(text)) if _HINT.search(text.lower()) else text
 
 
@@ -251,6 +261,11 @@ def _masked_login(login: re.Match[str]) -> str:
     user, has_password, password = login[0][:-1].partition(":")
     secrecy = _Secrecy.ANY_TEXT if has_password else _Secrecy.RANDOM_TEXT
     return f"{MASK}@" if _hides(secrecy, password or user) else login[0]
+
+
+def _masked_announced(found: re.Match[str]) -> str:
+    is_secret = _hides(_Secrecy.RANDOM_TEXT, found[2]) and re.search("[0-9]", found[2])
+    return found[1] + MASK if is_secret else found[0]
 
 
 def _masked_webhook(url: re.Match[str]) -> str:

@@ -39,6 +39,9 @@ def test_ordinary_settings_stay():
         "metric_keys": ["f1", "rouge2"],
         "file_pat": "*.png",
         "pat": 5,
+        "hf_text_key": "text",
+        "render_pass": "depth",
+        "credentials": "service.json",
         "secret_weight": 0.5,
         "use_auth_token": True,
         "api_key": None,
@@ -58,6 +61,7 @@ def test_ordinary_settings_stay():
     ("given", "kept"),
     [
         ({"a": [{"password": 123456}]}, {"a": [{"password": "***"}]}),
+        ([("api_key", RANDOM)], [("api_key", "***")]),
         ({"acme_key": RANDOM}, {"acme_key": "***"}),
         ({"secrets": {"acme": RANDOM, "on": "yes"}}, {"secrets": {"acme": "***", "on": "yes"}}),
         ({"note": "is hunter2", "pw": "hunter2"}, {"note": "is ***", "pw": "***"}),
@@ -83,7 +87,8 @@ def test_values(given, kept):
     [
         *(f"using «{prefix}{RANDOM}»." for prefix in ("hf_", "sk-proj-", "ghp_", "AIza", "xoxb-")),
         "id «AKIAQM4VT8XZK2LP9RWB» and «eyJhbGciOiJIUzI1.eyJzdWIiOiIx.Qm4vT8x»",
-        "postgres://«me:p@ss»@db.invalid/x",
+        "postgres://«me:p@ss»@db.invalid/x and redis://«me:a/b»@db.invalid:80/x",
+        f"Using API key «{RANDOM}» | \x1b[1mtoken\x1b[0m | «{RANDOM[::-1]}»",
         f"https://«{RANDOM}»@host.invalid/a.git",
         f"https://hooks.host.invalid/«services/T01/B02/{RANDOM}» failed",
         f"https://host.invalid/api/webhooks/«12/{RANDOM}»",

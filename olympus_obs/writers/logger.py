@@ -60,14 +60,20 @@ class Logger(
         ignore_last: If false, the last, short interval of an epoch or run gets a row too. In a
             job of one process, so does the one that Ctrl-C, an error or a `break` cuts short.
         custom_keys: Other summaries of values, by name. Each is a dict of `method_name`,
-            `window_size` and `log_name`, or a list of such dicts.
+            `window_size` and `log_name`, or a list of such dicts. The methods are "mean", "sum",
+            "min", "max", "median" and "last". A window is a number of batches (by default
+            `interval`), "epoch" or "global". Without a `log_name` the summary replaces the value.
+            Summing up another observer's value makes the loop wait for an accelerator.
         interval_exp_name: The number of updates between text lines with the run's name.
         console: Whether to print the text lines too.
         writers: Objects that get every row, such as `CSVWriter()` or `TensorBoardWriter()`.
-        out_dir: A URL or folder to which the files are copied when the run ends.
+        out_dir: A URL or folder to which the files are copied, under the last part of
+            `directory`, when the run ends without an error. Each is read back and compared. What
+            the copy would destroy there moves to `previous/`.
         out_suffix: The endings of the files to copy, from subfolders too. ".jsonl" brings
             `media/`, ".py" brings `source/`, and ".pt" the checkpoints with their shards.
-        keep_local: If false, the Logger's own files are removed once they are copied.
+        keep_local: If false, the Logger's own files are removed once they are copied. They
+            are fetched back before a resume adds to them. Checkpoints always stay.
         storage_options: Options for the file system of `out_dir`, as fsspec takes them.
 
     Example:

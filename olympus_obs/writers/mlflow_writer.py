@@ -24,7 +24,13 @@ _ROWS_AT_ONCE = 100
 class MLflowWriter(Writer):
     """Sends rows to an MLflow run of its own. It needs the extra `mlflow`.
 
-    What an outage or a kill kept from MLflow is sent later, from `metrics.jsonl`.
+    What an outage or a kill kept from MLflow is sent later, from `metrics.jsonl`. Steps that a
+    resume trains twice are there twice. The tag `olympus_obs.status` has the run's status, and a
+    parameter that a resume changed is in the tag `changed.<name>`. A name that MLflow would refuse
+    gets underscores and a short digest.
+
+    MLflow's client draws from Python's global `random`, so it runs in a second process. That has
+    your environment and installed plugins, but not what your script registers in code.
 
     Args:
         experiment: The experiment's name. A missing one is created. By default, the one that

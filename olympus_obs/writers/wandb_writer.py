@@ -24,7 +24,10 @@ class WandbWriter(Writer):
     """Sends rows to a W&B run of its own, and leaves `wandb.run` alone. Needs the extra `wandb`.
 
     A resume goes on in the same W&B run, and first sends the rows that a killed process had not.
-    Steps that were trained twice are there twice, and the later has the higher `_step`.
+    Steps that were trained twice are there twice, and the later has the higher `_step`. With
+    `WANDB_MODE=offline` each resume leaves one more folder; sync them oldest first. A failed run
+    gets exit code 1. Start any run of your own before training, since a plain `wandb.init()`
+    returns the writer's run while that is going.
 
     Args:
         project: The W&B project. By default, W&B chooses it.

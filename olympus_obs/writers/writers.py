@@ -27,6 +27,8 @@ class Writer:
     """Receives a Logger's rows, on rank 0. Any object with `write(row)` will do as well.
 
     It runs in a thread of its own, and its errors become one warning. Only `write` is required.
+    It must not draw from the global random generators. The end of a run waits up to 30 s for it,
+    and if it falls 100,000 rows behind, it misses later ones.
 
     Example:
         class Printer(oo.Writer):
@@ -44,7 +46,8 @@ class Writer:
 
         Args:
             directory: The run's folder.
-            info: The contents of `run.json`, whose `id` is the same after a resume.
+            info: The contents of `run.json`, without secrets and `source`. Its `id` is the same
+                after a resume.
             kept_rows: How many rows of `read_log(directory)` are from before the resume. Any
                 later ones that a killed process gave this writer have been wound back.
         """
