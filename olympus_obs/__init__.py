@@ -22,6 +22,7 @@ if _TYPE_CHECKING:
     from .metrics.accuracy import Accuracy
     from .metrics.confusion import F1, ConfusionMatrix, MeanIoU, Precision, Recall
     from .metrics.gradients import Gradients
+    from .metrics.hardest import HardestSamples
     from .metrics.learning_rate import LearningRate
     from .metrics.loss import Loss, Perplexity
     from .metrics.memory import Memory
@@ -67,6 +68,7 @@ __all__ = [
     "EarlyStopping",
     "Evaluate",
     "Gradients",
+    "HardestSamples",
     "Health",
     "Histogram",
     "Image",
@@ -123,6 +125,7 @@ _BUILT_INS = {
     "metrics.gradients": ("Gradients",),
     "health.observer": ("Health",),
     "metrics.learning_rate": ("LearningRate",),
+    "metrics.hardest": ("HardestSamples",),
     "metrics.loss": ("Loss", "Perplexity"),
     "metrics.memory": ("Memory",),
     "metrics.ranking": ("AUROC", "AveragePrecision"),

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from .signatures import signature
+
 _PASSED_ON = [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
 
 
@@ -28,17 +30,17 @@ def signature_of(model: Any) -> inspect.Signature:
     Wrappers such as DDP, `torch.compile` and peft have one child, and take any arguments.
     """
     if not isinstance(model, nn.Module):
-        return inspect.signature(model)
+        return signature(model)
     children = list(model.children())
     if len(children) == 1 and _takes_anything(type(model).forward, model.forward):
         return signature_of(children[0])
-    return inspect.signature(model.forward)
+    return signature(model.forward)
 
 
 def _takes_anything(written: Any, bound: Any) -> bool:
     if written is nn.Module.forward:  # `torch.compile` sets `forward` on the instance.
         return True
-    return [p.kind for p in inspect.signature(bound).parameters.values()] == _PASSED_ON
+    return [p.kind for p in signature(bound).parameters.values()] == _PASSED_ON
 
 
 def accepts(model: Any, names: Iterable[Any]) -> bool:

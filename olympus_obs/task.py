@@ -15,14 +15,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from .checkpoint.checkpointer import Checkpointer
+from .losses.weighing import loss_weight
 from .metrics.loss import Loss
 from .metrics.options import check_fits
 from .observers.observer import Observer
 from .observers.observer_list import ObserverList
 from .observers.schedule import checked_count
 from .problems import check_flags
-from .validation.criterion import loss_weight
-from .validation.inference import device_of, moved
+from .validation.batches import device_of, moved
 from .writers.logger import Logger
 from .writers.progress import Progress
 

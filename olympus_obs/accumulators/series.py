@@ -179,6 +179,7 @@ class Series(Generic[A]):
 
     def take(self, reader: str) -> A:
         """The batches since `reader` last asked; at its first call, none."""
+        ready_for = self.ready_for
         if reader == self._last_taker and self.open is not None:  # That piece is all of them.
             own, unused = self.open, self._intervals.pop(reader)
             self._cut()
@@ -187,6 +188,8 @@ class Series(Generic[A]):
             own = self._intervals[reader] if reader in self._intervals else self._empty()
             unused = self._empty()
         self._intervals[reader], self._last_taker = unused, reader
+        if ready_for is not None:  # So that the next batch need not find its place anew.
+            self.open, self.ready_for = self._empty(), ready_for
         return own if self._agreed is None else self._agreed[1].pop(reader, own)
 
     def stages(self) -> Iterator[Stage]:

@@ -17,7 +17,7 @@ from ..observers.schedule import checked_choice, checked_count
 from . import labels
 from .mergeable import IDENTITY, MergeableMetric
 from .options import KEYS, checked_type
-from .packed import LabelCounter
+from .packed import LabelCounter, packed_labels
 from .shapes import Pair, Pairing, as_tensor, by_piece, moved_last, pair_of
 
 _MACRO_CLASSES = 2**16
@@ -78,8 +78,10 @@ class Accuracy(
 
     Args:
         top_k: A prediction is right if the target is among this many highest scores.
-        ignore_index: Targets of this value do not count.
-        class_dim: The dimension of the scores that has the classes.
+        ignore_index: Targets of this value do not count, nor do those that the loss left out.
+            With None, all count.
+        class_dim: The dimension of the scores that has the classes. By default it is the
+            one that the loss took, and else 1.
         threshold: For one score a target: above this, it predicts 1.
         average: "micro" over all targets, or "macro" over the classes that occur among them.
         soft_targets: Targets of the scores' shape are shares of the classes, as after mixup.
@@ -92,11 +94,13 @@ class Accuracy(
         obs = oo.ObserverList(oo.Accuracy(), oo.Accuracy(top_k=5))
     """
 
+    _follows_the_loss = True
+
     def __init__(
         self,
         top_k: int = 1,
         ignore_index: int | None = -100,
-        class_dim: int = 1,
+        class_dim: int | None = None,
         threshold: float | None = None,
         average: str = "micro",
         *,
@@ -128,7 +132,10 @@ class Accuracy(
             )
             return None
         if self.top_k == 1:
-            rows, kind = labels.labels_of(batch, pairing)
+            shared = batch.shared  # As `labels_of`, in a call fewer each step.
+            if (found := shared.get(pairing)) is None:
+                found = packed_labels(batch, pairing) or labels.any_labels(batch, pairing)
+            rows, kind = shared[pairing] = found
         else:
             rows, kind = self._top_labels(pair_of(batch, pairing))
         if kind[0] > _MACRO_CLASSES and self.average == "macro":

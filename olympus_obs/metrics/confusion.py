@@ -12,10 +12,12 @@ from ..accumulators.scalars import Total
 from ..accumulators.series import Window
 from ..accumulators.stage import Array, on_host
 from ..accumulators.tally import Tally
+from ..losses.weighing import WEIGHED
 from ..observers.batch import BadBatch, Batch, is_floating
 from ..observers.schedule import checked_choice, checked_count
 from . import labels
 from .mergeable import IDENTITY, MergeableMetric
+from .next_token import IGNORED
 from .options import KEYS, checked_type
 from .packed import LabelCounter
 from .shapes import Pair, Pairing, pair_of
@@ -28,8 +30,10 @@ _ARGS = """
     Args:
         num_classes: The number of classes, or of labels.
         average: {average}
-        ignore_index: Targets of this value do not count.
-        class_dim: The dimension of the scores that has the classes.
+        ignore_index: Targets of this value do not count, nor do those that the loss left out.
+            With None, all count.
+        class_dim: The dimension of the scores that has the classes. By default it is the
+            one that the loss took, and else 1.
         threshold: For one score a target: above this, it predicts 1.
         multilabel: {multilabel}
         keys: The context's items that are the predictions and the targets.
@@ -86,13 +90,15 @@ class _FromLabels(
     #: Whether it comes to one number that is better if higher, and can take several labels.
     is_ratio: ClassVar[bool] = False
 
+    _follows_the_loss = True
+
     def __init__(
         self,
         num_classes: int | None = None,
         average: str | None = "macro",
         ignore_index: int | None = -100,
         *,
-        class_dim: int = 1,
+        class_dim: int | None = None,
         threshold: float | None = None,
         multilabel: bool | None = None,
         keys: Sequence[str] = KEYS,
@@ -115,6 +121,7 @@ class _FromLabels(
         _, self.class_dim, self.ignore_index, self.threshold = self._pairing
         mode = "max" if self.is_ratio and self.average != "none" else None
         super().__init__(name or self.default_name, window=window, mode=mode)
+        self.state.padding = IGNORED  # The class that the loss leaves out, which no average covers.
 
     @staticmethod
     def codes(predicted: Any, targets: Any, classes: int) -> tuple[Any, ...]:
@@ -130,6 +137,10 @@ class _FromLabels(
                 summary.multilabel_batches += 1
                 return
         rows, kind = labels.labels_of(batch, pairing)
+        if (
+            weighed := batch.shared.get(WEIGHED) or batch.context.get(WEIGHED)
+        ) and weighed.alignment:
+            self.state.padding = weighed.alignment.ignore_index
         if kind[0] == labels.ANY_CLASS:
             labels.check_classes(rows[:, 1], classes, "target")
             labels.check_classes(rows[:, 0], classes, "predicted label")
@@ -221,7 +232,8 @@ class _Ratio(_FromLabels):
             return float(np.average(each, weights=actual)) if actual.any() else 0.0
         if summary.multilabel_batches:  # As in scikit-learn, a label that never occurs counts.
             return float(each.mean())
-        occurs = (actual + predicted > 0) & (np.arange(self.num_classes) != self.ignore_index)
+        ignored = () if self.ignore_index is None else (self.ignore_index, self.state.padding)
+        occurs = (actual + predicted > 0) & ~np.isin(np.arange(self.num_classes), ignored)
         return float(each[occurs].mean())
 
 

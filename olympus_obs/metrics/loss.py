@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..accumulators.accumulator import ByName
 from ..accumulators.scalars import Mean
 from ..accumulators.series import Window
 from ..accumulators.stage import on_host, widest_float
+from ..losses.weighing import WEIGHED
 from ..observers.batch import Batch
 from .labels import check_classes
 from .mergeable import MergeableMetric
@@ -21,8 +23,45 @@ from .options import KEYS
 from .shapes import Pairing, as_tensor, by_piece, pair_of
 
 
-class Loss(MergeableMetric[Mean]):
-    """The mean of `loss`, weighted by `tokens` if given and else by the batch's size.
+class MeanOfTerms(Mean):
+    """Terms of a loss that are means over different things have to be averaged apart."""
+
+    _others: ByName[Mean] | None = None
+
+    def others(self) -> ByName[Mean]:
+        if self._others is None:
+            self._others = ByName(Mean)
+        return self._others
+
+    def merge(self, other: Self) -> None:
+        self.total.merge(other.total)
+        self.weight.merge(other.weight)
+        if other._others is not None:
+            self.others().merge(other._others)
+
+    def result(self) -> float | None:
+        means = [super().result(), *(mean.result() for _, mean in (self._others or {}).items())]
+        return sum(known) if (known := [mean for mean in means if mean is not None]) else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | (
+            {"_others": self._others.state_dict()} if self._others else {}
+        )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if "_others" in state:
+            self.others()
+        super().load_state_dict(state)
+
+
+class Loss(MergeableMetric[MeanOfTerms]):
+    """The mean of `loss` over all that its batches counted.
+
+    A batch weighs its `tokens` or `batch_size`, if one is recorded. Otherwise it weighs what its
+    loss was seen to be a mean over: the targets that one of torch's losses counted, with their
+    classes' weights; what a mask picked; or what a sum was divided by. A loss of several terms
+    weighs as the first does, and one of torch's with `reduction="sum"` becomes its mean. Where
+    nothing can be seen, a batch weighs its integer targets that are not -100, or its samples.
 
     Args:
         name: The name of the value.
@@ -32,23 +71,35 @@ class Loss(MergeableMetric[Mean]):
         obs = oo.ObserverList(oo.Loss(), oo.Loss(name="recent_loss", window=50))
     """
 
+    _follows_the_loss = True
+
     def __init__(self, *, name: str = "loss", window: Window = "epoch") -> None:
         super().__init__(name, window=window, mode="min")
 
-    def empty(self) -> Mean:
-        return Mean()
+    def empty(self) -> MeanOfTerms:
+        return MeanOfTerms()
 
-    def update(self, summary: Mean, batch: Batch) -> bool | None:
-        context = batch.context
+    def update(self, summary: MeanOfTerms, batch: Batch) -> bool | None:
+        context, losses = batch.context, batch.losses
         loss = context.get("loss")
         is_usual = type(loss) is Tensor and type(context) is dict and batch.tokens is None
-        if is_usual and loss.is_cpu and not loss.ndim:  # The same, in two calls fewer each step.
-            summary.add(loss.item(), batch.size)
-        else:
-            summary.add(batch.number("loss"), batch.weight_of("loss"))
+        if is_usual and losses.is_idle and WEIGHED not in context and loss.is_cpu and not loss.ndim:
+            # The same as below, in three calls fewer each step.
+            weighed = losses.weighed(context, batch.targets, batch.size)
+            if losses.may_align:
+                batch.shared[WEIGHED] = weighed
+            summary.add(loss.item(), batch.size if weighed.weight is None else weighed.weight)
+            return None
+        loss = batch.number("loss")
+        mean, weight, _, others = batch.weighed()
+        if weight is None or batch.tokens is not None:
+            weight = batch.weight_of("loss")
+        summary.add(loss if mean is None else mean, weight)
+        for name, term, term_weight in others:
+            summary.others()[name].add(term, term_weight)
         return None
 
-    def compute(self, summary: Mean) -> Any:
+    def compute(self, summary: MeanOfTerms) -> Any:
         return summary.result()
 
 
@@ -56,8 +107,9 @@ class Perplexity(Loss):
     """`exp` of the mean loss. Where there is no loss, it takes the cross-entropy of the logits.
 
     Args:
-        ignore_index: Targets of this value do not count.
-        class_dim: The dimension of the logits that has the classes.
+        ignore_index: Targets of this value do not count, nor do those that the loss left out.
+        class_dim: The dimension of the logits that has the classes. By default it is the
+            one that the loss took, and else 1.
         keys: The context's items that are the logits and the targets. If they are not the
             default, the context's loss is another head's, and is not used.
         name: The name of the value.
@@ -71,19 +123,17 @@ class Perplexity(Loss):
         self,
         *,
         ignore_index: int = -100,
-        class_dim: int = 1,
+        class_dim: int | None = None,
         keys: Sequence[str] = KEYS,
         name: str = "perplexity",
         window: Window = "epoch",
     ) -> None:
         super().__init__(name=name, window=window)
         ignore_index = IGNORED if ignore_index is None else ignore_index
-        self._pairing = Pairing(keys, 1 if class_dim is None else class_dim, ignore_index).checked(
-            self
-        )
+        self._pairing = Pairing(keys, class_dim, ignore_index).checked(self)
         _, self.class_dim, self.ignore_index, _ = self._pairing
 
-    def update(self, summary: Mean, batch: Batch) -> bool | None:
+    def update(self, summary: MeanOfTerms, batch: Batch) -> bool | None:
         context, pairing = batch.context, self._pairing
         has_logits_alone = context.get("loss") is None and "predictions" in context
         if pairing.keys == KEYS and not has_logits_alone:
@@ -102,7 +152,7 @@ class Perplexity(Loss):
         ignored: Any = self.ignore_index
         return F.cross_entropy(scores, targets, ignore_index=ignored, reduction="none")
 
-    def compute(self, summary: Mean) -> Any:
+    def compute(self, summary: MeanOfTerms) -> Any:
         loss = summary.result()
         try:
             return None if loss is None else math.exp(loss)

@@ -65,6 +65,9 @@ class MergeableMetric(
         obs = oo.ObserverList(WorstError("worst_error", mode="min"))
     """
 
+    #: Whether it needs to know how the loss was taken, which has to be seen from the start.
+    _follows_the_loss = False
+
     def __init__(
         self,
         name: str,
@@ -111,11 +114,23 @@ class MergeableMetric(
         check_summary(self.empty(), self.empty(), f"{owner}.empty()", used=False)
         self.__batch = self.observers.run.batch
 
+    def on_enter_loop(self, task: Any) -> None:
+        run, window = self.observers.run, self.__series.window
+        if self._follows_the_loss:
+            run.batch.losses.start(self)
+        if window != "epoch":  # For the report, whose training values are otherwise an epoch's.
+            windows = {**run.annotations.get("windows", {}), run.prefix + self.__name: window}
+            self.observers.annotate(windows=windows)
+
+    def on_leave_loop(self, task: Any) -> None:
+        self.__batch.losses.stop()
+
     def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
         batch, series = self.__batch, self.__series
         given = NO_CONTEXT if context is None else context
         if given is not batch.context or input is not batch.input:  # A subclass changed them.
             batch = Batch(batch.clock)
+            batch.losses = self.__batch.losses
             batch.open(input, context, *describe(input, context)[:3])
         try:
             if series.ready_for == batch.clock.epoch:

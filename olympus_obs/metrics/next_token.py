@@ -8,10 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ..probes.events import IGNORED as IGNORED
 from .options import checked_type
 
-#: What the metrics leave out by default, as torch's losses do.
-IGNORED = -100
 #: An attribute of scores whose classes are known to be in dimension 1, whatever `class_dim` says.
 CLASSES_FIRST = "olympus_obs_classes_first"
 #: For warnings: what a `step` returns for a causal model.

@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from ..accumulators.accumulator import Counter
+from ..losses.weighing import WEIGHED
 from ..observers.batch import Batch
 from .options import KEYS
 from .shapes import Pairing
@@ -30,7 +31,9 @@ def packed_labels(batch: Batch, pairing: Pairing) -> tuple[Any, tuple[int, bool]
     scores, targets = batch.context.get("predictions"), batch.targets
     if not (type(scores) is type(targets) is Tensor and scores.is_cpu and keys == KEYS):
         return None
-    if class_dim not in (1, -1) or (ignore_index is not None and ignore_index >= 0):
+    if (batch.losses.may_align or WEIGHED in batch.context) and batch.weighed().alignment:
+        return None
+    if class_dim not in (None, 1, -1) or (ignore_index is not None and ignore_index >= 0):
         return None
     try:
         scores = scores.data.numpy()

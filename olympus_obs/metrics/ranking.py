@@ -31,8 +31,10 @@ _ARGS = """
 
     Args:
         average: "macro", "weighted", "micro", or None for a list by class.
-        ignore_index: Targets of this value do not count.
-        class_dim: The dimension of the scores that has the classes.
+        ignore_index: Targets of this value do not count, nor do those that the loss left out.
+            With None, all count.
+        class_dim: The dimension of the scores that has the classes. By default it is the
+            one that the loss took, and else 1.
         softmax: Whether to turn scores for several classes into probabilities first. By default
             that is done unless all scores in the window lie between 0 and 1.
         multilabel: Whether each of the columns of targets `(N, C)` is a label of 0 or 1. If
@@ -113,12 +115,14 @@ class _Ranking(
     default_name: ClassVar[str]
     area: ClassVar[Callable[[Ranked], float]]
 
+    _follows_the_loss = True
+
     def __init__(
         self,
         *,
         average: str | None = "macro",
         ignore_index: int | None = -100,
-        class_dim: int = 1,
+        class_dim: int | None = None,
         softmax: bool | None = None,
         multilabel: bool | None = None,
         keys: Sequence[str] = KEYS,

@@ -143,6 +143,7 @@ class Scalars(MergeableMetric[ByName[Statistic]], same_on_ranks=(IDENTITY, "meth
         self._prefix = f"{name}_" if name else ""
         # Keys that have had an array, whose one item in a batch of one sample is no scalar.
         self.state.arrays = ()
+        self.state.has_had, self._goes_by_epoch = False, window == "epoch"
         self._taken: set[str] = set()
         self._known: set[int] = set()  # The observers whose names are all among those.
 
@@ -160,8 +161,11 @@ class Scalars(MergeableMetric[ByName[Statistic]], same_on_ranks=(IDENTITY, "meth
                 found[key] = batch.number(key)
             elif hasattr(value, "shape"):
                 self.state.arrays += (key,)
+        if not found and self._goes_by_epoch and batch.clock.has_epochs and self.state.has_had:
+            return
         if not found:
             raise BadBatch("needs scalars beside the loss, as in record(kl=...).", KeyError)
+        self.state.has_had = True
         weight, parts = batch.weight_of(""), summary.parts
         for key, number in found.items():
             (parts[key] if key in parts else summary[key]).add(number, weight)

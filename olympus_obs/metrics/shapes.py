@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from ..accumulators.stage import as_numbers
+from ..losses.alignment import are_classes
 from ..observers.batch import BadBatch, Batch, is_floating
 from .next_token import CLASSES_FIRST, IGNORED
-from .options import checked_keys, checked_type
+from .options import KEYS, checked_keys, checked_type
 
 _PIECE = 2**17  # Scores, which then stay in a processor's cache.
 _PIECES_ON_A_DEVICE = 32  # There, each piece costs launches.
@@ -32,7 +33,8 @@ class Pairing(NamedTuple):
     """Which items of the context a metric compares, and how. Equal ones share their work."""
 
     keys: Sequence[str]
-    class_dim: int = 1
+    #: None for the one that the loss took, or else 1.
+    class_dim: int | None = 1
     ignore_index: int | None = None
     threshold: float | None = None
 
@@ -40,7 +42,7 @@ class Pairing(NamedTuple):
         owner = type(metric).__name__
         return Pairing(
             checked_keys(owner, self.keys, 2),
-            checked_type(owner, "class_dim", self.class_dim, Integral),
+            checked_type(owner, "class_dim", self.class_dim, Integral, optional=True),
             checked_type(owner, "ignore_index", self.ignore_index, Integral, optional=True),
             checked_type(owner, "threshold", self.threshold, Real, optional=True),
         )
@@ -104,11 +106,29 @@ def pair_of(batch: Batch, pairing: Pairing) -> Pair:
         if isinstance(array, Tensor) and not array.is_cpu:
             predictions, targets = _beside(array, predictions), _beside(array, targets)
             break
-    if not hasattr(batch.context.get(pairing.keys[0]), CLASSES_FIRST):
-        return Pair(predictions, targets, pairing.class_dim)
-    if pairing.ignore_index not in (IGNORED, None):
-        targets = where(targets == IGNORED, pairing.ignore_index, targets)
-    return Pair(predictions, targets, 1)
+    class_dim, ignore_index, marked = pairing.class_dim, pairing.ignore_index, False
+    follows = ignore_index is not None and pairing.keys == KEYS
+    if hasattr(batch.context.get(pairing.keys[0]), CLASSES_FIRST):
+        class_dim, marked = 1, True
+    elif follows and are_classes(targets) and (alignment := batch.weighed().alignment):
+        (targets, seen), marked = alignment.applied(predictions, targets), True
+        class_dim = class_dim or seen
+    if marked and ignore_index not in (IGNORED, None):
+        targets = where(targets == IGNORED, ignore_index, targets)
+    if class_dim is None and predictions.ndim == 3 == targets.ndim + 1:
+        _check_class_dim(batch, pairing, predictions.shape)
+    return Pair(predictions, targets, 1 if class_dim is None else class_dim)
+
+
+def _check_class_dim(batch: Batch, pairing: Pairing, shape: Sequence[int]) -> None:
+    """A batch with its classes last would have been refused, unless it has as many positions."""
+    if shape[1] != shape[2]:
+        batch.classes_first.add(pairing.keys)
+    elif pairing.keys not in batch.classes_first:
+        raise BadBatch(
+            f"got scores of shape {tuple(shape)}, with as many positions as classes. Say where the "
+            "classes are, with class_dim=1 or class_dim=-1."
+        )
 
 
 def _beside(other: Tensor, array: Any) -> Tensor:

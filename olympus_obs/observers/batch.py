@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from ..accumulators.stage import Number, snapshots
+from ..losses.tracking import TrackedLosses
+from ..losses.weighing import WEIGHED, Weighed
 from ..problems import warn
 from .clock import Clock
 
@@ -80,7 +82,18 @@ class Batch:
         summary.add(batch["predictions"].amax(1))
     """
 
-    __slots__ = ("_warned", "clock", "context", "input", "shared", "size", "targets", "tokens")
+    __slots__ = (
+        "_warned",
+        "classes_first",
+        "clock",
+        "context",
+        "input",
+        "losses",
+        "shared",
+        "size",
+        "targets",
+        "tokens",
+    )
 
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
@@ -91,6 +104,9 @@ class Batch:
         self.tokens: Number | None = None
         #: Results that several observers need, so that the first works them out for all.
         self.shared: dict[Any, Any] = {}
+        #: The keys of scores that were seen to have their classes in the second dimension.
+        self.classes_first: set[Any] = set()
+        self.losses = TrackedLosses()
         self._warned = False
 
     def open(self, input: Any, context: Any, targets: Any, size: int, tokens: Any) -> None:
@@ -109,8 +125,19 @@ class Batch:
     def close(self) -> None:
         """Lets go of the batch's tensors."""
         self.input = self.context = self.targets = None
-        if self.shared:
-            self.shared = {}
+        self.shared = {}
+
+    def weighed(self) -> Weighed:
+        """What the loss is a mean over, and how it lined the predictions up with the targets."""
+        found: Weighed | None = self.context.get(WEIGHED) or self.shared.get(WEIGHED)
+        if found is None and isinstance(self.context, Leftover):  # It comes with its weight.
+            self.losses.stop()
+            return Weighed()
+        if found is None:
+            found = self.shared[WEIGHED] = self.losses.weighed(
+                self.context, self.targets, self.size
+            )
+        return found
 
     def __getitem__(self, key: str) -> Any:
         """`context[key]`, detached; for `"targets"`, with its default."""
@@ -222,7 +249,7 @@ def describe(input: Any, context: Any) -> tuple[Any, int, Number | None, bool]:
         targets = default_targets(input)
     named = _named_targets(input) if targets is None else None
     if size is not None:
-        size = int(_count("batch_size", size))
+        size = size if type(size) is int and size >= 0 else int(_count("batch_size", size))
     elif type(targets) is Tensor and (shape := targets.shape):
         size = shape[0]
     else:

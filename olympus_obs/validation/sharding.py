@@ -15,7 +15,7 @@ from ..accumulators.series import series_in
 from ..data.loaders import samplers_of
 from ..observers.observer import Observer
 from ..ranks import Ranks
-from .inference import spare_of
+from .batches import spare_of
 
 
 def without_padding(loader: Any) -> Iterator[tuple[Any, str, Any]]:

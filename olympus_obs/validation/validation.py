@@ -12,25 +12,25 @@ import torch
 
 from ..data.loaders import generators_of, length_of
 from ..metrics.accuracy import Accuracy
+from ..metrics.confusion import ConfusionMatrix
+from ..metrics.hardest import HardestSamples
 from ..metrics.loss import Loss
 from ..metrics.mergeable import MergeableMetric, series_of, value_name
 from ..metrics.options import check_fits, checked_type
 from ..metrics.shapes import Misfit
 from ..metrics.wrap import Wrap
 from ..models import model_of
-from ..observers.batch import Batch, is_floating
+from ..observers.batch import Batch, describe, is_floating
 from ..observers.observer import Context, Observer
 from ..observers.observer_list import ObserverList
 from ..observers.schedule import checked_count
 from ..problems import warn
-from . import inference
-from .criterion import are_classes, ignored_by
+from .batches import Indices, OwnIterator, changed, classes_of, device_of, moved
+from .contexts import StepContexts
 from .eval_mode import EvalMode
 from .evaluate import Evaluator
-from .model_contexts import ModelContexts
-from .own_loss import Needs
+from .model_contexts import ModelContexts, Needs
 from .sharding import Shard, in_step, merge_shards, without_padding
-from .step_contexts import StepContexts
 
 Contexts = ModelContexts | StepContexts
 _SMALL = 2**23  # Numbers in a context.
@@ -74,8 +74,8 @@ def _gives_loss(metrics: Iterable[Observer]) -> bool:
 
 
 def _with_loss(metrics: tuple[Observer, ...], loss_fn: Any) -> tuple[Observer, ...]:
-    if not metrics:
-        return _LossIfAny(), _AccuracyIfAny(ignore_index=ignored_by(loss_fn))
+    if all(isinstance(metric, HardestSamples) for metric in metrics):
+        return _LossIfAny(), _AccuracyIfAny(), *metrics
     return metrics if loss_fn is None or _gives_loss(metrics) else (Loss(), *metrics)
 
 
@@ -100,7 +100,16 @@ class _Timer:
 class Validation(Evaluator):
     """Runs `metrics` over `loader` each epoch, and at the end if the model has moved since.
 
-    It runs in eval mode without gradients, and leaves modules and random generators as they were.
+    It runs in eval mode without gradients. Afterwards the modules have the modes, weights, buffers
+    and gradients that they had, and so have the generators of the process, the loader and its
+    dataset. Of a model above 256 MB, only the smallest tensors and embeddings with a `max_norm`
+    are guarded against being written to in place.
+
+    The loss is that of all samples at once: each of its terms is weighed by what it was a mean
+    over, and a sum becomes a mean. The metrics leave out the padding that the loss leaves out,
+    and follow its shift. To see that, the first batch of a pass runs uncompiled; so do the others,
+    if the loss masks its targets or has several terms. A function of a mean, such as the root of
+    a mean squared error, is averaged over the batches.
 
     Args:
         loader: Gives batches `(x, targets)`, or dicts. With `step`, batches of any kind.
@@ -147,10 +156,13 @@ class Validation(Evaluator):
         self.metrics = ObserverList(
             *_with_loss(metrics, loss_fn), name=name, distributed=False, timer=self.__timer
         )
-        self.__has_defaults = not metrics
-        self.__iterator = inference.OwnIterator()
+        self.__hardest = [metric for metric in metrics if isinstance(metric, HardestSamples)]
+        self.__indices = Indices()
+        self.__iterator = OwnIterator()
         self.__warned: set[str] = set()
         self.state.values = ()  # Pairs, since torch.distributed.checkpoint loads no new key.
+        if self.__hardest:
+            self.state.hardest = ()
 
     def describe(self) -> dict[str, int | None]:
         """The loader's `batches` and its data set's `samples`, or None, and `max_batches`."""
@@ -196,25 +208,29 @@ class Validation(Evaluator):
 
     def _measure(self) -> None:
         models, shared = self.__models(), self.observers.ranks.size > 1
-        self.metrics.task = self.observers.task
+        self.metrics.task, shard = self.observers.task, Shard(self.loader)
         with (
             self._harmless(models, generators_of(self.loader)) as modules,
-            inference.changed(without_padding(self.loader) if shared else ()),
+            changed(without_padding(self.loader) if shared else ()),
             self.__iterator.lent_to(self.loader),
+            self.__indices.lent_to(self.loader, shared) if self.__hardest else nullcontext(),
             self.metrics,
             nullcontext() if self.within is None else self.within(),
             modules.running(self.step) as step,
         ):
-            self.__pass(models[0], self.__contexts(models[0], step, modules), modules)
+            self.__pass(models[0], self.__contexts(models[0], step, modules), shard, modules)
         self.state.values = tuple(self.metrics.value().items())
+        if self.__hardest:
+            clock, samples = self.observers.clock, [m.with_pictures() for m in self.__hardest]
+            self.state.hardest = clock.global_step, clock.current_epoch, samples
 
-    def __pass(self, model: Any, context_of: Contexts, modules: EvalMode) -> None:
+    def __pass(self, model: Any, context_of: Contexts, shard: Shard, modules: EvalMode) -> None:
         observers, metrics, loader = self.observers, self.metrics, self.loader
-        device, shared = inference.device_of(model), observers.ranks.size > 1
+        device, shared = device_of(model), observers.ranks.size > 1
         limits = [n for n in (length_of(loader), self.max_batches) if n is not None]
-        epoch, shard, done = max(1, observers.clock.current_epoch), Shard(loader), 0
-        ignored = {getattr(metric, "ignore_index", None) for metric in self.__scoring()} - {None}
+        epoch, done = max(1, observers.clock.current_epoch), 0
         metrics.start_train()
+        metrics.run.batch.losses.stop()  # The contexts say what their losses weigh.
         metrics.new_epoch(epoch)
         batches = itertools.islice(loader, self.max_batches)
         for batch, counts in in_step(
@@ -222,13 +238,12 @@ class Validation(Evaluator):
         ):
             if shared and counts:
                 shard.see(batch)
-            batch = inference.moved(batch, device, loader)
+            batch = moved(batch, device, loader)
             context = context_of(batch)
             if counts:
                 done += 1
-                # The user's metrics keep their own `ignore_index` unless we lined the targets up.
-                if self.__has_defaults or getattr(context_of, "takes_labels", False):
-                    _ignore_as(context, context_of.ignore_index, ignored)
+                if self.__hardest and "indices" not in context:
+                    context["indices"] = self.__indices.of_next_batch(describe(batch, context)[1])
                 try:
                     metrics.end_batch(done, batch, context)
                 except KeyError as error:
@@ -256,32 +271,48 @@ class Validation(Evaluator):
 
     def __contexts(self, model: Any, step: Any, modules: EvalMode) -> Contexts:
         if step is not None:
-            return StepContexts(step, self.loss_fn, modules, self.__warn_once)
+            return StepContexts(step, self.loss_fn, modules, bool(self.__hardest), self.__warn_once)
         scoring = self.__scoring()
-        class_dims = {metric.class_dim for metric in scoring if hasattr(metric, "class_dim")}
+        class_dims = {metric.class_dim or 1 for metric in scoring if hasattr(metric, "class_dim")}
         expect_models_shape = 2 in class_dims or any(
             _is_opaque(metric) or isinstance(metric, Wrap) for metric in scoring
         )
-        scores, rows = bool(class_dims), 1 in class_dims or not expect_models_shape
-        needs = Needs(scores, scores and not self.__has_defaults, rows)
+        rows = 1 in class_dims or not expect_models_shape
+        needs = Needs(bool(class_dims), rows, bool(self.__hardest))
         return ModelContexts(model, self.loss_fn, needs, self.__warn_once)
 
     def _tell(self) -> None:
+        self.__annotate()
         self.observers.announce(dict(self.state.values))
+
+    def __annotate(self) -> None:
+        """Posts what a report needs beside the values, by the name of each validation."""
+        facts: dict[str, Any] = {}
+        if any(isinstance(metric, ConfusionMatrix | HardestSamples) for metric in self.metrics):
+            facts["classes"] = classes_of(self.loader)
+        if self.__hardest and self.state.hardest:
+            step, epoch, _ = self.state.hardest
+            samples = max(self.__hardest, key=lambda each: each.k).with_pictures()
+            facts["hardest_samples"] = {"global_step": step, "epoch": epoch, "samples": samples}
+        posted, label = self.observers.run.annotations, self.label or ""
+        self.observers.annotate(
+            **{name: {**posted.get(name, {}), label: fact} for name, fact in facts.items() if fact}
+        )
+
+    def on_resume_train(self, task: Any, start_epoch: int) -> None:
+        self.__annotate()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        saved = self.state.hardest[2] if self.__hardest and self.state.hardest else ()
+        for index, metric in enumerate(self.__hardest):
+            metric.set_samples(saved[index] if index < len(saved) else [])
 
     def value(self) -> dict[str, Any]:
         return dict(self.state.values)
 
     def modes(self) -> dict[str, str]:
         return self.metrics.value_modes()
-
-
-def _ignore_as(context: dict[str, Any], seen: int, expected: set[Any]) -> None:
-    """Has metrics that agree on an `ignore_index` leave out what the loss was seen to leave out."""
-    if len(expected) == 1 and seen not in expected:
-        targets = context.get("targets")
-        if isinstance(targets, torch.Tensor) and are_classes(targets):
-            context["targets"] = targets.long().masked_fill(targets == seen, *expected)
 
 
 def _check_options(loss_fn: Any, model: Any, step: Any, within: Any) -> None:

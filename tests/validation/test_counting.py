@@ -87,14 +87,12 @@ def test_a_loss_that_is_written_by_hand(way):
 
 @WAYS
 @pytest.mark.parametrize("add", [lambda a, b: a + b, lambda a, b: sum([b, a]), torch.Tensor.sub_])
-def test_a_sum_plus_other_terms_is_told_unless_it_is_divided(way, add):
+def test_a_sum_plus_other_sums_is_a_mean_over_samples(way, add):
     def total(p, t):
         return add(LOSSES["values"](p, t, reduction="sum"), p.square().sum())
 
-    with pytest.warns(oo.ObserverWarning, match="mse_loss with reduction='sum'") as caught:
-        way(total)
-    assert len(caught) == 1
     expected = {"loss": pytest.approx(total(SCORES, TOKENS).item() / 12)}
+    assert way(total) == expected
     assert way(lambda p, t: total(p, t) / len(t)) == expected
     assert way(lambda p, t: total(p, t).div_(len(t))) == expected
 
@@ -115,12 +113,13 @@ def test_the_default_accuracy_leaves_out_what_a_steps_loss_does():
     assert validated(PAIRS, step=step)["accuracy"] == right.double().mean().item()
 
 
-def test_a_loss_fn_that_shifts_beside_an_accuracy_that_does_not():
-    options = {"model": nn.Identity(), "loss_fn": LOSSES["shifted"]}
-    assert list(validated(PAIRS, **options)) == ["loss"]
-    with pytest.warns(oo.ObserverWarning, match="no shift.*next_token") as caught:
-        validated(PAIRS, oo.Accuracy(class_dim=-1), **options)
-    assert len(caught) == 1
+@pytest.mark.parametrize("metrics", [lambda: [], lambda: [oo.Accuracy(class_dim=-1)]])
+@pytest.mark.parametrize("loss", ["shifted", "filled", "ignoring"])
+def test_the_metrics_meet_the_targets_as_a_loss_fn_does(loss, metrics):
+    shift = int(loss == "shifted")
+    right = (SCORES[:, : 6 - shift].argmax(2) == TOKENS[:, shift:])[TOKENS[:, shift:] > 0]
+    values = validated(PAIRS, *metrics(), model=nn.Identity(), loss_fn=LOSSES[loss])
+    assert values["accuracy"] == right.double().mean().item()
 
 
 class Nodes(nn.Module):
@@ -238,14 +237,76 @@ def test_a_loss_with_a_weight_for_each_item(way, function, reduction):
     assert values == {"loss": pytest.approx(loss(SCORES, TOKENS).item())}
 
 
-class SummedByHand(nn.Module):
-    reduction = "sum"
-
-    def forward(self, p, t):
-        return (p.sum(2) - t).abs().sum()
+def errors(p, t):
+    return (p.sum(2) - t).abs()
 
 
-def test_a_loss_fn_that_says_it_sums_and_is_none_of_torchs_is_told():
-    with pytest.warns(oo.ObserverWarning, match="Use reduction='mean'") as caught:
-        by_loss_fn(SummedByHand())
-    assert len(caught) == 1
+MASKED = {
+    "divided": lambda p, t: (errors(p, t) * (t > 0)).sum() / (t > 0).sum(),
+    "by a number": lambda p, t: 0.5 * torch.sum(errors(p, t) * (t > 0)) / (t > 0).sum().item(),
+    "with a floor": lambda p, t: (errors(p, t) * (t > 2)).sum() / (t > 2).sum().clamp(min=1),
+    "picked": lambda p, t: errors(p, t)[t > 0].mean(),
+    "divided first": lambda p, t: (errors(p, t) * ((t > 0) / (t > 0).sum())).sum(),
+    "normalized mask": lambda p, t: (errors(p, t) * ((t > 0) / (t > 0).float().mean())).mean(),
+    "mean, then sum": lambda p, t: errors(p, t).mean(0).sum(),
+    "reciprocal": lambda p, t: (1 / len(t)) * errors(p, t).sum(),
+    "dice": lambda p, t: 1 - 2 * (p[..., 0].abs() * t).sum() / (p.abs().sum() + t.sum()),
+    "penalty": lambda p, t: LOSSES["weighted"](p, t) + 0.1 * torch.ones(5, 7).square().sum(),
+    "two means": lambda p, t: LOSSES["ignoring"](p, t) + 3 * LOSSES["values"](p, t),
+    "one by one": lambda p, t: sum(errors(p, t)[:, 0].unbind()) / len(t),
+}
+
+
+@WAYS
+@pytest.mark.parametrize("loss", MASKED)
+def test_a_mean_that_is_taken_by_hand_or_has_several_terms(way, loss):
+    if (loss, way) == ("one by one", by_loss_fn):
+        way = by_model  # Where nothing is seen, a loss_fn weighs its integer targets.
+    assert way(MASKED[loss]) == {"loss": pytest.approx(MASKED[loss](SCORES, TOKENS).item())}
+
+
+@WAYS
+def test_a_sum_by_hand_becomes_its_mean(way):
+    expected = errors(SCORES, TOKENS).mean().item()
+    assert way(lambda p, t: errors(p, t).sum()) == {"loss": pytest.approx(expected)}
+
+
+@WAYS
+def test_a_sum_with_a_mean_added_is_refused(way):
+    with pytest.raises(ValueError, match="reduction='mean'"):
+        way(lambda p, t: LOSSES["values"](p, t, reduction="sum") + p.mean())
+
+
+def test_a_transformer_encoder_gives_what_it_gives_untraced():
+    def step(batch):
+        return {"loss": encoder(batch[0], src_key_padding_mask=batch[1] == 0).square().mean()}
+
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+    encoder.eval()
+    with torch.no_grad():
+        expected = step((SCORES, TOKENS))
+    assert validated([(SCORES, TOKENS)], step=step) == {"loss": expected["loss"].item()}
+
+
+def test_data_parallel_gives_the_loss_of_the_whole_batch():
+    class Halves(nn.DataParallel):
+        def forward(self, *inputs, **batch):
+            halves = [{key: item.tensor_split(2)[i] for key, item in batch.items()} for i in (0, 1)]
+            return {"loss": torch.stack([self.module(**half)["loss"] for half in halves])}
+
+    model = Halves(Labelled(LOSSES["ignoring"]))
+    values = validated([{"x": p, "labels": t} for p, t in PAIRS], model=model)
+    assert values["loss"] == pytest.approx(LOSSES["ignoring"](SCORES, TOKENS).item())
+
+
+def test_a_loss_is_copied_before_a_cuda_graph_is_replayed():
+    class Replayed(nn.Module):
+        output = torch.zeros(())
+
+        def forward(self, x, labels=None):
+            self.output.copy_(torch.nan if labels is None else F.cross_entropy(x, labels))
+            return x if labels is None else {"loss": self.output}
+
+    x, labels = SCORES[:, 0], TOKENS[:, 0]
+    values = validated([{"x": x, "labels": labels}], model=Replayed())
+    assert values["loss"] == F.cross_entropy(x, labels).item()

@@ -205,27 +205,25 @@ def test_a_loss_fn_that_forgets_the_shift_is_told():
         validated(tiny.causal(), uneven(rows()), loss_fn=lambda p, t: F.cross_entropy(p.mT, t))
 
 
+@pytest.mark.filterwarnings("error::olympus_obs.ObserverWarning")
 @pytest.mark.parametrize(
-    ("context", "warning"),
-    [
-        (lambda logits, labels: oo.next_token(logits, labels), None),
-        (lambda logits, labels: {}, "no weight.*'tokens'"),
-        (lambda logits, labels: {"predictions": logits, "targets": labels}, "no shift.*next_token"),
-    ],
+    "context", [oo.next_token, lambda *_: {}, lambda p, t: {"predictions": p, "targets": t}]
 )
-def test_a_step_that_returns_the_models_loss(context, warning, recwarn):
+def test_a_step_that_returns_the_models_loss(context):
     def step(batch):
         output = model(**batch)
         return {"loss": output.loss, **context(output.logits, batch["labels"])}
 
     model = tiny.causal()
-    if warning is None:
-        assert validated(None, uneven(rows()), step=step) == pytest.approx(direct(model, rows()))
-        assert not [each for each in recwarn if each.category is oo.ObserverWarning]
-    else:
-        with pytest.warns(oo.ObserverWarning, match=warning) as caught:
-            values = validated(None, uneven(rows()), oo.Loss(), step=step)
-        assert (values["loss"], len(caught)) == (pytest.approx(direct(model, rows())["loss"]), 1)
+    values, expected = validated(None, uneven(rows()), step=step), direct(model, rows())
+    assert values == pytest.approx({name: expected[name] for name in ("loss", *values)})
+
+
+def test_a_loss_over_padded_tokens_that_cannot_be_seen_is_refused():
+    fused = Bigrams(lambda p, t: torch.tensor(by_hand(p, t).item() + 1))
+    for options in ({"model": fused}, {"step": lambda batch: {"loss": fused(**batch).loss}}):
+        with pytest.raises(ValueError, match="'tokens'"):
+            validated(None, uneven(rows()), oo.Loss(), **options)
 
 
 class Bigrams(nn.Module):

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
 import olympus_obs as oo
 from olympus_obs.validation.sharding import Shard
+from tests.metrics.test_hardest import DATA, worst_classified
 from tests.ranks import on_ranks
 
 
@@ -69,8 +70,15 @@ def _unnamed(rank):
     assert (model.module.running_mean.item(), model.require_forward_param_sync) == (rank, True)
 
 
+def _hardest(rank):
+    loader = DataLoader(DATA, 6, sampler=DistributedSampler(Subset(DATA, range(39))))
+    validation = oo.Validation(loader, hardest := oo.HardestSamples(30), model=nn.Identity())
+    oo.ObserverList(validation, distributed=True).end_epoch(1)
+    assert hardest.samples == worst_classified(*DATA[:39], k=30)
+
+
 def _all(rank):
-    for check in (_sharded, _causal, _unnamed):
+    for check in (_sharded, _causal, _unnamed, _hardest):
         check(rank)
     return rank
 

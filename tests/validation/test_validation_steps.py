@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import olympus_obs as oo
-from olympus_obs.validation.inference import moved
+from olympus_obs.validation.batches import moved
 from tests import jobs
 
 RANDOM = torch.Generator().manual_seed(0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections import UserDict
+from collections import UserDict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from ..data.loaders import inside_progress_bar
 from ..observers.batch import TARGET_NAMES
 
 
@@ -88,3 +89,59 @@ class OwnIterator:
         with changed((loader, name, own[name]) for name in names):
             yield
             self._kept = loader._iterator if names and loader.persistent_workers else None
+
+
+def classes_of(loader: Any) -> list[str] | None:
+    """The names in `classes` of the loader's dataset, or of the one that this is a part of."""
+    dataset = getattr(inside_progress_bar(loader), "dataset", None)
+    while isinstance(dataset, Subset) and not hasattr(dataset, "classes"):
+        dataset = dataset.dataset
+    classes = getattr(dataset, "classes", None)
+    classes = classes.tolist() if hasattr(classes, "tolist") else classes  # type: ignore[union-attr]
+    return [str(name) for name in classes] if isinstance(classes, list | tuple) else None
+
+
+class Indices:
+    """Stands in for a loader's sampler, to tell which samples each batch has.
+
+    One serves all passes, since the iterator of persistent workers keeps its sampler.
+    """
+
+    def __init__(self) -> None:
+        self._sampler: Any = None
+        self._drawn: deque[Any] = deque()
+        self._count: int | None = 0
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._drawn.clear()
+        for indices in self._sampler:
+            self._drawn.append(copy.copy(indices))
+            yield indices
+
+    @contextmanager
+    def lent_to(self, loader: Any, shared: bool) -> Iterator[None]:
+        loader = getattr(loader := inside_progress_bar(loader), "base_dataloader", loader)
+        samples = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+        self._count = None if shared or samples else 0
+        self._drawn.clear()
+        if not samples or not getattr(loader, "in_order", True):
+            yield
+            return
+        name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        self._sampler, vars(loader)[name] = vars(loader)[name], self  # It refuses setattr.
+        try:
+            yield
+        finally:
+            vars(loader)[name] = self._sampler
+
+    def of_next_batch(self, size: int) -> list[int] | None:
+        if self._count is not None:
+            self._count += size
+            return list(range(self._count - size, self._count))
+        try:
+            return [int(i) for i in torch.as_tensor(self._drawn.popleft()).reshape(-1).tolist()]
+        except (IndexError, TypeError, ValueError, RuntimeError):  # None, or keys of another kind.
+            return None
