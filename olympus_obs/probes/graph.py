@@ -106,6 +106,8 @@ def _follow(node: Any) -> tuple[list[Number], Any, Term]:
         if type(note) is Term:
             if note.predictions is not None:  # The loop's own variable may keep the graph for long.
                 node.metadata[NOTE] = note._replace(predictions=None, targets=None)
+            if items is not None and not summed:  # A mean by hand covers the ignored targets too.
+                note = note._replace(weight=items)
             return factors, None, note._replace(summed=True) if summed else note
         if kind in _ADDING:
             return factors, node, Term(None, 1.0, summed, items)

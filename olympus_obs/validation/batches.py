@@ -82,6 +82,9 @@ class OwnIterator:
     def __init__(self) -> None:
         self._kept: Any = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OwnIterator, ()  # A copy goes without the workers.
+
     @contextmanager
     def lent_to(self, loader: Any) -> Iterator[None]:
         own = {"_iterator": self._kept, "_initial_iter_for_state_dict": False}
@@ -111,6 +114,9 @@ class Indices:
         self._sampler: Any = None
         self._drawn: deque[Any] = deque()
         self._count: int | None = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Indices, ()
 
     def __len__(self) -> int:
         return len(self._sampler)
