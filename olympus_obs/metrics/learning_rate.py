@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from ..observers.observer import Observer
+from ..probes.optimizers import before_each_step
 from .options import checked_type
 
 
@@ -50,17 +50,14 @@ class LearningRate(Observer):
         checked_type("LearningRate", "name", name, str, optional=True)
         self._prefix = f"{name}_" if name else ""
         self.state.settings = {}
-        weakref.finalize(self, _note_each_step(self.optimizer, self.state).remove)
+        state = self.state  # The optimizer must not keep the observer alive.
+        end = before_each_step(
+            self.optimizer, lambda own: setattr(state, "settings", _settings(own))
+        )
+        weakref.finalize(self, end)
 
     def value(self) -> dict[str, Any]:
         settings = self.state.settings
         if not settings and hasattr(self, "observers") and self.observers.clock.global_step:
             settings = _settings(self.optimizer)  # A GradScaler skips the first steps.
         return {self._prefix + key: float(value) for key, value in settings.items()}
-
-
-def _note_each_step(optimizer: torch.optim.Optimizer, state: SimpleNamespace) -> Any:
-    def note(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        state.settings = _settings(optimizer)
-
-    return optimizer.register_step_pre_hook(note)

@@ -122,11 +122,6 @@ class Batch:
         self.context = NO_CONTEXT if context is None else context
         self.input, self.targets, self.size, self.tokens = input, targets, size, tokens
 
-    def close(self) -> None:
-        """Lets go of the batch's tensors."""
-        self.input = self.context = self.targets = None
-        self.shared = {}
-
     def weighed(self) -> Weighed:
         """What the loss is a mean over, and how it lined the predictions up with the targets."""
         found: Weighed | None = self.context.get(WEIGHED) or self.shared.get(WEIGHED)

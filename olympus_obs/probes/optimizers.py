@@ -171,3 +171,12 @@ def _probe_group_end(original: Function) -> Function:
 def install_group_end(undo: ExitStack) -> None:
     if torch.distributed.is_available():
         patch(undo, torch.distributed, "destroy_process_group", _probe_group_end)
+
+
+def before_each_step(optimizer: Optimizer, call: Callable[[Any], object]) -> Callable[[], None]:
+    """For one optimizer, in any thread, and also within another's step. Returns what ends it."""
+
+    def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        call(optimizer)
+
+    return optimizer.register_step_pre_hook(hook).remove
