@@ -34,12 +34,11 @@ _FIELDS = {
     "findings": (list, "a list"),
     "resumes": (list, "a list"),
     "own_values": (list, "a list"),
-    **dict.fromkeys(
-        ("own_since", "origin", "time", "rerun", "script_lines", "classes", "windows", "source"),
-        (dict, "an object"),
-    ),
-    "hardest_samples": (dict, "an object"),
+    "own_since": (dict, "an object"),
+    "windows": (dict, "an object"),
 }
+#: Any observer may annotate these names. What is no object is a user's own, and no view reads it.
+_ANNOTATED = ("origin", "source", "time", "rerun", "script_lines", "classes", "hardest_samples")
 _ENDINGS_OF_A_SEARCH = ("failed", "pruned", INTERRUPTED)
 _MAY_HOLD_SECRETS = ("parameters", "resumes", "findings", "stop_reason", "script_lines")
 
@@ -261,6 +260,7 @@ def _checked_info(directory: Path) -> dict[str, Any]:
                 raise ValueError(
                     f"{path} is damaged: {field} holds {entry!r:.60}. Mend or delete that entry."
                 )
+    info = {k: v for k, v in info.items() if k not in _ANNOTATED or isinstance(v, dict)}
     # An earlier version stored secrets as they were.
     return info | {field: masked(info[field]) for field in _MAY_HOLD_SECRETS if field in info}
 

@@ -100,7 +100,7 @@ def diff(a: str, b: str, keys: Keys) -> None:
     from .differences import diff_text
 
     runs = [Run(find_run(Path(path))).load() for path in (a, b)]
-    if runs[0].label == runs[1].label:
+    if runs[0].directory.parent != runs[1].directory.parent:
         runs[0].label, runs[1].label = (str(run.directory) for run in runs)
     width = console.size().columns if console.is_terminal() else None
     print(diff_text(runs[0], runs[1], keys, width, console.has_color()))

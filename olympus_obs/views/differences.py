@@ -20,6 +20,7 @@ from .summary import facts, origin_of, packages_of
 _SOURCE_FOLDER = "source"
 _NOT_IMPORTED = "not imported"
 _STANDING = ("status", "changed", "epoch", "global_step")
+_ARGUMENTS = ("command", "set")
 _COLORS = {"+": 32, "-": 31, "@": 36}
 #: difflib's time can grow with the square of a file's length.
 _MOST_LINES = 20_000
@@ -148,7 +149,7 @@ def remarks(parts: Sequence[Part]) -> list[str]:
     lacks: dict[str, list[str]] = defaultdict(list)
     for part in (part for part in parts if part.lacking):
         lacks[" and ".join(dict.fromkeys(part.lacking))].append(part.name)
-    sentences = [f"The same in both: {listing(same)}."] * bool(same)
+    sentences = [f"The same: {listing(same)}."] * bool(same)
     return sentences + [
         printable(f"Not recorded in {runs}, so not compared: {listing(names)}.")
         + " Older versions stored no origin, packages or source." * ("origin" in names)
@@ -185,9 +186,9 @@ def variants(runs: Sequence[Run]) -> list[Variant]:
     """Commands are left out: they differ wherever parameters do, which a page has already."""
     alike: dict[int, list[Run]] = defaultdict(list)
     for run in runs[1:]:
-        origin = origin_of(run) | {"command": ""}
+        origin = origin_of(run) | dict.fromkeys(_ARGUMENTS, "")
         alike[hash(repr([origin, packages_of(run), _source_of(run)]))].append(run)
     return [
-        Variant([run.label for run in each], causes(runs[0], each[0], without=["command"]))
+        Variant([run.label for run in each], causes(runs[0], each[0], without=_ARGUMENTS))
         for each in alike.values()
     ]

@@ -138,6 +138,7 @@ def _draw(axes: Axes, panel: Panel, span: tuple[float, float]) -> None:
     for line in panel.lines:
         _draw_bands(axes, line, panel.is_log)
         _count_runs(axes, line, (span[1] - span[0]) * _COUNT_WIDTH)
+    _keep_named_lines_in_view(axes, panel)
     margin = (span[1] - span[0]) * 0.03
     axes.set_xlim(span[0] - margin, span[1] + margin)
     marked = any(len(points.x_not_finite()) for points in panel.stretches)
@@ -149,6 +150,17 @@ def _draw(axes: Axes, panel: Panel, span: tuple[float, float]) -> None:
     label_numbers(axes, panel.keys[0])
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def _keep_named_lines_in_view(axes: Axes, panel: Panel) -> None:
+    """A muted trial that diverged leaves the panel, and does not flatten the best ones."""
+    named = [line.points.finite().values for line in panel.lines if line.style >= 0]
+    if named and len(named) < len(panel.lines) and not panel.is_log:
+        values = np.concatenate(named)
+        if len(values) and (reach := 2 * np.ptp(values)):
+            low, high = axes.dataLim.intervaly
+            low, high = max(low, values.min() - reach), min(high, values.max() + reach)
+            axes.set_ylim(low - (high - low) / 20, high + (high - low) / 20)
 
 
 def _draw_line(axes: Axes, line: Line, points: Points, alpha: float = 1) -> None:

@@ -66,6 +66,8 @@ def _identity(value: Any) -> object:
 def differing_parameters(runs: Sequence[Run]) -> list[str]:
     """But for those that only hold a trial's own folder, as a sweep's `{dir}` makes them."""
     names = [n for n in parameter_names(runs) if len({setting(run, [n]) for run in runs}) > 1]
+    if len({run.trial for run in runs}) < 2:
+        return names
     return [name for name in names if not all(_is_in_own_trial(run, name) for run in runs)]
 
 

@@ -15,7 +15,7 @@ from .markup import lay_out
 
 _LIST_WIDTH = 40
 _NARROWEST = 12
-_WORD = re.compile(r".*?(?:[ _/]|\.(?!\d)|$)")
+_WORD = re.compile(r"\([^()]{,16}\) ?|.*?(?:[ _/]|\.(?!\d)|$)")
 _GAP = 2
 
 
@@ -121,8 +121,10 @@ def fitted(table: Table, width: int) -> str:
     """The table within `width` columns: text wraps, and columns go on in a block below."""
     titles, texts, numeric, keys = table.titles, table.texts, table.numeric, table.key_columns
     widths = _widths(titles, texts)
-    if _total(widths) > width:
-        widths = _widths([max(_WORD.findall(title), key=len) for title in titles], texts)
+    least = _widths([max(_WORD.findall(title), key=len) for title in titles], texts)
+    for index in sorted(range(len(widths)), key=lambda i: least[i] - widths[i]):
+        if _total(widths) > width:  # Titles wrap, first those with the most to gain.
+            widths[index] = least[index]
     if _total(widths) > width:
         widths[:keys] = [min(each, max(width // 2 // keys, _NARROWEST)) for each in widths[:keys]]
         widest = max(range(len(widths)), key=lambda i: 0 if numeric[i] or i < keys else widths[i])
@@ -156,7 +158,7 @@ def _wrap(text: str, width: int) -> str:
     """
     words = [
         part
-        for word in re.findall(r"\S+(?: \d\S*)? *", text)
+        for word in re.findall(r"\([^()]{,16}\)\S* *|\S+(?: \d\S*)? *", text)
         for part in (_WORD.findall(word) if len(word.rstrip()) > width else [word])
     ]
     lines = [""]

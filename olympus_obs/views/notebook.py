@@ -53,7 +53,8 @@ def read_runs(*folders: Folders) -> list[dict[str, Any]]:
 
 def _last_values(run: Run) -> dict[str, Any]:
     last = {key: reading.value for key, reading in run.history.last.items()}
-    return {"epoch": run.history.epoch, "global_step": run.global_step, **last}
+    place = {"epoch": run.history.epoch, "global_step": run.global_step} if run.has_log else {}
+    return place | last
 
 
 def _free_names(names: list[str], taken: set[str], prefix: str) -> dict[str, str]:

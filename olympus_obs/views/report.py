@@ -76,6 +76,11 @@ class Outcome:
     def is_running(self) -> bool:
         return self.status.startswith("running")
 
+    def noted(self, name: str) -> Mapping[str, Any]:
+        """An annotation that is a mapping. A user may have given its name to something else."""
+        found = self.annotations.get(name)
+        return found if isinstance(found, Mapping) else {}
+
 
 def coverage(covered: int | range | None) -> str:
     """`History.covered` in words."""
@@ -199,7 +204,7 @@ def _costs(outcome: Outcome, costs: Mapping[str, float]) -> Facts:
 
 
 def _time_shares(outcome: Outcome) -> Facts:
-    stored = outcome.annotations.get("time") or {}
+    stored = outcome.noted("time")
     parts = {part: seconds for part, seconds in stored.items() if is_number(seconds) and seconds}
     if (total := sum(parts.values())) > 0:
         shares = ((part, f"{seconds / total:.0%}") for part, seconds in parts.items())
@@ -226,7 +231,7 @@ def _metric_table(outcome: Outcome, values: Mapping[str, float]) -> Table:
 
 def _window(outcome: Outcome, key: str) -> str:
     """What `key` covers, if its metric was given a window of its own."""
-    windows = outcome.annotations.get("windows") or {}
+    windows = outcome.noted("windows")
     window = windows.get(
         key, next((w for n, w in windows.items() if key.startswith(f"{n}_")), None)
     )
@@ -277,7 +282,7 @@ def _side(value: Any) -> int:
 
 def _class_names(outcome: Outcome, key: str, count: int) -> list[str]:
     """Those of the validation that measured `key`, or for training those that all agree on."""
-    known = outcome.annotations.get("classes") or {}
+    known = outcome.noted("classes")
     fitting = {n: c for n, c in known.items() if isinstance(c, list) and len(c) == count}
     own = [name for name in fitting if f"_{name}_" in f"_{key}"]
     if own:
@@ -337,7 +342,7 @@ def _notes(outcome: Outcome) -> Facts:
         yield "resumed", f"{len(plain):,} earlier time{'s' * (len(plain) > 1)}, replay equal"
     for resume in (*(r for r in earlier if r not in plain), *resumes[-_MOST_RESUMES:]):
         yield "resumed", _resume(resume)
-    if rerun := annotations.get("rerun"):
+    if rerun := outcome.noted("rerun"):
         yield "rerun", _rerun(rerun)
     for key, label in (("folder", "folder"), ("best_checkpoint", "best checkpoint")):
         if path := annotations.get(key):

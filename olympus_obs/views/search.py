@@ -50,7 +50,8 @@ def scores_of(runs: Sequence[Run], key: str | None = None) -> Scores | None:
     The objective is `key` if that has a best, or else the search's own. Where a search stored
     none, it is the first held-out value that has a best.
     """
-    if len(runs) < 2 or not all(run.trial for run in runs) or len({r.search for r in runs}) > 1:
+    folders = {run.trial for run in runs}
+    if len(folders) < 2 or "" in folders or len({run.search for run in runs}) > 1:
         return None
     search = common_search(runs)
     measured = {name for run in runs for name in run.history.measured}
@@ -74,7 +75,7 @@ def scores_of(runs: Sequence[Run], key: str | None = None) -> Scores | None:
         dimension = sweep.space.get(name) if sweep else None
         is_range = dimension is not None and dimension.values is None
         is_log[name] = dimension.log if dimension and is_range else _spreads_by_factors(values)
-    is_whole = search and objective == search.objective and {r.trial for r in runs} == {*records}
+    is_whole = search and objective == search.objective and folders == {*records}
     stored = sweep.importances if sweep and is_whole else {}
     return Scores(objective, modes[objective], trials, is_log, stored)
 

@@ -59,7 +59,7 @@ def final_report(run: Run, keys: Sequence[str] | None = None) -> list[Table]:
         status=run.status,
         stop_reason=run.info.get("stop_reason"),
         values={key: last[key].value for key in keys or run.results},
-        best=history.best,
+        best=history.best if run.has_log else {},
         modes=run.modes,
         measured=history.measured,
         epoch=run.finished_epochs,
@@ -165,8 +165,11 @@ def epoch_keys(run: Run) -> list[str]:
 
 
 def page_epoch_keys(run: Run) -> list[str]:
-    """All but the counters, the names of files and the time that was left."""
-    left_out = (*run.counters, "eta")
+    """All but the counters, the names of files, the time that was left, and a final test, which
+    may be of the best weights and not of the last epoch's.
+    """
+    once = filter(run.history.measured_once, run.results if run.history.epoch > 1 else ())
+    left_out = (*run.counters, "eta", *(key for key in once if key.startswith("test")))
     return [key for key in epoch_keys(run) if key not in left_out and not _is_media(run, key)]
 
 

@@ -211,3 +211,12 @@ def test_the_scripts_own_numbers_have_a_best_by_their_words(tmp_path, capsys):
         assert ["script_val_loss", "1.500", "0.5000", "epoch 2, step 2"] in lines
         assert ["script_acc", "3.000", "9.000", "epoch 1, step 1"] in lines
         assert ["script_x_time", "2.000"] in lines
+
+
+def test_a_users_annotation_may_have_a_name_that_views_read(tmp_path, capsys):
+    obs = oo.ObserverList(oo.Loss(), oo.Logger(tmp_path))
+    for _ in obs.steps(1):
+        obs.record(loss=1.0)
+    obs.annotate(time="noon", classes=10, rerun=True)
+    for lines in live_and_shown(obs, tmp_path, capsys):
+        assert ["status", "complete"] in lines

@@ -74,7 +74,7 @@ def test_no_file_outside_the_copy_is_read(cli, pair, tmp_path):
 
 
 def test_it_says_what_is_the_same_and_what_an_older_folder_lacks(cli, pair):
-    same = "The same in both: parameters, origin, packages, source, results.\n"
+    same = "The same: parameters, origin, packages, source, results.\n"
     assert cli("diff", pair[0], pair[0]).out == same
     describe(pair[0])
     shutil.rmtree(pair[0] / "source")

@@ -115,3 +115,16 @@ def test_importances_find_the_parameter_that_matters():
     assert shares["lr"] > 0.7
     assert sum(shares.values()) == pytest.approx(1)
     assert importances(trials, [1.0] * 40, "min", ()) == {}
+
+
+def test_a_diverged_trial_that_was_pruned_does_not_flatten_the_curves(swept):
+    pytest.importorskip("matplotlib")
+    write_run(swept / "trial-2", [row("result", 1, 1, score=-500.0)])
+    low, high = oo.plot_runs(swept, keys="score").axes[0].get_ylim()
+    assert -1 < low < 0.5 < 0.9375 < high
+
+
+def test_runs_that_only_lie_below_a_folder_named_like_a_trial_keep_their_paths(cli, tmp_path):
+    for name in "ab":
+        write_run(tmp_path / "trial-x" / name, [], parameters={"data": f"trial-x/{name}.csv"})
+    assert "trial-x/b.csv" in cli("compare", tmp_path).out
