@@ -126,7 +126,9 @@ def _parameters(a: Run, b: Run) -> Part:
 def _results(a: Run, b: Run, keys: Sequence[str] | None) -> Part:
     """Times always differ, so speed and memory count only if `keys` names them."""
     runs = [a, b]
-    pairs = {(name, ""): [facts(run).get(name) for run in runs] for name in _STANDING}
+    pairs: dict[tuple[str, str], list[Any]] = {
+        (name, ""): [facts(run).get(name) for run in runs] for name in _STANDING
+    }
     for key in checked(keys, all_keys(runs)) if keys else headlines(numeric_keys(runs)):
         last, best = (
             [reading.value if (reading := each.get(key)) else None for each in readings]

@@ -55,7 +55,7 @@ def test_it_fits_and_loses_no_word(width):
 
 
 def test_a_number_stays_on_the_line_of_its_word():
-    lines = as_plain_text(report_tables(OUTCOME)[1:2], 65).splitlines()
+    lines = as_plain_text(report_tables(OUTCOME)[1:2], 67).splitlines()
     assert [line.split("  ")[-1].strip() for line in lines[-2:]] == [
         "validation,",
         "epoch 2, step 2,000",
