@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ from .metrics.options import check_fits
 from .observers.observer import Observer
 from .observers.observer_list import ObserverList
 from .observers.schedule import checked_count
+from .probes.events import Detail, LossCalled
+from .probes.subscribing import Subscription, captured
 from .problems import check_flags
 from .validation.batches import device_of, moved
 from .writers.logger import Logger
@@ -99,7 +101,9 @@ class Task:
             *observers: More for the list. One of the type of a usual observer replaces that.
             epochs: How many to train, with those that a checkpoint has done.
             scheduler: Stepped after each epoch.
-            shards: The number of pieces of a batch, to save memory.
+            shards: The number of pieces of a batch, to save memory. Pieces and ranks are weighed
+                by what their loss counted, so that the gradient is the whole batch's, unless the
+                model or the loss mixes samples, as batch normalization does.
             resume: Whether to go on from the newest checkpoint in `log_dir`.
         """
         check_flags("Task.fit", resume=resume)
@@ -137,29 +141,49 @@ class Task:
         device = device_of(model)
         pieces = _split(batch, shards)
         weights = [self._weight(targets) for _, targets in pieces]
-        total, per_rank = sum(weights), _mean_over_ranks(sum(weights), device)
-        context: dict[str, Any] = {"loss": 0.0}
-        outputs = []
-        for number, ((x, targets), weight) in enumerate(zip(pieces, weights, strict=True), 1):
-            last = number == len(pieces)
+        # The divisor of the gradients. It is an estimate until the last piece's loss is seen.
+        per_rank = _mean_over_ranks(sum(weights), device) if shards > 1 else 0.0
+        context: dict[str, Any] = {}
+        outputs, losses = [], []
+        for index, (x, targets) in enumerate(pieces):
+            last = index == len(pieces) - 1
             waits = isinstance(model, DistributedDataParallel) and not last
             with model.no_sync() if waits else nullcontext():  # type: ignore[operator]
                 output = model(x)
-                # A mean over nothing but padding is NaN, yet other ranks need this backward.
-                loss = self.loss_fn(output, targets) if weight else _zero_on_graph_of(output)
-                objective = loss * (weight / (per_rank or 1))
+                loss, weights[index] = self._weighed_loss(output, targets, weights[index])
+                if last:
+                    estimate, per_rank = per_rank, _mean_over_ranks(sum(weights), device)
+                    if index and estimate != per_rank:
+                        _scale_gradients(model, (estimate or 1) / (per_rank or 1))
+                objective = loss * (weights[index] / (per_rank or 1))
                 if last and (penalty := self.regularization()) is not None:
                     objective = objective + penalty
                     context["regularization"] = torch.as_tensor(penalty).detach()
-                objective.backward()
-            context["loss"] += loss.detach() * (weight / (total or 1))
+                # `Loss` must not take a piece that counted nothing for a loss of its own.
+                with nullcontext() if weights[index] else captured({}):
+                    objective.backward()
+            losses.append(loss.detach())
             outputs.append(tree_map_only(torch.Tensor, torch.Tensor.detach, output))
+        total = sum(weights)
+        shares = (loss * (w / (total or 1)) for loss, w in zip(losses, weights, strict=True))
+        context = {"loss": sum(shares)} | context
         predictions = outputs[0] if len(outputs) == 1 else tree_map(_joined, *outputs)
         targets = batch[1]
         if not total or (targets.ndim > 1 and not targets.is_floating_point()):
             context["tokens"] = total
         context |= {"predictions": predictions, "targets": targets}
         return context | dict(self.results(predictions, targets))
+
+    def _weighed_loss(self, output: Any, targets: torch.Tensor, weight: float) -> tuple[Any, float]:
+        """The loss, and what it is a mean over: `weight`, unless its cross-entropy says more."""
+        seen: list[LossCalled] = []
+        with closing(Subscription({LossCalled: seen.append}, detail=Detail.VALUES)):
+            loss = self.loss_fn(output, targets) if weight else None
+        calls = [event.call for event in seen if event.call.classes]
+        if len(calls) == 1 and calls[0].reduction == "mean":
+            weight = torch.as_tensor(calls[0].weight).item()
+        # A mean over nothing but padding is NaN, yet other ranks need this backward.
+        return loss if weight else _zero_on_graph_of(output), weight
 
     def _weight(self, targets: torch.Tensor) -> float:
         weight = loss_weight(targets, self.loss_fn)
@@ -175,6 +199,12 @@ def _is_distributed() -> bool:
             "torch.distributed.init_process_group() first, and use a DistributedSampler."
         )
     return False
+
+
+def _scale_gradients(model: nn.Module, factor: float) -> None:
+    for parameter in model.parameters():
+        if parameter.grad is not None:
+            parameter.grad.mul_(factor)
 
 
 def _mean_over_ranks(weight: float, device: torch.device | None) -> float:

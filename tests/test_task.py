@@ -83,6 +83,20 @@ def test_shards_of_a_dict_under_other_losses(loss_fn, targets):
     torch.testing.assert_close(task.model.weight.grad, gradient)
 
 
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("options", [{"ignore_index": 0}, {"weight": torch.tensor([1.0, 9, 3])}])
+def test_a_function_with_class_weights_or_its_own_padding(options, shards):
+    task, x = oo.Task(nn.Linear(3, 3)), torch.randn(12, 3)
+    y = torch.tensor([0, 0, 0, 1, 0, 2, 0, 0, 1, 2, 2, 1])
+    task.loss_fn = lambda scores, targets: F.cross_entropy(scores, targets, **options)
+    whole, last = task.loss_fn(task.model(x), y), task.loss_fn(task.model(x[6:]), y[6:])
+    (gradient,) = torch.autograd.grad(last, task.model.weight)
+    optimizer = torch.optim.SGD(task.model.parameters(), lr=0)
+    obs = task.fit([(x[:6], y[:6]), (x[6:], y[6:])], optimizer, epochs=1, shards=shards)
+    assert obs.value()["loss"] == pytest.approx(whole.item(), rel=1e-5)
+    torch.testing.assert_close(task.model.weight.grad, gradient)
+
+
 def test_a_batch_of_padding_adds_nothing():
     task, optimizer, (x, y) = setup()
     obs = task.fit([(x, y), (x[:2], y[:2])], optimizer, epochs=1, shards=2)

@@ -2,47 +2,52 @@
 
 import io
 import sys
+from collections import Counter
 
 import torch
 import torch.nn.functional as F
 
 import olympus_obs as oo
 
-STEPS = 500
+WARM_UP, STEPS = 400, 500
+TARGETS = torch.randint(10, (32,))
+WEIGHTS = torch.randn(32, 10, requires_grad=True)
+BATCHES = [(None, TARGETS)] * (WARM_UP + STEPS + 1)
 
 
-def calls_a_step(step):
-    """Over a long epoch, after its start."""
-    for _ in range(200):
-        step()
-    events = []
-    sys.setprofile(lambda frame, event, _: event == "call" and events.append(frame.f_code))
+def calls_a_step(loop):
+    """By function, over a long epoch. `loop(step)` calls `step()` for each of the batches."""
+    calls, done = Counter(), 0
+
+    def count(frame, event, _):
+        calls[frame.f_code.co_qualname] += event == "call"
+
+    def step():
+        nonlocal done
+        if done in (WARM_UP, WARM_UP + STEPS):
+            sys.setprofile(count if done == WARM_UP else None)
+        done += 1
+        loss = F.cross_entropy(logits := WEIGHTS * 2, TARGETS)
+        loss.backward()
+        return loss, logits
+
     try:
-        for _ in range(STEPS):
-            step()
+        loop(step)
     finally:
         sys.setprofile(None)
-    return sum(code is not step.__code__ for code in events) / STEPS
+    return Counter({name: number / STEPS for name, number in calls.items()})
 
 
-def results():
-    logits, targets = torch.randn(32, 10, requires_grad=True), torch.randint(10, (32,))
-    losses = [F.cross_entropy(logits, targets) for _ in range(STEPS + 200)]
-    for loss in losses:
-        loss.backward()
-    return losses, logits, targets
-
-
-def test_loss_accuracy_speed_a_bar_and_a_log_through_the_wrappers(tmp_path):
-    losses, logits, targets = results()
+def through_the_wrappers(step, folder):
     metrics = oo.Loss(), oo.Accuracy(), oo.Speed()
-    obs = oo.ObserverList(*metrics, oo.Progress(file=io.StringIO()), oo.Logger(tmp_path))
+    obs = oo.ObserverList(*metrics, oo.Progress(file=io.StringIO()), oo.Logger(folder))
     for _ in obs.epochs(1):
-        batches = iter(obs.batches([(logits, targets)] * len(losses)))
+        for _ in obs.batches(BATCHES):
+            loss, logits = step()
+            obs.record(loss=loss, predictions=logits)
 
-        def step(batches=batches):
-            next(batches)
-            obs.record(loss=losses.pop(), predictions=logits)
 
-        assert calls_a_step(step) <= 35
-    assert obs.clock.global_step == STEPS + 200
+def test_the_usual_observers_add_at_most_35_calls(tmp_path):
+    bare = calls_a_step(lambda step: [step() for _ in BATCHES])
+    added = calls_a_step(lambda step: through_the_wrappers(step, tmp_path)) - bare
+    assert added.total() <= 35, added.most_common(30)
