@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import UninitializedTensorMixin
 from torch.optim import Optimizer
 
 from ..accumulators.stage import widest_float
@@ -23,12 +23,11 @@ from ..probes.subscribing import Subscription
 from ..problems import check_flags
 
 
-@torch.no_grad()
 def _squares(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Summands of the sum of all squares: one for each device or mesh, so that nothing waits."""
     groups: defaultdict[object, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
-        tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
+        tensor = tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
         groups[tensor.device, tensor.dtype, getattr(tensor, "device_mesh", None)].append(tensor)
     squares = []
     for group in groups.values():
@@ -66,6 +65,10 @@ class _Meter:
     def __init__(self, owner: Gradients) -> None:
         self._owner, self._clock = weakref.ref(owner), owner.observers.clock
         self.steps: _Steps = {}
+        triggers = schedule_of(owner).triggers
+        by_step = triggers.keys() == {"global_step"} and not owner.frequency_batch
+        #: In updates. Only a schedule of `global_step` tells beforehand which will be asked for.
+        self.period = triggers["global_step"] if by_step else 1
         #: The update that is to be measured though the schedule does not ask for it.
         self.extra = -1
         self._batch = 0
@@ -74,16 +77,18 @@ class _Meter:
 
     def before_step(self, event: StepStarted) -> None:
         self._open, step = {}, self._clock.global_step + 1
-        if (owner := self._owner()) is None or (reference := event.optimizer.reference) is None:
+        if step % self.period and step != self.extra:
             return
-        triggers = schedule_of(owner).triggers
-        by_step = triggers.keys() == {"global_step"} and not owner.frequency_batch
-        if by_step and step % triggers["global_step"] and step != self.extra:
+        if (owner := self._owner()) is None or (reference := event.optimizer.reference) is None:
             return
         if (batch := self._clock.batches) != self._batch:
             self.steps, self._batch = {}, batch
         optimizer: Any = reference()
-        trained = [p for p in parameters_of(optimizer) if p.requires_grad and not is_lazy(p)]
+        trained = [
+            each
+            for each in parameters_of(optimizer)
+            if each.requires_grad and not isinstance(each, UninitializedTensorMixin)
+        ]
         for suffix, parameters in owner.divide(trained).items():
             copies = [each.detach().clone() for each in parameters] if owner.weights else []
             squares = None if event.has_closure else _gradient_squares(optimizer, parameters)
@@ -96,14 +101,14 @@ class _Meter:
         optimizer: Any = event.optimizer.reference()
         step = self.steps[event.optimizer.parameters] = {}
         for suffix, (parameters, copies, squares) in self._open.items():
-            step[suffix] = _Squares(
-                _gradient_squares(optimizer, parameters) if squares is None else squares,
-                _squares(parameters) if copies else [],
-                _squares(copies),
-                _squares(
-                    copy.sub_(p.detach()) for p, copy in zip(parameters, copies, strict=False)
-                ),
-            )
+            squares = _gradient_squares(optimizer, parameters) if squares is None else squares
+            step[suffix] = _Squares(squares, [], [], [])
+            if copies:
+                before = _squares(copies)
+                changes = [
+                    old.sub_(new.detach()) for new, old in zip(parameters, copies, strict=True)
+                ]
+                step[suffix] = _Squares(squares, _squares(parameters), before, _squares(changes))
         self._open = {}
 
 
@@ -199,8 +204,8 @@ class Gradients(Observer, every={"batch": 1, "epoch": 1}, keep_defaults=True):
                 for suffix, squares in step.items():
                     parts[suffix].append(squares)
             for suffix, steps in parts.items():
-                sums = (sum(map(float, chain(*each))) for each in zip(*steps, strict=True))
-                gradient, after, before, change = (total**0.5 for total in sums)
+                kinds = zip(*steps, strict=True)
+                gradient, after, before, change = [sum(map(float, chain(*k))) ** 0.5 for k in kinds]
                 values[f"gradient_norm{suffix}"] = gradient
                 if self.weights:
                     values[f"parameter_norm{suffix}"] = after

@@ -9,7 +9,6 @@ from weakref import ref
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
@@ -18,13 +17,13 @@ from .events import (
     BackwardEnded,
     BackwardFailed,
     BackwardStarted,
-    Formula,
     LossSent,
     OptimizersFound,
     Reach,
     WeightsMoved,
+    build,
 )
-from .graph import formula_of, reach_of
+from .graph import formula_sent, reach_of
 from .optimizers import info_of, rates_of
 from .patching import Function, patch
 from .places import place
@@ -54,7 +53,7 @@ class Witness:
         self.weight: Any = _nothing
         self.module: Any = _nothing
         self.census, self._censuses = Census(), 0
-        self._state: object = None
+        self.state: object = None
         self._moved = WeightsMoved()
         #: Of the weight's gradient after the latest backward pass.
         self.gradient_version: int | None = None
@@ -80,17 +79,15 @@ class Witness:
         return weight._version, by_hand and weight.detach().view(-1)[:_VALUES].tolist()
 
     def note(self, weight: Tensor) -> None:
-        if self._stream.steps:
-            self._state = weight._version, False
-            return
-        self._state, self._moved = self._state_of(weight), WeightsMoved()
+        """Until a step is seen, there may be none to see."""
+        self.state, self._moved = self._state_of(weight), WeightsMoved()
         for optimizer in self.census.optimizers():
             if id(weight) in (info := info_of(optimizer)).parameters:
                 self._moved = WeightsMoved(info, rates_of(optimizer))
 
     def look(self) -> None:
-        if (weight := self.weight()) is not None and self._state != (now := self._state_of(weight)):
-            self._state = now
+        if (weight := self.weight()) is not None and self.state != (now := self._state_of(weight)):
+            self.state = now
             self._stream.deliver(WeightsMoved() if self._stream.steps else self._moved)
 
     def was_cleared(self, weight: Tensor) -> bool | None:
@@ -123,15 +120,8 @@ def _is_for_an_input(reached: Any, census: Census) -> bool:
     return bool(held) and not has_weights and held.isdisjoint(map(id, reached))
 
 
-def _formula(roots: Any, gradients: Any) -> Formula | None:
-    root = roots[0] if isinstance(roots, list | tuple) and len(roots) == 1 else roots
-    if gradients is not None or not isinstance(root, Tensor) or root.numel() != 1:
-        return None
-    return None if root._python_dispatch else formula_of(root)  # type: ignore[attr-defined]
-
-
 def _sent(roots: Any, gradients: Any) -> LossSent | None:
-    return None if (loss := _formula(roots, gradients)) is None else LossSent(loss)
+    return None if (loss := formula_sent(roots, gradients)) is None else LossSent(loss)
 
 
 def _started(stream: Stream, roots: Any, gradients: Any, inputs: Any) -> BackwardStarted | None:
@@ -161,20 +151,22 @@ def _started(stream: Stream, roots: Any, gradients: Any, inputs: Any) -> Backwar
     if reach is not None and (weight is None or not weight.requires_grad):
         witness.choose(reach)
         weight = witness.weight()
-    if weight is not None:
+    if weight is not None and stream.steps:
+        witness.state = weight._version, False
+    elif weight is not None:
         witness.note(weight)
-    loss = _formula(roots, gradients) if attention.detail or attention.closely else None
+    loss = formula_sent(roots, gradients) if attention.detail or attention.closely else None
     if loss is not None and LossSent in stream.handlers:
         stream.deliver(LossSent(loss))
     in_eval_mode = not getattr(witness.module(), "training", True)
     where = place() if attention.closely else None
-    return BackwardStarted(time, loss, in_eval_mode, cleared, reach, where)
+    return build(BackwardStarted, (time, loss, in_eval_mode, cleared, reach, where))
 
 
 def _probe_backward(original: Function) -> Function:
+    """torch.compile ends its graph at a backward pass anyway, so this need not hide from it."""
+
     def backward(tensors: Any = None, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return original(tensors, grad_tensors, *args, **kwargs)
         if BackwardStarted not in (stream := LOCAL.stream).handlers:
             if LossSent in stream.handlers:
                 stream.emit(_sent, tensors, grad_tensors)
@@ -191,7 +183,9 @@ def _probe_backward(original: Function) -> Function:
             witness.gradient_version = None if gradient is None else gradient._version
             stream.unstepped = witness.look
         if BackwardEnded in stream.handlers:
-            stream.emit(BackwardEnded, stream.timer())
+            stream.queued.append(build(BackwardEnded, (stream.timer(),)))
+            if stream.attention.closely:
+                stream.emit(type(None))
         return result
 
     return backward

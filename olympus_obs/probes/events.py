@@ -17,6 +17,10 @@ Number: TypeAlias = Any
 #: A tensor that was made for the event, and is no part of a graph.
 Array: TypeAlias = Any
 
+#: `build(kind, fields)` makes a record from all its fields. On the path of every step it stands
+#: for `kind(*fields)`, which would be one more call of Python code.
+build = tuple.__new__
+
 #: The target that stands for "not counted" in a `Term`.
 IGNORED = -100
 CLASS_LOSSES = ("cross_entropy", "nll_loss")
@@ -227,6 +231,8 @@ class LossSent(NamedTuple):
 
 
 class BackwardEnded(NamedTuple):
+    """Between close looks, it is delivered only just before the next event."""
+
     time: float
 
 

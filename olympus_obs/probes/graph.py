@@ -13,7 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.compiler import is_dynamo_compiling
 
 from ..accumulators.stage import widest_float
-from .events import Formula, Number, Reach, Term
+from .events import Formula, Number, Reach, Term, build
 from .patching import Function, patch
 from .private import C
 from .stream import LOCAL
@@ -165,18 +165,28 @@ def formula_of(loss: Tensor) -> Formula:
     """Read it before the backward pass, which frees the constants. It takes the predictions and
     targets out of the graph's notes.
     """
-    node: Any = loss.grad_fn
-    value: Number = loss.item() if loss.is_cpu else number_of(loss)
-    if node is not None and type(note := node.metadata.get(NOTE)) is Term:  # The usual case.
-        if note.predictions is not None:
-            node.metadata[NOTE] = Term(*note[:4])
-        return Formula(value, (), (note,))
-    factors, adding, term = _follow(node)
+    value: Number = number_of(loss)
+    factors, adding, term = _follow(loss.grad_fn)
     scales = [each[0] for each in factors if type(each) is tuple]
     for scale in scales:
         value = None if scale is None or value is None else value / scale
     kept = tuple(each for each in factors if type(each) is not tuple)
     return Formula(value, kept, (term,) if adding is None else _terms(adding), bool(scales))
+
+
+def formula_sent(roots: Any, gradients: Any) -> Formula | None:
+    """That of a backward pass with these arguments, if it sends one number."""
+    loss: Any = roots[0] if isinstance(roots, list | tuple) and len(roots) == 1 else roots
+    if gradients is not None or not isinstance(loss, Tensor) or loss.numel() != 1:
+        return None
+    if loss._python_dispatch:  # type: ignore[attr-defined]
+        return None
+    node: Any = loss.grad_fn
+    if node is None or not loss.is_cpu or type(note := node.metadata.get(NOTE)) is not Term:
+        return formula_of(loss)
+    if note.predictions is not None:  # The usual case, in fewer calls.
+        node.metadata[NOTE] = build(Term, (*note[:4], None, None, *note[6:]))
+    return build(Formula, (loss.item(), (), (note,), False))
 
 
 def reach_of(roots: list[Any]) -> Reach:

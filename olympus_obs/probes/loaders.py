@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils import data
 
 from .datasets import length_of, row_hashes, source_of, tensors_in, weakly
-from .events import BatchFetched, PassEnded, PassStarted
+from .events import BatchFetched, PassEnded, PassStarted, build
 from .patching import Function, patch
 from .private import never_compile
 from .stream import LOCAL, Stream
@@ -113,7 +113,9 @@ def _fetched(stream: Stream, iterator: Any, batch: Any, began: float) -> BatchFe
     indices = progress.asked.popleft() if progress.asked else None
     size, grad_enabled = len(indices) if type(indices) is list else 0, torch.is_grad_enabled()
     if size and not (progress.unhashed > 0 or attention.closely or attention.evaluating):
-        return BatchFetched(progress.number, size, began, ended, grad_enabled, indices)
+        return build(
+            BatchFetched, (progress.number, size, began, ended, grad_enabled, indices, (), ())
+        )
     tensors = [each for each in tensors_in(batch) if each.ndim]
     size, rows = size or (tensors[0].shape[0] if tensors else 0), ()  # type: ignore[var-annotated]
     if progress.unhashed > 0:
@@ -135,8 +137,10 @@ def _exhausted(stream: Stream, iterator: Any) -> PassEnded | None:
 
 
 def _probe_next(original: Function) -> Function:
+    """torch.compile ends its graph at a loader anyway, so this need not hide from it."""
+
     def __next__(self: Any) -> Any:
-        if is_dynamo_compiling() or BatchFetched not in (stream := LOCAL.stream).handlers:
+        if BatchFetched not in (stream := LOCAL.stream).handlers:
             return original(self)
         began, busy, stream.busy = stream.timer(), stream.busy, True
         try:

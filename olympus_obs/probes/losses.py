@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..accumulators.stage import widest_float
-from .events import CLASS_LOSSES, IGNORED, Detail, LossCall, LossCalled, Number, Sums, Term
+from .events import CLASS_LOSSES, IGNORED, Detail, LossCall, LossCalled, Number, Sums, Term, build
 from .graph import NOTE, number_of, shape_before_flattening
 from .patching import Function, patch
 from .places import place
@@ -79,7 +79,9 @@ def weigh(kernel: Kernel, args: tuple[Any, ...]) -> tuple[LossCall, Tensor | Non
             rows = weight = shape[1] if len(shape) == 3 else 1
         elif kernel.by_row or (name == "kl_div" and reduction == "sum"):  # As for "batchmean".
             weight = rows = rows if len(shape) > 1 else 1
-        return LossCall(next(_numbers), name, reduction, rows, weight, rows), None
+        return build(
+            LossCall, (next(_numbers), name, reduction, rows, weight, rows, 0, IGNORED)
+        ), None
     _, targets, class_weights, _, ignored = args[:5]
     classes = shape[1] if len(shape) > 1 else shape[0]
     weight = number = weight // (classes or 1)
@@ -94,9 +96,8 @@ def weigh(kernel: Kernel, args: tuple[Any, ...]) -> tuple[LossCall, Tensor | Non
             weight = number_of((weights * counted).sum())
         if ignored != IGNORED:
             targets = targets.long().where(counted, IGNORED)
-    return LossCall(
-        next(_numbers), name, reduction, rows, weight, number, classes, ignored
-    ), targets
+    fields = next(_numbers), name, reduction, rows, weight, number, classes, ignored
+    return build(LossCall, fields), targets
 
 
 def sums_of(call: LossCall, result: Tensor, scores: Tensor, targets: Tensor | None) -> Sums:
@@ -135,17 +136,18 @@ def _by_sample(
 def _term(call: LossCall, scores: Tensor, targets: Tensor | None, detail: Detail) -> Term:
     summed = call.reduction == "sum"
     if targets is None or detail < Detail.LABELS:
-        return Term(call, 1.0, summed, call.weight, None, None, False, call.rows)
+        return build(Term, (call, 1.0, summed, call.weight, None, None, False, call.rows))
     # Copies, since the loop or a CUDA graph may fill the same tensors with the next batch.
     is_few = scores.is_cpu and scores.numel() <= _FEW_SCORES
     if is_few or (detail == Detail.SCORES and not scores.is_cpu):
         predictions = scores.detach().clone()
     else:
         predictions = scores.detach() if detail == Detail.SCORES else scores.detach().argmax(1)
-    shape = shape_before_flattening(scores)
+    is_linear = type(scores.grad_fn).__name__ == "AddmmBackward0"
+    shape = () if is_linear else shape_before_flattening(scores)
     has_tokens, samples = scores.ndim == 3 or len(shape) == 3, 0 if shape else call.rows
     targets = targets.to(torch.long, copy=True)
-    return Term(call, 1.0, summed, call.weight, predictions, targets, has_tokens, samples)
+    return build(Term, (call, 1.0, summed, call.weight, predictions, targets, has_tokens, samples))
 
 
 def _called(
@@ -167,7 +169,8 @@ def _called(
             weak,
         )
         if not (attention.evaluating or in_eval_mode):
-            return LossCalled(call, stream.timer(), True, input=weak, target=ref(args[1]))
+            unused = False, False, False, None, None, None
+            return build(LossCalled, (call, stream.timer(), True, *unused, weak, ref(args[1])))
     earlier = None if node is not None or stream.graph_input is None else stream.graph_input()
     samples = attention.samples
     return LossCalled(

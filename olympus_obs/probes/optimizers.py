@@ -20,7 +20,7 @@ from torch.optim.optimizer import (
 )
 
 from .census import parameters_of
-from .events import GroupEnding, OptimizerInfo, Rate, StepEnded, StepStarted
+from .events import GroupEnding, OptimizerInfo, Rate, StepEnded, StepStarted, build
 from .graph import NOTE, SCALED, kind_of
 from .patching import Function, patch, patch_overrides
 from .private import never_compile
@@ -66,7 +66,7 @@ def _started(stream: Stream, optimizer: Optimizer, closure: Any) -> StepStarted 
     if stream.step_depth > 1:
         return None
     info = _infos.get(id(optimizer)) or info_of(optimizer)
-    return StepStarted(info, stream.timer(), closure is not None)
+    return build(StepStarted, (info, stream.timer(), closure is not None))
 
 
 def _ended(stream: Stream, optimizer: Optimizer, skipped: bool) -> StepEnded | None:
@@ -78,8 +78,13 @@ def _ended(stream: Stream, optimizer: Optimizer, skipped: bool) -> StepEnded | N
     if stream.scaler is not None and isinstance(found := vars(optimizer).get("found_inf"), Tensor):
         skipped = found.is_cpu and bool(found)
     info = _infos.get(id(optimizer)) or info_of(optimizer)
-    rates = rates_of(optimizer) if stream.attention.detail or stream.attention.closely else ()
-    return StepEnded(info, stream.timer(), rates, stream.scaler, skipped)
+    groups = optimizer.param_groups
+    rates: tuple[Rate, ...] = ()
+    if len(groups) == 1 and type(rate := groups[0].get("lr")) is float:
+        rates = ((0, rate, groups[0].get("initial_lr")),)
+    elif stream.attention.detail or stream.attention.closely:
+        rates = rates_of(optimizer)
+    return build(StepEnded, (info, stream.timer(), rates, stream.scaler, skipped))
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -97,7 +97,10 @@ class Stream:
             if CUDA["_initialized"] and torch.cuda.is_current_stream_capturing():
                 return None
             while self.queued:
-                self.deliver(self.queued.pop(0))
+                event = self.queued.pop(0)
+                for handler in self.handlers.get(type(event), ()):
+                    handler(event)
+            handler = None
             event = read(*args)
             for handler in self.handlers.get(type(event), ()):
                 handler(event)
@@ -127,6 +130,8 @@ class Stream:
         """It ends the subscription of the handler that raised; or if a probe did, all."""
         owners = [each for each in self.subscribers if handler in each.handlers.values()]
         if not [each for each in owners or self.subscribers if each.fail(error)]:
+            if owners:
+                raise error
             warn(f"A probe of torch failed with {type(error).__name__}: {error}.")
 
     def deliver(self, event: Any) -> None:

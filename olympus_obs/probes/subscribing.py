@@ -6,13 +6,12 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 from . import backward, events, forward, graph, loaders, losses, optimizers
 from .events import Detail
 from .patching import Installer
-from .stream import LOCAL, ON_NEW_THREAD, Deliberate, Handlers, Stream
+from .stream import LOCAL, ON_NEW_THREAD, Handlers, Stream
 
 _STEPS = (optimizers.install_steps, optimizers.install_scalers)
 _INSTALLERS: dict[type, tuple[Installer, ...]] = {
@@ -48,13 +47,6 @@ def _count(kinds: Iterable[type], change: int) -> None:
                 install(_undo[install])
 
 
-def _reaching_the_loop(handler: Callable[[Any], object], event: Any) -> None:
-    try:
-        handler(event)
-    except Exception as error:
-        raise Deliberate(error) from None
-
-
 class Subscription:
     """Has `handlers` called with the events of this thread, by their types, until `close`.
 
@@ -74,8 +66,6 @@ class Subscription:
         detail: Detail = Detail.NONE,
         first: bool = False,
     ) -> None:
-        if on_error is None:
-            handlers = {kind: partial(_reaching_the_loop, each) for kind, each in handlers.items()}
         self.handlers, self.detail, self._on_error = handlers, detail, on_error
         self.stream = stream = LOCAL.stream
         with _lock:

@@ -120,10 +120,6 @@ class Driver(Listener):
             obs.set_totals(has_epochs=bool(clock.epoch) or self.interpreter.feed.source is not None)
         if self._owes_sharing:
             self._share_evaluations()
-        self.send(obs.end_batch, clock.batch + 1, None, self.context_of(update))
-        self._owes_sharing = self._is_shared and not clock.global_step % INTERVAL
-
-    def context_of(self, update: Update) -> Observed:
         context = Observed(update.losses, batch_size=update.size)
         context.weight = update.weight
         context.update(update.rates)
@@ -134,7 +130,8 @@ class Driver(Listener):
                 context["tokens"] = total([term.call.count for term in terms if term.call])
         if update.skipped:
             context["update"] = False
-        return context
+        self.send(obs.end_batch, clock.batch + 1, None, context)
+        self._owes_sharing = self._is_shared and not clock.global_step % INTERVAL
 
     def epoch_ended(self) -> None:
         if self.obs.run.running and self._clock.batch:

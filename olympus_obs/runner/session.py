@@ -108,6 +108,7 @@ class Session(Driver):
         self._logger = Logger(folder, INTERVAL, by_epoch=False)
         self._values, self._gradients = _ScriptValues(), Gradients(weights=False)
         self._gradients.every(global_step=INTERVAL)
+        self._scalars = Scalars()
         self.has_begun = False
         self._names: set[str] = set()  # Of the losses so far, and "accuracy".
         self._notes: list[str] = []
@@ -150,7 +151,7 @@ class Session(Driver):
         census = (
             Census() if _world_size() > 1 or "torch.distributed.tensor" in sys.modules else None
         )
-        own: list[Any] = [Loss(), Accuracy(), Scalars(), Speed(), Memory(), self._values]
+        own: list[Any] = [Loss(), Accuracy(), self._scalars, Speed(), Memory(), self._values]
         own += [self._logger, self._health, None if self._is_sharded(census) else self._gradients]
         names = {name for each in given for name in each.modes()}
         observers = [
@@ -160,6 +161,8 @@ class Session(Driver):
         group = False if census is None else self._group(census)
         if group is False and _world_size() > 1 and dist.get_rank():
             observers = [each for each in observers if not isinstance(each, Logger)]
+        if group is False and not given:  # It rests until there is a loss under another name.
+            self._scalars.every(batch=0)
         self.start(ObserverList(*observers, distributed=group, parameters=self._parameters()))
         self._send_waiting()
 
@@ -249,6 +252,8 @@ class Session(Driver):
     def updated(self, update: Update) -> None:
         if not self.has_begun:
             self.begin()
+        if not self._names.issuperset(update.losses) and update.losses.keys() != {"loss"}:
+            self._scalars.every(batch=1)
         self._names.update(update.losses, ["accuracy"] if update.classified else ())
         self._values.rates.update(update.rates)
         if not self._is_configured:  # `Scalars` would sum them up, only to leave them out.

@@ -100,11 +100,6 @@ class Accumulation:
 
     def mean_of(self, parts: Sequence[Part], whole: bool = True) -> Mean | None:
         """`whole` is false if the gradients of other parts were thrown away before these."""
-        loss = parts[0].loss
-        if len(parts) == 1 and loss is not None and len(terms := loss.terms) == 1:
-            call, _, summed, weight = terms[0][:4]
-            if not (summed or loss.factors or loss.value is None):  # The usual case.
-                return Mean(loss.value, weight, True, call and 1.0)
         losses = [part.loss for part in parts if part.loss and part.loss.value is not None]
         if len(losses) < len(parts):
             return None
@@ -118,6 +113,8 @@ class Accumulation:
         (loss,) = losses
         term, summed = main_term(loss) or Term(None), _is_summed(loss)
         weight = term.weight
+        if len(loss.terms) == 1 and not (summed or loss.factors):
+            return Mean(loss.value, weight, True, term.call and 1.0)
         if mean := self._by_shares(parts, losses):
             return mean
         if summed and term.call is not None and not loss.factors:

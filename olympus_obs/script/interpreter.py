@@ -223,7 +223,7 @@ class Interpreter:
         if sheet.mark is not None and event.time > sheet.mark:
             sheet.seconds["forward"] += event.time - sheet.mark
         self.backwards, sheet.mark = self.backwards + 1, event.time
-        part = Part(loss, size or rounds.discarded_size, passes, leaves, calls)
+        part = events.build(Part, (loss, size or rounds.discarded_size, passes, leaves, calls))
         rounds.add(part)
         if self.looks.closely:
             self._tell("backward_started", event, part)
@@ -231,7 +231,10 @@ class Interpreter:
             self.looks.count_update()
 
     def backward_ended(self, event: events.BackwardEnded) -> None:
-        self.timesheet.seconds["backward"] += self.timesheet.take(event.time)
+        sheet = self.timesheet
+        if sheet.mark is not None and event.time > sheet.mark:
+            sheet.seconds["backward"] += event.time - sheet.mark
+            sheet.mark = event.time
 
     def _is_evaluating(self) -> bool:
         pass_ = self.feed.latest
@@ -314,9 +317,19 @@ class Interpreter:
         elif sheet.mark is not None and event.time > sheet.mark:
             sheet.seconds["optimizer"] += event.time - sheet.mark
         self.steps, sheet.mark = self.steps + (not event.skipped), event.time
-        rounds.step(slot, event.rates, event.skipped)
-        if len(rounds.turns) >= len(rounds.slots):
-            self._close()
+        if self._early is not None or (update := rounds.usual_update(slot, event)) is None:
+            rounds.step(slot, event.rates, event.skipped)
+            if len(rounds.turns) >= len(rounds.slots):
+                self._close()
+            return
+        self.global_step += 1
+        for callback in self._callbacks["updated"]:
+            callback(update)
+        self.looks.left -= 1
+        if self.looks.left <= 0:
+            self.looks.count_update()
+        if self.feed.epoch is not None and self.feed.epoch.state is TRAINED:
+            self._end_epoch_if_used_up()
 
     def _close_by_hand(self) -> None:
         self.rounds.step_by_hand()
@@ -337,20 +350,14 @@ class Interpreter:
     def _close(self) -> None:
         rounds = self.rounds
         turns = rounds.close()
-        for turn in turns:
-            if not turn.skipped:
-                self.global_step += 1
-                break
+        self.global_step += not all(turn.skipped for turn in turns)
         if rounds.closed == 1 and rounds.may_be_short(turns):
             self._held = turns
-        elif self._callbacks["updated"] or self._early is not None:
+        else:
             update = rounds.describe(turns)
-            if self._held is not None or self._early is not None:
+            if self._early is not None or self._held is not None:
                 self._release_held()
-            for callback in self._callbacks["updated"]:
-                callback(update)
-        elif self.looks.closely or self._held is not None:
-            rounds.describe(turns)
+            self._tell("updated", update)
         self.looks.count_update()
         if self.feed.epoch is not None and self.feed.epoch.state is TRAINED:
             self._end_epoch_if_used_up()

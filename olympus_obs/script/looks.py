@@ -28,7 +28,7 @@ class Looks:
 
     def count_update(self) -> None:
         self.left -= 1
-        if not self.left:
+        if self.left <= 0:
             self.closely = not self.closely
             self.left = IN_BETWEEN if self.closely else next(self._gaps)
             self._on_change(self.closely)

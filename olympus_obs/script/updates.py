@@ -12,8 +12,10 @@ from ..probes.events import (
     OptimizerInfo,
     OptimizersFound,
     Rate,
+    StepEnded,
     Term,
     WeightsMoved,
+    build,
 )
 from .accumulation import Accumulation, Part, main_term, may_be_short, share_a_batch
 
@@ -195,6 +197,30 @@ class Rounds:
         self.turns.append(Turn(slot, parts, rates, skipped, self._whole))
         self._whole = self.has_stepped = True
         self.discarded, self.moved, self.closure_passes = 0, None, None
+
+    def usual_update(self, slot: Slot, event: StepEnded) -> Update | None:
+        """`step`, `close` and `describe` in one call, for the update that most loops repeat: one
+        optimizer, one backward pass, and one loss function's mean. None for any other.
+        """
+        parts, rates, is_again = self.parts, event.rates, slot.update == self.closed - 1 >= 0
+        is_alone = len(self.slots) == len(parts) == 1 and not (self.turns or self._rates_by_slot)
+        if not (is_again and is_alone and self._whole) or event.skipped or len(rates) > 1:
+            return None
+        loss, size, passes, _, calls = parts[0]
+        losses, weight, classified = {}, size or 1, []
+        if loss is not None:
+            term = loss.terms[0]
+            is_plain = len(loss.terms) == 1 and not (loss.factors or term.summed or calls)
+            if not is_plain or term.call is None or self.objective != (term.call.name, 1.0):
+                return None
+            losses, weight = {"loss": loss.value}, term.weight
+            size = size if passes else term.samples
+            classified = [] if term.targets is None else [term]
+        self.parts, slot.update, self.closed = [], self.closed, self.closed + 1
+        self.moved = self.closure_passes = None
+        turns = [build(Turn, (slot, parts, rates, False, True))]
+        named = {"lr": rates[0][1]} if rates else {}
+        return build(Update, (turns, losses, named, size, weight, classified, False))
 
     def may_be_short(self, turns: list[Turn]) -> bool:
         """Whether only the next update can tell, as in a loop that steps when `i % 4 == 0`."""
