@@ -22,7 +22,16 @@ from .stream import LOCAL
 NOTE = "olympus_obs"
 SCALED = "scaled by a GradScaler"
 #: Nodes that pass values on as they are.
-PASSING = ("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Clone", "ToCopy")
+PASSING: tuple[str, ...] = (
+    "View",
+    "UnsafeView",
+    "ReshapeAlias",
+    "Squeeze",
+    "Unsqueeze",
+    "Clone",
+    "ToCopy",
+)
+PASSING += ("Alias",)
 #: Nodes whose inputs are the terms of a sum.
 _ADDING = ("Add", "Sub", "Neg", "Stack")
 _MOST_TERMS = 32
@@ -62,7 +71,10 @@ def _scaled_input(node: Any, kind: str) -> Any:
 
 def _constant(node: Any) -> Any:
     """That something. None if reading it could do harm."""
-    side = "self" if node.next_functions[0][0] is None else "other"
+    return _saved(node, "self" if node.next_functions[0][0] is None else "other")
+
+
+def _saved(node: Any, side: str) -> Any:
     raw = getattr(node, f"_raw_saved_{side}", None)
     # Under activation checkpointing, unpacking a saved tensor runs the forward pass again.
     if raw is not None and _is_packed(node, raw):
@@ -124,6 +136,14 @@ def _follow(node: Any) -> tuple[list[Number], Any, Term]:
                 factors.append(None)
             elif isinstance(number, Tensor) or number != 1:
                 factors.append(1 / number if kind == "Div" else number)
+        elif kind in ("MaskedFill", "Where") and items is not None:
+            mask = _saved(node, "condition" if kind == "Where" else "mask")
+            keeps = kind == "Where" and node.next_functions[0][0] is not None
+            return (
+                factors,
+                None,
+                _masked(mask if keeps or mask is None else ~mask, "Mul", summed, items),
+            )
         elif kind in ("Mean", "Sum") or kind in PASSING:
             inner = node.next_functions[0][0]
             if kind not in PASSING:
@@ -132,16 +152,18 @@ def _follow(node: Any) -> tuple[list[Number], Any, Term]:
         else:
             break
         node = inner
-    # Compiled code and a dot product may hold a divisor. What a mask picked has its own number.
-    hides = isinstance(node, BackwardCFunction) or kind_of(node) == "Dot"
+    # A divisor may hide in compiled code, and behind anything but a reduction.
+    hides = isinstance(node, BackwardCFunction) or (items is None and "Norm" not in kind_of(node))
     picked = kind_of(node) in ("Index", "MaskedSelect")
     return factors, None, Term(None, None if hides else 1.0, summed, items if picked else None)
 
 
-def _masked(mask: Tensor, kind: str, summed: bool, items: int | None) -> Term:
+def _masked(mask: Tensor | None, kind: str, summed: bool, items: int | None) -> Term:
     if not summed:
         return Term(None, 1.0, False, items)
-    total = number_of(mask.detach().sum(dtype=widest_float(mask.device))) if kind == "Mul" else None
+    total = None
+    if kind == "Mul" and mask is not None:
+        total = number_of(mask.detach().sum(dtype=widest_float(mask.device)))
     # The weights of a sum may hold its divisor, so its factor is not known.
     return Term(None, None, True, total)
 

@@ -147,10 +147,11 @@ def test_a_loss_that_cannot_be_told_is_not_called_one(sent, times):
     [
         lambda loss, *_: -((-loss()) / 4),
         lambda loss, *_: torch.stack([loss() / 4]).sum(),
+        lambda loss, *_: (loss() / 4).nan_to_num(),
         lambda loss, *_: (loss(reduction="none") * torch.full((8,), 1 / 32)).sum(),
         lambda loss, *_: loss(reduction="none") @ torch.full((8,), 1 / 32),
     ],
-    ids=["negated", "stacked", "weighted", "dot product"],
+    ids=["negated", "stacked", "made finite", "weighted", "dot product"],
 )
 def test_a_hidden_divisor_is_not_taken_for_none(sent):
     _, notes, means = observed(lambda: accumulate(sent))
@@ -790,5 +791,5 @@ def test_a_split_is_known_by_its_tensors_and_never_by_a_freed_address():
     def names(loader_of):
         return [next(iter(values)) for _, values in observed(lambda: train(loader_of))[1].results]
 
-    assert names(lambda seed: loader(seed=seed)) == ["validation_loss", "evaluation2_loss"]
+    assert names(lambda seed: loader(seed=seed)) == ["validation_loss", "evaluation_loss"]
     assert names(lambda seed: DataLoader(Rows(dataset(seed=seed)), 8))[0] == "validation_loss"

@@ -1,0 +1,271 @@
+"""What `observe` makes of evaluations, and of loops whose losses are easy to weigh wrongly."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, DistributedSampler, TensorDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import olympus_obs as oo
+from tests.devices import Remote
+from tests.ranks import on_ranks
+from tests.runner.loops import dataset, epoch, evaluate, fit, loader, network, sgd, update
+from tests.runner.test_observe import observed
+
+approx = pytest.approx
+pytestmark = pytest.mark.usefixtures("small_heap")
+
+
+class Noisy(Dataset):
+    def __init__(self, x, y, noise=0.0, start=0, length=None):
+        self.x, self.y, self.noise = x, y, noise
+        self.start, self.length = start, length or len(x)
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        index += self.start
+        return self.x[index] + self.noise * torch.randn(6), self.y[index]
+
+
+X, Y = dataset(96).tensors
+
+
+@pytest.mark.parametrize(
+    ("training", "evaluated", "name"),
+    [
+        (Noisy(X, Y, 0.1), Noisy(X.clone(), Y.clone()), "evaluation"),
+        (Noisy(X, Y), TensorDataset(X[::4].clone(), Y[::4]), "evaluation"),
+        (ConcatDataset([dataset(32), dataset(32, 1)]), dataset(32, 1), "evaluation"),
+        (Noisy(X, Y, 0.1, 0, 64), Noisy(X, Y, 0, 64, 32), "validation"),
+        (Noisy(X[:48], Y[:48]), Noisy(X[48:], Y[48:]), "validation"),
+    ],
+    ids=["without augmentation", "a copied part", "a member", "by an offset", "equal halves"],
+)
+def test_training_data_is_known_by_its_arrays_or_its_rows(training, evaluated, name):
+    model = network()
+
+    def train():
+        epoch(model, sgd(model), DataLoader(training, 8, shuffle=True))
+        evaluate(model, DataLoader(evaluated, 8))
+
+    ((_, values),) = observed(train)[1].results
+    assert next(iter(values)) == f"{name}_loss"
+
+
+def test_an_average_that_is_evaluated_first_does_not_take_the_models_name(monkeypatch):
+    monkeypatch.setattr("olympus_obs.probes.private.has_compiled", bool)
+    average, held_out = copy.deepcopy(model := network()), loader(8, seed=1)
+
+    def train():
+        fit(model, epochs=1)
+        return evaluate(average, held_out) + evaluate(model, held_out)
+
+    obs, _, (of_average, of_model) = observed(train)
+    assert obs.value()["validation_loss"] == approx(of_model)
+    assert obs.value()["validation_model2_loss"] == approx(of_average)
+
+
+def test_an_evaluation_needs_neither_a_loader_nor_no_grad_in_eval_mode():
+    optimizer = sgd(model := network(nn.Dropout()))
+
+    def train():
+        losses = []
+        for _ in range(3):
+            update(optimizer, F.cross_entropy(model.train()(X)[:40], Y[:40]))
+            losses.append(F.cross_entropy(model.eval()(X)[40:], Y[40:]).item())
+        return losses
+
+    _, notes, losses = observed(train)
+    found = [(step, values["evaluation_loss"]) for step, values in notes.results]
+    assert found == [(step, approx(loss)) for step, loss in enumerate(losses, 1)]
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_batches_by_hand_are_averaged_unless_the_loop_goes_over_splits_too(splits):
+    optimizer = sgd(model := network())
+
+    def train():
+        for _ in range(2):
+            epoch(model, optimizer, [(X, Y)] * 30)
+            if splits == 1:
+                evaluate(model, zip(X.split(28), Y.split(28), strict=True))
+            for x, y in zip(X.chunk(2), Y.chunk(2), strict=True) if splits == 2 else ():
+                evaluate(model, zip(x.split(8), y.split(8), strict=True))
+
+    results = observed(train)[1].results
+    assert [list(values) for _, values in results] == [
+        ["evaluation_loss", "evaluation_accuracy"]
+    ] * (4 - 2 * splits)
+    if splits == 1:
+        assert results[1][1]["evaluation_loss"] == approx(evaluate(model, [(X, Y)])[0])
+
+
+def test_a_loss_of_a_whole_passs_joined_outputs_is_that_passs():
+    model = network()
+
+    def train():
+        fit(model, epochs=1)
+        with torch.no_grad():
+            scores = torch.cat([model(x) for x, _ in loader(20, seed=1)])
+            return F.cross_entropy(scores, dataset(20, seed=1).tensors[1]).item()
+
+    obs, _, loss = observed(train)
+    assert obs.value()["validation_loss"] == approx(loss)
+
+
+@pytest.mark.parametrize("with_loader", [True, False])
+def test_a_loss_under_no_grad_at_every_step_does_not_wait_for_the_device(with_loader):
+    optimizer = sgd(model := network())
+
+    def train():
+        before = Remote.reads
+        for x, y in loader(72) if with_loader else [dataset(8).tensors] * 9:
+            x, y = x.as_subclass(Remote), y.as_subclass(Remote)
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            with torch.no_grad():
+                F.cross_entropy(model(x), y)
+        return Remote.reads - before
+
+    assert observed(train, oo.Loss())[2] == 0
+
+
+def test_an_accuracy_of_fakes_alone_is_not_the_runs():
+    generator, critic = network(outputs=6), network()
+    for_generator, for_critic = sgd(generator), sgd(critic)
+
+    def train():
+        for x, y in loader(32):
+            fake = generator(torch.randn_like(x))
+            update(for_generator, F.cross_entropy(critic(fake), y))
+            update(for_critic, sum(F.cross_entropy(critic(each), y) for each in (x, fake.detach())))
+
+    assert "accuracy" not in observed(train, oo.Accuracy())[0].value()
+
+
+MASK = torch.rand(96, generator=torch.Generator().manual_seed(0)) < torch.linspace(0.2, 1, 96)
+MASKED = {
+    "multiplied": lambda each, kept: (each * kept).sum() / kept.sum(),
+    "chosen": lambda each, kept: each.where(kept, 0).sum() / kept.sum(),
+    "picked": lambda each, kept: each[kept].mean(),
+    "filled": lambda each, kept: each.masked_fill(~kept, 0).sum() / kept.sum(),
+}
+
+
+@pytest.mark.parametrize("way", MASKED)
+@pytest.mark.parametrize("parts", [1, 3])
+def test_a_masked_loss_is_the_mean_over_all_that_it_kept(way, parts):
+    optimizer = sgd(model := network(), 0.0)
+
+    def train():
+        for index, (x, y, kept) in enumerate(DataLoader(TensorDataset(X, Y, MASK), 16), 1):
+            (MASKED[way](F.cross_entropy(model(x), y, reduction="none"), kept) / parts).backward()
+            if index % parts == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    (right,) = evaluate(model, [(X[MASK], Y[MASK])])
+    assert observed(train, oo.Loss())[0].value()["loss"] == approx(right)
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_sums_that_are_divided_by_the_updates_count_are_its_loss(on_device):
+    optimizer = sgd(model := network(), 0.0)
+    x, y = (each.as_subclass(Remote) if on_device else each for each in (X, Y.where(MASK, -100)))
+
+    def train():
+        for inputs, labels in zip(x.split(32), y.split(32), strict=True):
+            summed = F.cross_entropy(model(inputs), labels, reduction="sum")
+            (summed / (y != -100).sum()).backward()
+        optimizer.step()
+
+    (right,) = evaluate(model, [(X[MASK], Y[MASK])])
+    assert observed(train, oo.Loss())[0].value()["loss"] == approx(right)
+
+
+def test_a_summed_training_loss_does_not_depend_on_the_batches_sizes():
+    model, summed = network(outputs=6), nn.MSELoss(reduction="sum")
+    batches = DataLoader(TensorDataset(X, X), 40)
+    obs, _, _ = observed(lambda: epoch(model, sgd(model, 0.0), batches, summed), oo.Loss())
+    assert obs.value()["loss"] == approx(F.mse_loss(model(X), X).item())
+
+
+def test_a_divided_loss_beside_an_undivided_penalty_is_not_called_the_loss():
+    optimizer = sgd(model := network())
+
+    def train():
+        for index, (x, y) in enumerate(loader(48), 1):
+            (F.cross_entropy(model(x), y) / 4 + model[0].weight.norm()).backward()
+            if index in (4, 6):
+                optimizer.step()
+
+    _, notes, _ = observed(train)
+    assert (notes.of("loss"), len(notes.of("backward_loss"))) == ([], 2)
+
+
+@pytest.mark.parametrize(("metric", "kept"), [(oo.Accuracy, 0), (lambda: oo.Accuracy(top_k=2), 3)])
+def test_large_scores_are_kept_for_an_update_only_if_a_metric_needs_them(metric, kept):
+    optimizer, storages = sgd(model := network(outputs=1000)), []
+    obs = oo.ObserverList(metric())
+    with oo.observe(obs):
+        for x, y in loader(24):
+            storages.append(weakref.ref((scores := model(x)).untyped_storage()))
+            F.cross_entropy(scores, y).backward()
+        del scores
+        gc.collect()
+        assert sum(storage() is not None for storage in storages) == kept
+        optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+def test_a_stateful_loader_gives_epochs():
+    _, notes, _ = observed(
+        lambda: fit(network(), epochs=2, batches=StatefulDataLoader(dataset(20), 8))
+    )
+    assert notes.epochs == [3, 6]
+
+
+def test_the_time_between_epochs_and_of_evaluations_is_no_steps(timer):
+    optimizer = sgd(model := network())
+
+    def taking(seconds):
+        return lambda x: (timer.advance(seconds), model(x))[1]
+
+    with oo.observe(obs := oo.ObserverList(oo.Speed(window="global"), timer=timer)):
+        for _ in range(3):
+            timer.advance(50)
+            epoch(taking(1), optimizer, loader(32))
+            timer.advance(20)
+            evaluate(taking(3), loader(16, seed=1))
+    assert obs.value()["step_time"] == approx(1)
+    phases = {"forward": 12, "evaluation": 18, "other": 210, "data": 0, "backward": 0}
+    assert obs.run.annotations["time"] == approx(phases | {"optimizer": 0})
+
+
+def evaluate_on_a_rank(rank, cases):
+    torch.manual_seed(0)
+    model, found = network(), []
+    for size, batch_size, shuffle in cases:
+        held_out = dataset(size, seed=1)
+        with oo.observe(obs := oo.ObserverList(distributed=True)):
+            fit(model, epochs=1, batches=loader(8))
+            sampler = DistributedSampler(held_out, shuffle=shuffle)
+            evaluate(model, DataLoader(held_out, batch_size, sampler=sampler))
+        x, y = held_out.tensors
+        right = [*evaluate(model, [(x, y)]), (model(x).argmax(1) == y).float().mean().item()]
+        found.append((list(obs.value().values()), right))
+    return found
+
+
+def test_samples_that_pad_the_ranks_shares_count_once():
+    cases = [(7, 2, False), (7, 1, True), (4, 8, True), (9, 2, False)]
+    for found, right in on_ranks(3, evaluate_on_a_rank, cases)[0]:
+        assert found == approx(right, rel=1e-5)
