@@ -73,7 +73,10 @@ def find_runs(path: Path, *, inner: bool = False, unlogged: bool = False) -> lis
     if not path.is_dir():
         raise ValueError(f"{path} is a file. Name a run's folder, the one that holds {ROWS_FILE}.")
     only = TRIAL_PREFIX if is_run(path) and not inner else ""
-    if not (found := list(_walk(path, set(), unlogged, only))):
+    found = list(_walk(path, set(), unlogged, only))
+    if not found and unlogged and (search := read_search(path.resolve().parent)):
+        found = [path] * (path.resolve().name in search.trials)
+    if not found:
         raise ValueError(
             f"{path} is no run: neither it nor a folder in it has {ROWS_FILE} or "
             f"{INFO_FILE}. It holds: {_contents(path)}."

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ..masking import masked
 from .folder import TRIAL_PREFIX, trial_name
 from .info import flat_parameters
+from .sweeps import SweepInfo, read_sweep
 from .trials import FOLDER, read_trials
-
-if TYPE_CHECKING:
-    from .sweeps import SweepInfo
 
 
 class TrialRecord(NamedTuple):
@@ -39,8 +37,6 @@ def read_search(directory: Path) -> Search | None:
     """None for a folder in which no search has recorded a trial."""
     if not any((directory / FOLDER).glob(f"{TRIAL_PREFIX}*.????????.json")):
         return None
-    from .sweeps import read_sweep  # Most folders have none, and `show` starts faster without.
-
     try:
         rows = sorted(read_trials(directory), key=lambda row: row["began"])
         # Several tables may share a folder, each with its own monitor. The first one counts.

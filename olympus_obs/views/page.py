@@ -22,6 +22,7 @@ from .search_figures import search_pictures
 EPOCH_ROWS = 1000
 _MOST_PANELS = 24
 _MOST_VARIANTS = 10
+_FEW_RUNS = 10
 
 
 def build_page(
@@ -77,7 +78,10 @@ def build_page(
             {
                 "label": run.label,
                 "status": run.status,
-                "report": [*summary.final_report(run), summary.script_line_table(run, None)],
+                "report": [
+                    *summary.final_report(run, roomy=len(runs) <= _FEW_RUNS),
+                    summary.script_line_table(run, None),
+                ],
                 "parameters": summary.parameter_table(run),
                 "origin": summary.origin_table(run),
                 "epochs": summary.epoch_table(run, summary.page_epoch_keys(run)),

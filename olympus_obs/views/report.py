@@ -17,6 +17,7 @@ from .splits import PUBLISHED, TRAIN, by_split
 
 _MOST_CLASSES = 30
 _LARGEST_MATRIX = 12
+_MOST_IN_A_PAGE = 100
 _LONGEST_TEXT = 200
 _MOST_RESUMES = 5
 MOST_SCRIPT_VALUES = 20
@@ -90,8 +91,12 @@ def coverage(covered: int | range | None) -> str:
     return f"epoch {covered:,}" if covered else ""
 
 
-def report_tables(outcome: Outcome) -> list[Table]:
-    """How the run stands, its metrics, its per-class values and matrices, and notes on it."""
+def report_tables(outcome: Outcome, *, roomy: bool = False) -> list[Table]:
+    """How the run stands, its metrics, its per-class values and matrices, and notes on it.
+
+    `roomy` is for a page, whose tables scroll, and so can have more classes.
+    """
+    most, largest = (_MOST_IN_A_PAGE,) * 2 if roomy else (_MOST_CLASSES, _LARGEST_MATRIX)
     values = dict(_flat(outcome.values))
     numbers = {name: value for name, value in values.items() if is_number(value)}
     etas = [n for n in numbers if n.endswith("eta") and f"{n[:-3]}step_time" in numbers]
@@ -106,8 +111,8 @@ def report_tables(outcome: Outcome) -> list[Table]:
     apart = {*costs, *etas, *own}
     metrics = {name: value for name, value in numbers.items() if name not in apart}
     rest = {name: value for name, value in values.items() if name not in numbers}
-    per_class = {name: value for name, value in rest.items() if _is_per_class(value)}
-    matrices = {name: v for name, v in rest.items() if 0 < _side(v) <= _LARGEST_MATRIX}
+    per_class = {name: value for name, value in rest.items() if _is_per_class(value, most)}
+    matrices = {name: v for name, v in rest.items() if 0 < _side(v) <= largest}
     texts = {name: v for name, v in rest.items() if name not in per_class and name not in matrices}
     tables = [
         _facts([*_standing(outcome, left), *_costs(outcome, costs), *_time_shares(outcome)]),
@@ -268,10 +273,8 @@ def _place(reading: Reading) -> str:
     return f"epoch {reading.epoch:,}, " * bool(reading.epoch) + f"step {reading.global_step:,}"
 
 
-def _is_per_class(value: Any) -> bool:
-    return (
-        isinstance(value, list) and 0 < len(value) <= _MOST_CLASSES and all(map(is_number, value))
-    )
+def _is_per_class(value: Any, most: int) -> bool:
+    return isinstance(value, list) and 0 < len(value) <= most and all(map(is_number, value))
 
 
 def _side(value: Any) -> int:

@@ -38,7 +38,7 @@ def facts(run: Run) -> dict[str, Any]:
     }
 
 
-def final_report(run: Run, keys: Sequence[str] | None = None) -> list[Table]:
+def final_report(run: Run, keys: Sequence[str] | None = None, roomy: bool = False) -> list[Table]:
     """What `ObserverList.report()` printed, as far as the folder tells it, and the other bests."""
     history, last = run.history, run.history.last
     seen = {
@@ -72,7 +72,7 @@ def final_report(run: Run, keys: Sequence[str] | None = None) -> list[Table]:
         covered=coverage(history.covered),
         annotations={**run.info, "folder": run.directory, "best_checkpoint": _best_file(run)},
     )
-    report = report_tables(outcome)
+    report = report_tables(outcome, roomy=roomy)
     return [*report, *other_bests(outcome, report)]
 
 

@@ -135,3 +135,10 @@ def test_the_hardest_samples_are_pictures_if_their_inputs_are(report, tmp_path):
     assert np.array_equal(pillow.open(io.BytesIO(content)), pixels)
     assert "#17, loss 9.500\ntarget: <dog>\npredicted: cat" in page.texts
     assert "loss 2.000\ntarget: 0.5000" in page.texts
+
+
+def test_a_confusion_matrix_too_large_for_a_terminal_has_its_names_here(report, tmp_path):
+    rows = [row("result", 1, validation_confusion_matrix=np.eye(20, dtype=int).tolist())]
+    classes = {"validation": [f"kind {letter}" for letter in "abcdefghijklmnopqrst"]}
+    page = report(write_run(tmp_path / "run", rows, classes=classes))
+    assert ["19 kind t", *"0" * 19, "1"] in page.tables[1]

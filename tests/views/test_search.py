@@ -51,6 +51,9 @@ def test_trials_are_ranked_by_the_objective_with_failed_ones_last(cli, swept):
         ["trial-5", "failed", "0.005", ""],
     ]
     assert table[-1]["global_step"] == ""
+    (swept / "trial-5").mkdir()
+    assert cli("compare", *sorted(swept.glob("trial-*"))).out == cli("compare", swept).out
+    assert "failed" in cli("show", swept / "trial-5").out
     assert "trial-4: complete" in cli("watch", swept / "trial-4").err
     assert "trial-2: pruned" in cli("watch", swept / "trial-2").err
 
