@@ -2,33 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from ..decisions.stopping import EarlyStopping
 from ..observers.host import Host
 from ..problems import warn
 from ..runs.formatting import printable
-from ..runs.info import changes_between
+from ..runs.info import DamagedInfo, changes_between, read_info
+from .edits import Edits
+from .experiment import describe_source, edited_files, is_incidental, is_named, unexplained
 from .objects import Objects
 from .settings import (
+    Pairs,
     built_with,
     decisions_of,
     differing,
-    group_settings,
-    is_scheduled,
+    flat_settings,
+    progress_of,
+    schedulers_of,
     script_settings,
 )
 
 _SCRIPT = "the new one is in force"
-_CHECKPOINT = "the old one stays in force, from the checkpoint"
-_LOOP = "the checkpoint's value is restored, and stays in force only until the loop sets another"
 _CLASS = "the new one is in force, but gets the state and settings of the old, which may not fit"
 _ORDER = "the new order is in force, so the saved state now goes to other parameters"
 _PARAMETER = "the new one is in force, except in objects that the checkpoint restores"
 _ANEW = "the new one is in force, and best scores and patience start anew"
+_SOURCE = "the results are still those of the old one"
 
 # A notebook may hand the same objects to a new list, after a loop has moved their settings.
 _AS_BUILT: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
@@ -40,7 +45,19 @@ class Change(NamedTuple):
     in_force: str
 
 
-def _noting(in_force: str, pairs: Mapping[str, list[Any]], prefix: str = "") -> dict[str, Change]:
+class Comparison(NamedTuple):
+    found: dict[str, Change]
+    #: The names among those that make the script another experiment.
+    refused: list[str]
+    #: The names that are only for the record.
+    expected: list[str]
+    #: The edited settings, by optimizer and scheduler.
+    edits: dict[str, Pairs]
+    #: The decisions whose scores start anew.
+    anew: list[str]
+
+
+def _noting(in_force: str, pairs: Pairs, prefix: str = "") -> dict[str, Change]:
     return {prefix + name: Change(old, new, in_force) for name, (old, new) in pairs.items()}
 
 
@@ -65,8 +82,10 @@ def _first_out_of_order(name: str, old: list[Any], new: list[Any]) -> dict[str, 
 class ScriptChanges:
     """Loaders are first seen when a pass opens, so the one warning may wait until then."""
 
-    def __init__(self, objects: Objects, on_change: str) -> None:
-        self._objects, self._on_change = objects, on_change
+    def __init__(
+        self, objects: Objects, on_change: str | None, may_change: Collection[str]
+    ) -> None:
+        self._objects, self._on_change, self._may_change = objects, on_change, may_change
         self._built: dict[str, dict[str, Any]] = {}
         self._script: dict[str, Any] = {}
         #: The sizes of the loader, if the wrapper that is about to start the run has one.
@@ -87,6 +106,7 @@ class ScriptChanges:
         self._forget_the_run()
         self._built = built_with(self._objects)
         self._script = script_settings(self._objects, observers) | {"loader": self.first_loader}
+        self._script["source"] = describe_source()
         self.first_loader = {}
 
     def remember_objects(self) -> None:
@@ -94,18 +114,35 @@ class ScriptChanges:
             with suppress(TypeError):  # Not every object can be a weak key.
                 _AS_BUILT[self._objects.by_name[name]] = settings
 
-    def state_dict(self) -> dict[str, Any]:
-        return {**self._script, "objects": self._built}
+    def state_dict(self, observers: Host) -> dict[str, Any]:
+        (done, length), decisions = progress_of(observers), decisions_of(observers).items()
+        progress = {
+            "length": length,
+            "done": done,
+            "misses": {n: d.state.misses for n, d in decisions if isinstance(d, EarlyStopping)},
+        }
+        return {**self._script, "objects": self._built, "progress": progress}
 
-    def compare(self, path: Path, contents: Mapping[str, Any], observers: Host) -> None:
-        """Before anything is touched. With "raise", it raises for what is known by now."""
-        if "settings" not in contents:
-            return
+    def compare(
+        self, path: Path, contents: Mapping[str, Any], observers: Host, chosen: bool
+    ) -> Edits | None:
+        """Before anything is touched. A script may differ from a file that it has `chosen`."""
         ranks, self._source = observers.ranks, path
+        if "settings" not in contents:
+            return None
         self._same_ranks = len(contents["ranks"]) == ranks.size
-        self._found, self._anew = ranks.on_first(
-            "comparing settings", lambda: self._compare(contents)
-        )
+        result = ranks.on_first("comparing settings", lambda: self._compare(contents, observers))
+        self._found, self._anew, self._said = result.found, result.anew, set(result.found)
+        if result.refused and self._on_change is None and not chosen:
+            raise ValueError(
+                f"{self._listing(result.refused, in_force=False)}\nThat makes it another "
+                "experiment, so nothing was changed. Use another folder, or pass resume=False to "
+                "start afresh and keep the old files in previous/. To go on with this run, pass "
+                f"may_change={result.refused} or on_change='warn' to the Checkpointer."
+            )
+        states = self._objects.saved_states(contents, ranks.rank)
+        edits = Edits(self._objects, result.edits, states)
+        self._said = set(result.expected)  # No warning follows an error above.
         if not self._same_ranks:  # It is for the record. The list has a warning of its own.
             self._found["ranks"] = Change(len(contents["ranks"]), ranks.size, _SCRIPT)
             self._said.add("ranks")
@@ -113,24 +150,59 @@ class ScriptChanges:
         self._unchecked = set(self.loaders)
         if self._on_change == "raise":
             self.say(observers)
+        return edits
 
-    def _compare(self, contents: Mapping[str, Any]) -> tuple[dict[str, Change], list[str]]:
-        """The changes, and the names of the decisions whose scores start anew."""
+    def _compare(self, contents: Mapping[str, Any], observers: Host) -> Comparison:
         saved, script = contents["settings"], self._script
-        found = _noting(_PARAMETER, changes_between(saved["parameters"], script["parameters"]))
-        for name, old in saved["objects"].items():
-            if name in self._built:
-                found |= self._compare_object(name, old, contents["objects"][name])
-        found |= _noting(_CLASS, differing(saved["classes"], script["classes"]))
-        found |= _noting(_SCRIPT, differing(saved["functions"], script["functions"]))
+        parameters = changes_between(saved["parameters"], script["parameters"])
+        found, edits = self._compare_objects(contents)
+        misfits = _noting(_CLASS, differing(saved["classes"], script["classes"]))
         for name, old in saved["order"].items():
-            found |= _first_out_of_order(name, old, script["order"].get(name, []))
+            misfits |= _first_out_of_order(name, old, script["order"].get(name, []))
         if self._on_change == "raise":  # A warning can wait for the loader's first pass.
             pairs = self._loader_changes(saved["loader"], script["loader"])
             if not _cut_otherwise(pairs, script["loader"]):
                 found |= _noting(_SCRIPT, pairs, "loader.")
+        settings = {label: pair for pairs in edits.values() for label, pair in pairs.items()}
+        incidental = {name: pair for name, pair in parameters.items() if is_incidental(name, *pair)}
+        ended, extended, length = self._progress(saved, observers)
+        others = {name: pair for name, pair in parameters.items() if name not in incidental}
+        # A change that a parameter such as `epochs` accounts for explains no second one.
+        taken = list(incidental.values())
+        allowed = {**settings, **length}
+        refused = unexplained(others, {n: p for n, p in allowed.items() if p not in taken})
+        refused += misfits
+        if ended and not extended:  # Nothing would be trained with the new settings.
+            refused += settings
+        if ended and "source" in saved:
+            files = edited_files(saved["source"], allowed | incidental)
+            found |= {name: Change(None, None, _SOURCE) for name in files}
+            refused += files
         of_decisions, anew = self._compare_decisions(saved)
-        return found | of_decisions, anew
+        found = _noting(_PARAMETER, parameters) | found | misfits | of_decisions
+        expected = [name for name in found if is_named(name, self._may_change)]
+        expected += incidental if self._on_change is None else ()
+        refused = [name for name in refused if name not in expected]
+        return Comparison(found, refused, expected, edits, anew)
+
+    def _progress(self, saved: Mapping[str, Any], observers: Host) -> tuple[bool, bool, Pairs]:
+        """Whether the saved run was over, whether this script goes further, and by which change."""
+        assert self._source is not None
+        progress, length = saved.get("progress"), progress_of(observers)[1]
+        if progress is None:
+            return False, False, {}
+        changes = {"length": [progress["length"], length]}
+        for name, decision in decisions_of(observers).items():
+            misses = progress["misses"].get(name, 0)
+            if isinstance(decision, EarlyStopping) and misses >= decision.patience:
+                return True, False, changes
+        if progress["length"] is None or length is None:  # The loop has no wrappers.
+            with suppress(DamagedInfo):
+                if read_info(self._source.parents[1]).get("status") == "complete":
+                    # Whether its range is longer now shows only when it runs.
+                    return True, True, {"length": [progress["done"], math.inf]}
+            return False, False, {}
+        return progress["done"] >= progress["length"], length > progress["length"], changes
 
     def _loader_changes(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
         """On another number of ranks, each has another share of the data."""
@@ -159,24 +231,41 @@ class ScriptChanges:
                 anew += [name] if own or data else []
         return found, anew
 
-    def _compare_object(self, name: str, old: dict[str, Any], state: Any) -> dict[str, Change]:
-        objects, new = self._objects, self._built[name]
-        unscheduled = name in objects.optimizers and not is_scheduled(objects, name)
-        at_save = group_settings(name, state["param_groups"]) if unscheduled else {}
-        set_by_loop = differing(old, at_save)
-        with suppress(TypeError):
-            if _AS_BUILT.get(objects.by_name[name]) == old:  # What no loop moves was set by hand.
-                new = old | {key: new[key] for key in (at_save.keys() & new) - set_by_loop.keys()}
-        pairs = differing(old, new)
-        if name in objects.modules:
-            self._built[name] = new
-            change = Change(_training(old, pairs), _training(new, pairs), _SCRIPT)
-            return {f"{name}.trainable": change} if pairs else {}
-        self._built[name] = new | old
-        return {
-            key: Change(was, now, _LOOP if key in set_by_loop else _CHECKPOINT)
-            for key, (was, now) in pairs.items()
-        }
+    def _compare_objects(
+        self, contents: Mapping[str, Any]
+    ) -> tuple[dict[str, Change], dict[str, Pairs]]:
+        """The changes, and those of them that are edits of optimizers and schedulers."""
+        objects, saved = self._objects, contents["settings"]
+        # Older checkpoints do not know of a rate that was set by hand under a scheduler.
+        built = self._built if "progress" in saved else built_with(objects, by_hand=False)
+        functions = differing(saved["functions"], self._script["functions"])
+        found: dict[str, Change] = {}
+        edits: dict[str, Pairs] = {}
+        for name in filter(built.__contains__, saved["objects"]):
+            old, new = saved["objects"][name], built[name]
+            with suppress(TypeError):
+                if _AS_BUILT.get(objects.by_name[name]) == old:
+                    new = self._built[name] = old | self._set_by_hand(name, contents)
+            pairs = differing(old, new)
+            if name in objects.modules:
+                change = Change(_training(old, pairs), _training(new, pairs), _SCRIPT)
+                found |= {f"{name}.trainable": change} if pairs else {}
+                continue
+            pairs |= {n: pair for n, pair in functions.items() if n.startswith(f"{name}.lr_lambda")}
+            found |= _noting(_SCRIPT, pairs)
+            # The state of another class has other entries, so it is loaded as it is.
+            if saved["classes"].get(f"{name}.type") == self._script["classes"].get(f"{name}.type"):
+                edits[name] = pairs
+        return found, edits
+
+    def _set_by_hand(self, name: str, contents: Mapping[str, Any]) -> dict[str, Any]:
+        """Of an optimizer that has been trained with, the settings that no loop has moved."""
+        optimizer, old = self._objects.optimizers.get(name), contents["settings"]["objects"][name]
+        if optimizer is None or schedulers_of(self._objects, optimizer):
+            return {}
+        at_save = flat_settings(name, contents["objects"][name]["param_groups"])
+        unmoved = at_save.keys() - differing(old, at_save).keys()
+        return {key: value for key, value in self._built[name].items() if key in unmoved}
 
     def take_effect(self, observers: Host) -> None:
         """Once the checkpoint is loaded."""
@@ -209,23 +298,28 @@ class ScriptChanges:
         self.say(observers)
 
     def _post(self, observers: Host) -> None:
-        observers.annotate(changed={name: [c.old, c.new] for name, c in self._found.items()})
+        changes = {name: c for name, c in self._found.items() if c.in_force != _SOURCE}
+        observers.annotate(changed={name: [c.old, c.new] for name, c in changes.items()})
+
+    def _listing(self, names: Collection[str], in_force: bool) -> str:
+        lines = [f"This script differs from the one that saved {self._source}:"]
+        for name in names:
+            old, new, note = self._found[name]
+            line = f"was {old!r:.200}, is {new!r:.200}"
+            line = "edited after the run had finished" if note == _SOURCE else line
+            lines.append(printable(f"  {name}: {line}") + f"; {note}" * in_force)
+        return "\n".join(lines)
 
     def say(self, observers: Host) -> None:
         """All that has been found and not said yet."""
-        news = {name: change for name, change in self._found.items() if name not in self._said}
-        self._said |= set(news)
+        news = [name for name in self._found if name not in self._said]
+        self._said.update(news)
         if not news or self._on_change == "ignore":
             return
         raises = self._on_change == "raise"
-        lines = [
-            printable(f"  {name}: was {c.old!r:.200}, is {c.new!r:.200}")
-            + ("" if raises else f"; {c.in_force}")
-            for name, c in news.items()
-        ]
-        text = "\n".join([f"This script differs from the one that saved {self._source}:", *lines])
-        advice = "To start afresh with the new settings, use another folder or resume=False."
+        text = self._listing(news, in_force=not raises)
+        text += "\nTo start afresh with the new settings, use another folder or resume=False."
         if raises:
-            raise ValueError(f"{text}\n{advice} To go on, pass on_change='warn'.")
+            raise ValueError(f"{text} To go on, pass on_change='warn'.")
         if observers.ranks.rank == 0:
-            warn(f"{text}\n{advice}")
+            warn(text)

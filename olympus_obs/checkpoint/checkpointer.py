@@ -3,56 +3,71 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..decisions.monitor import Monitor, warn_if_text
+from ..decisions.monitor import Monitor
+from ..decisions.stopping import is_interruption
 from ..observers.folder import FolderObserver
 from ..observers.schedule import checked_choice, checked_count
 from ..observers.view import Measurement
-from ..problems import warn
+from ..problems import check_flags, warn
 from ..ranks import Ranks
 from ..runs.checkpoints import FOLDER, NOT_FINITE, UNRESUMABLE, Damaged, entries_in, read_checkpoint
+from ..runs.source import source_files
 from .changes import ScriptChanges
+from .exactness import Exactness
 from .export import export
-from .loading import Loading
-from .loop_changes import LoopChanges
+from .interruptions import Signals, check_finished, check_same_loop, note_ending
+from .loading import Loading, LoopChanges
 from .objects import Objects, why_unsavable
-from .saver import Saver, trial_text
-from .signals import Signals
+from .saving import CheckpointStore, Saver, holds_already, trial_text
+from .settings import progress_of
 from .start import Start, checked_path, checked_resume, find_start, is_foreign, make_way, read_whole
-from .store import CheckpointStore, holds_already
+from .testing import copy_of_validation, measure
 from .together import together
-from .unsaved import UnsavedObjects
 
 
 class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "trial": 1}):
     """Saves `objects`, the list and the random generators to `directory/checkpoints`.
 
     It saves on its schedule, at a stop, at the end, and whenever `monitor` is among the
-    `keep_best`. A script that is started again goes on from the newest checkpoint.
+    `keep_best`. A script that is started again goes on from the newest checkpoint. A save that is
+    due between two micro-batches waits for the update. A loop that counts its batches in a way that
+    a resume cannot repeat, as with `islice` or `zip`, is saved only between epochs.
+
+    An edited setting of an optimizer or scheduler is in force from the resume. A rate that moves
+    from step to step, as under `StepLR`, goes on in proportion. One that is a function of the step,
+    as under `LambdaLR` or a cosine, takes the value that the new schedule has at that step. If a
+    decision's value or validation set has changed, its best score and its patience start anew.
 
     Args:
         directory: The run's folder. It may be the `Logger`'s.
         objects: By name, anything with `state_dict` and `load_state_dict`, random generators,
-            and plain dicts and lists. Models and optimizers may be sharded with `DTensor`.
+            and plain dicts and lists, which are restored in place. Models and optimizers may be
+            sharded with `DTensor`.
         keep_last: How many of the newest checkpoints stay.
         monitor: The name of a value. The checkpoints at its best measurements stay too.
         mode: `"min"` or `"max"`. It may be left out for a built-in's value.
         keep_best: How many of the best stay.
-        resume: True to go on from the folder's newest checkpoint, false to start afresh, or the
-            path of a checkpoint to go on from.
+        resume: True to go on from the folder's newest checkpoint. False to start afresh, with the
+            old files in `previous/`. Or the path of a checkpoint or a run to branch off from.
         strict: Whether a `monitor` that nothing produces is an error.
         signals: More signals to treat as SIGTERM, which finishes the step, saves and exits.
         background: Whether the loop waits only for a copy in host memory.
-        on_change: `"warn"`, `"raise"` or `"ignore"`, for a script that differs from the one
-            that saved the checkpoint.
-        keep_every: Saves at multiples of this many updates are never deleted.
+        on_change: For a script that differs from the one that saved the checkpoint. By default,
+            another experiment is an error before anything is touched: other `parameters`, another
+            class of optimizer or scheduler, or edited source or settings in a finished run. The
+            loop's length, paths and secrets may change, and any other change gets a warning.
+            `"warn"`, `"raise"` and `"ignore"` treat all changes alike.
+        keep_every: Saves at multiples of this many updates are never deleted. It does not itself
+            save, so the schedule has to meet those steps.
         trainable_only: Whether to leave out parameters that are frozen and unchanged since the
             start. The script has to build those again, and a resume checks that it did.
+        may_change: The names of parameters and source files that may differ at a resume.
 
     Example:
         objects = {"model": model, "optimizer": optimizer}
@@ -75,26 +90,34 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         strict: bool = True,
         signals: Iterable[int | str] = (),
         background: bool = False,
-        on_change: str = "warn",
+        on_change: str | None = None,
         keep_every: int | None = None,
         trainable_only: bool = False,
+        may_change: Collection[str] = (),
     ) -> None:
         super().__init__(directory)
         self.watch(monitor, mode, strict)
-        warn_if_text("Checkpointer", "background", background)
+        check_flags("Checkpointer", background=background, trainable_only=trainable_only)
         keep_last = checked_count("Checkpointer", "keep_last", keep_last)
         self.keep_best = checked_count("Checkpointer", "keep_best", keep_best, least=0)
         if keep_every is not None:
             keep_every = checked_count("Checkpointer", "keep_every", keep_every)
-        choices = "warn", "raise", "ignore"
+        choices = "warn", "raise", "ignore", None
         self.on_change = checked_choice("Checkpointer", "on_change", on_change, choices)
-        checked_choice("Checkpointer", "trainable_only", trainable_only, (True, False))
+        names = tuple(may_change) if isinstance(may_change, list | tuple | set) else (may_change,)
+        if not all(isinstance(name, str) for name in names):
+            raise TypeError(
+                f"Checkpointer: may_change must be a list of names, not {may_change!r}."
+            )
+        self.may_change = names
+        source_files()  # They are read now, so that an edit during the run is no part of it.
         self.resume, self.background = checked_resume(resume), background
         self.keep_every, self.trainable_only = keep_every, trainable_only
         self._objects = Objects(objects)
         self._changes = LoopChanges(self._objects)
-        self._script = ScriptChanges(self._objects, on_change)
+        self._script = ScriptChanges(self._objects, on_change, names)
         self._loading = Loading(self._objects, self._changes)
+        self._exactness = Exactness(self._objects)
         self._store = CheckpointStore(self.directory, keep_last, keep_every)
         self._saver = Saver(self._objects, self._changes, self._script, self._store, keep_every)
         self._signals = Signals(signals)
@@ -110,7 +133,6 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         self._asked_if_savable = False
         self._score: float | None = None
         self._measured_at: int | None = None
-        self._unsaved = UnsavedObjects()
         self._saved_at: tuple[int, int] | None = None
         self._written: Path | None = None  # This process's file of that position.
         self._restored: Path | None = None
@@ -141,6 +163,12 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
             last = clock.max_epochs
             return last is not None and (clock.epoch, clock.batch) > (last, 0)
         return clock.max_steps is not None and clock.global_step > clock.max_steps
+
+    def _cut_short_by(self) -> str | None:
+        """The reason, if a time limit or a signal has stopped the run before its end."""
+        stop, (done, length) = self.observers.run.stop, progress_of(self.observers)
+        early = length is None or done < length
+        return stop.reason if stop and early and is_interruption(stop) else None
 
     # The files
 
@@ -186,6 +214,39 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         self._loading.load_weights(path, contents, ranks.rank)
         return path
 
+    def test(self, loader: Iterable[Any], name: str = "test") -> dict[str, Any]:
+        """Measures the best checkpoint on `loader`, as the list's `Validation` would.
+
+        The values are published as `test_loss` and so on, and returned. The objects are left as
+        they were, and no decision counts the result. A run that a time limit or a signal has cut
+        short is not tested, and gives no values. On several ranks, call it on all.
+
+        Args:
+            loader: The test set.
+            name: The prefix of the values.
+
+        Example:
+            for epoch in obs.epochs(10):
+                ...
+            checkpointer.test(test_loader)
+        """
+        if not (self in getattr(self, "observers", ()) and self.observers.run.started):
+            raise RuntimeError(
+                "Checkpointer.test() comes after the loop, or after obs.start_or_resume(), and "
+                "while a variable still holds the list."
+            )
+        observers, objects = self.observers, self._objects
+        validation = copy_of_validation(observers, self.monitor, loader, name)
+        if self._cut_short_by() is not None:
+            return {}
+        path = self._existing(best=True)
+        contents = read_whole(path, self._ranks)
+        self._loading.check(path, contents, self._ranks)
+        with objects.loaded_for_now(contents, path, self._ranks.rank):
+            values = measure(validation, observers, name)
+        observers.publish(**values)
+        return values
+
     def export(self, path: str | os.PathLike[str], name: str = "model", best: bool = False) -> Path:
         """Writes one object's whole state dict, which loads without this library.
 
@@ -220,11 +281,15 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
     def on_prepare_run(self, task: Any, may_restore: bool) -> None:
         super().on_prepare_run(task, may_restore)
         observers, fresh = self.observers, not self.observers.run.started
+        if not fresh:
+            check_same_loop(self.run_directory, progress_of(observers)[1])
         self._waiting = self._waiting and self._saved_here and not fresh
         self._ending = False
         if not self._waiting:
             self._reset()
+            self._loading.edits = None
         if anew := fresh or not self._knows_start:
+            self._exactness.reset()
             self._saver.note_start(observers, self.trainable_only)
         if fresh:
             trial = trial_text(observers)
@@ -239,7 +304,12 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
     def _go_on_from(self, start: Start) -> None:
         if start.path is not None:  # All that may refuse it, while nothing has been touched.
             self._loading.check(start.path, start.contents, self._ranks)
-            self._script.compare(start.path, start.contents, self.observers)
+            self._loading.edits = self._script.compare(
+                start.path, start.contents, self.observers, start.chosen
+            )
+        else:
+            with together(self._ranks, "looking for unfinished weights"):
+                check_finished(self.run_directory, self._objects.weights())
         with together(self._ranks, "making way for the run"):
             if self.folder is not None:
                 make_way(start, self.folder, bool(self.resume))
@@ -256,12 +326,14 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         if is_foreign(start, self._files):
             observers.annotate(branched_from=str(path))
             self._trained = True  # Even if nothing is left to train, this folder gets a file.
+        self._exactness.go_on(clock.batches, contents.get("longest_update", 0))
         self._script.take_effect(observers)
         self._announce_best()
 
     def on_annotate_run(self, task: Any, name: str, value: Any) -> None:
         if name == "loader":
             self._script.note_loader(value, self.observers)
+            self._exactness.note_pass(self.observers)
         elif name == "first_loader":
             self._script.first_loader = value
 
@@ -320,10 +392,12 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
             self._loading.finish()
         if resumable and not (clock.batch or clock.epoch_open):
             self._changes.note_top()
-        resumable = resumable and not self._loading.unfinished
         stopped = observers.run.stopping
         unsaved = (self._ending or (stopped and clock.position)) and not self._saved_here
-        if self._score is not None or (resumable and (self._due or unsaved)):
+        wanted = self._score is not None or self._due or unsaved
+        resumable = self._exactness.allows(observers, resumable, bool(wanted), self._ending)
+        resumable = resumable and not self._loading.unfinished
+        if self._score is not None or (resumable and wanted):
             unmoved = self._restored is not None and self._saved_here
             self._save(resumable, self.background and not (stopped or self._ending or unmoved))
         elif resumable and self._ending and self._trained:
@@ -342,7 +416,7 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         self._script.say(observers)
         states, finite = self._saver.take_states(observers, self.folder)
         # Only now has FSDP2 put its shards back in the model.
-        self._unsaved.report(observers, self._objects.optimizers.values())
+        self._exactness.report_unsaved(observers)
         mark = NOT_FINITE if not finite else "" if resumable else UNRESUMABLE
         path = self._files / self._saver.next_name(clock, mark)
         score, self._score = self._score, None
@@ -351,7 +425,7 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
             ranked = sorted([*before, (score, path.name)], key=lambda entry: sign * entry[0])
             self.state.best = ranked[: self.keep_best]
         try:
-            payload = self._saver.payload(states, self.state.best, observers)
+            payload = self._saver.payload(states, self.state.best, observers, self._exactness)
             if like is not None and holds_already(like, payload, observers.ranks):
                 path = like
             else:
@@ -372,7 +446,9 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
     def on_enter_loop(self, task: Any) -> None:
         super().on_enter_loop(task)
         self._signals.catch(self.observers)
-        self._unsaved.watch(self.observers)
+        # A loop without batches() does not tell where its top ends, but no step may come first.
+        before_step = self._loading.finish if self._loading.unfinished else None
+        self._exactness.watch(self.observers, before_step)
         if not self._asked_if_savable:  # On every rank, since a state_dict() may communicate.
             self._asked_if_savable = True
             for reason in (*self._objects.unsavable(), *why_unsavable(self.observers.state_dict)):
@@ -381,6 +457,9 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
     def on_close_run(self, task: Any, status: str) -> None:
         try:
             self._loading.abandon()
+            if status != "failed":
+                reason, length = self._cut_short_by(), progress_of(self.observers)[1]
+                note_ending(self.run_directory, self._objects.weights(), reason, length)
             self._store.check(wait=True)
             self._script.say(self.observers)
             super().on_close_run(task, status)
@@ -388,7 +467,7 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
             self._signals.pass_on()
 
     def on_leave_loop(self, task: Any) -> None:
-        self._unsaved.pause()
+        self._exactness.pause()
         self._store.wait()
         self._signals.release()
         super().on_leave_loop(task)

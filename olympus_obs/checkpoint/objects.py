@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
@@ -17,10 +19,8 @@ from torch.utils.data import DataLoader
 from ..data.randomness import Generator, set_state, state_of, untouched_random
 from ..packing import pack, unpack
 from ..ranks import Ranks
-from .containers import refill
-from .frozen import checksum_of
 from .tensors import is_placeholder, is_sharded, map_tensors, shape_of
-from .weights import parameters_of, plain_name, with_names_of, with_plain_names
+from .weights import checksum_of, parameters_of, plain_name, with_names_of, with_plain_names
 
 _UNSUPPORTED = {"ShardedTensor", "FullyShardedDataParallel", "ZeroRedundancyOptimizer"}
 _ACCELERATED = {"AcceleratedOptimizer": "optimizer", "AcceleratedScheduler": "scheduler"}
@@ -101,6 +101,11 @@ class Objects:
         modules = self.modules.items()
         return {(name, k): p for name, module in modules for k, p in parameters_of(module).items()}
 
+    def weights(self) -> list[Any]:
+        """The parameters of all modules and optimizers, but for those that have no values yet."""
+        updated = (p for optimizer in self.optimizers.values() for p in updated_by(optimizer))
+        return [p for p in (*self.parameters().values(), *updated) if not nn.parameter.is_lazy(p)]
+
     def sharded_parameters(self) -> list[tuple[str, Any]]:
         modules = self.modules.items()
         return [(n, p) for n, module in modules for p in module.parameters() if is_sharded(p)]
@@ -135,6 +140,14 @@ class Objects:
 
     def states(self) -> dict[str, Any]:
         return {name: self.state(name) for name in self.by_name}
+
+    def devices(self, states: Mapping[str, Any]) -> dict[str, dict[Any, str]]:
+        """The device of each tensor that is not on the CPU, nor in a module or an optimizer."""
+        return {
+            name: {at: str(t.device) for at, t in tensors_in(states[name]).items() if not t.is_cpu}
+            for name in states
+            if name not in self.modules | self.optimizers
+        }
 
     def unsavable(self) -> Iterator[str]:
         """Why a save would fail. Lazy modules and what may be a loader are not asked this early."""
@@ -215,7 +228,13 @@ class Objects:
                 )
         return {key: live[key] for key in checksums}
 
-    def load(self, states: Mapping[str, Any], source: Path, but: Collection[Any] = ()) -> None:
+    def load(
+        self,
+        states: Mapping[str, Any],
+        source: Path,
+        but: Collection[Any] = (),
+        devices: Mapping[str, Mapping[Any, str]] | None = None,
+    ) -> None:
         """Loads the objects that `states` has, `but` for some. Generators are always loaded."""
         for name, thing in self.by_name.items():
             if name not in states:
@@ -224,13 +243,61 @@ class Objects:
                 if isinstance(thing, Generator):
                     set_state(thing, unpack(states[name], copy=False))
                 elif not any(thing is other for other in but):
-                    self._load(thing, states[name], source)
+                    state = self._laid_out_for(thing, states[name], source)
+                    if name not in self.modules | self.optimizers:  # Those place their own.
+                        state = self._placed(thing, state, (devices or {}).get(name, {}))
+                    self._load(thing, unpack(state, copy=False))
             except Exception as error:
                 error.add_note(f"{source} does not fit {name!r}. The file is left as it is.")
                 raise
 
-    def _load(self, thing: Any, state: Any, source: Path) -> None:
-        state = unpack(self._laid_out_for(thing, state, source), copy=False)
+    @contextmanager
+    def loaded_for_now(
+        self, contents: Mapping[str, Any], source: Path, rank: int
+    ) -> Iterator[None]:
+        """Inside, all that an evaluation may use has the checkpoint's state."""
+        others = Optimizer, LRScheduler, DataLoader, Generator
+        names = [
+            n for n, t in self.by_name.items() if not isinstance(without_accelerate(t), others)
+        ]
+        present, saved = {n: self.state(n) for n in names}, self.saved_states(contents, rank)
+        devices = self.devices(present)
+        present = map_tensors(
+            present, lambda t, _: t.clone() if is_sharded(t) else t.to("cpu", copy=True)
+        )
+        try:
+            self.load({n: saved[n] for n in names}, source, devices=contents.get("devices"))
+            yield
+        finally:
+            self.load(present, source, devices=devices)
+
+    def _placed(self, thing: Any, state: Any, devices: Mapping[Any, str]) -> Any:
+        """`state` with each tensor on its saved device, or where the object has that tensor now."""
+        live: dict[Any, Any] = {}
+        if tensors_in(state) and not isinstance(thing, DataLoader):
+            with suppress(Exception):  # It may have no state until it is first used.
+                live = tensors_in(thing.state_dict() if _is_stateful(thing) else thing)
+        in_use = {p.device: None for p in self.parameters().values()}
+
+        def place(tensor: Any, at: tuple[Any, ...]) -> Any:
+            if is_sharded(tensor):
+                return tensor
+            if at in live and not live[at].is_cpu:
+                return tensor.to(live[at].device)
+            return tensor.to(_device_for(devices[at], in_use)) if at in devices else tensor
+
+        return map_tensors(state, place)
+
+    def load_gradients(self, contents: Mapping[str, Any], rank: int) -> None:
+        """Those that no step had used yet."""
+        own = contents["ranks"][rank] if rank < len(contents["ranks"]) else {}
+        for name, gradients in (contents.get("gradients", {}) | own.get("gradients", {})).items():
+            parameters = updated_by(self.optimizers[name]) if name in self.optimizers else []
+            for index, parameter in enumerate(parameters):
+                if index in gradients and not is_sharded(parameter):
+                    parameter.grad = unpack(gradients[index]).to(parameter)
+
+    def _load(self, thing: Any, state: Any) -> None:
         if isinstance(thing, nn.Module):
             live = thing.state_dict()
             state = with_names_of(live, state)
@@ -260,8 +327,9 @@ class Objects:
         live: dict[tuple[Any, ...], Any]
         if isinstance(thing, Optimizer):  # A fresh one has no state to go by, only parameters.
             saved = (index for group in state["param_groups"] for index in group["params"])
-            own = (parameter for group in thing.param_groups for parameter in group["params"])
-            live = {("state", index): p.detach() for index, p in zip(saved, own, strict=False)}
+            live = {
+                ("state", i): p.detach() for i, p in zip(saved, updated_by(thing), strict=False)
+            }
         elif isinstance(thing, nn.Module):
             live = tensors_in(with_plain_names(thing.state_dict()))
         else:
@@ -276,6 +344,20 @@ class Objects:
 
     def unused_among(self, states: Mapping[str, Any]) -> list[str]:
         return [name for name in states if name not in self.by_name]
+
+
+def updated_by(optimizer: Optimizer) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _device_for(saved: str, in_use: Collection[torch.device]) -> torch.device:
+    """Another rank, or the same one in another job, has its models on another device."""
+    device = torch.device(saved)
+    if alike := [each for each in in_use if each.type == device.type]:
+        return device if device in alike else alike[0]
+    exists = getattr(torch.accelerator.current_accelerator(), "type", None) == device.type
+    exists = exists and (device.index or 0) < torch.accelerator.device_count()
+    return device if exists else torch.device("cpu")
 
 
 def why_unsavable(take_state: Any, *args: Any) -> list[str]:
@@ -318,3 +400,34 @@ def _module_misfit(own: Mapping[str, Any], saved: Any, left_out: Collection[str]
         if sized and tensor.numel() > 1 and key in saved and tensor.shape != shape_of(saved[key]):
             return f"{key} is {shape_of(saved[key])} in the file, and {tuple(tensor.shape)} here"
     return None
+
+
+def refill(live: Any, saved: Any, seen: set[int] | None = None) -> Any:
+    """`live` with the contents of `saved`; or `saved`, where `live` cannot hold them.
+
+    Inner dicts and lists are kept too, and so are tensors that an optimizer may be training.
+    """
+    seen = set() if seen is None else seen
+    if id(live) in seen:  # One object stood under two keys, whose values have parted since.
+        return saved
+    if isinstance(live, dict) and isinstance(saved, dict):
+        seen.add(id(live))
+        old = live if isinstance(live, defaultdict) and live.default_factory else None
+        items = {
+            key: refill(live.get(key) if old is None else old[key], item, seen)
+            for key, item in saved.items()
+        }
+        live.clear()
+        for key, item in items.items():
+            live[key] = item
+        return live
+    if isinstance(live, list) and isinstance(saved, list):
+        seen.add(id(live))
+        kept = [refill(old, item, seen) for old, item in zip(live, saved, strict=False)]
+        live[:] = kept + saved[len(kept) :]
+        return live
+    is_trained = isinstance(live, Tensor) and live.requires_grad and live.is_leaf
+    if is_trained and isinstance(saved, Tensor) and live.shape == saved.shape:
+        with torch.no_grad():
+            return live.copy_(saved)
+    return saved

@@ -11,12 +11,17 @@ from functools import partial
 from typing import Any
 
 from ..decisions.monitor import Monitor
+from ..masking import masked
 from ..observers.host import Host
 from ..observers.observer import name_of
 from ..runs.info import jsonable, run_parameters
+from ..signatures import signature
 from ..validation.validation import Validation
 from .objects import Objects, optimizer_moved_by, tensors_in, without_accelerate
 from .weights import parameters_of
+
+#: `[old, new]` by name.
+Pairs = Mapping[str, list[Any]]
 
 _NO_SETTINGS = {"params", "param_names", "initial_lr", "last_epoch", "base_lrs"}
 # A scheduler's other private entries are its progress.
@@ -25,7 +30,7 @@ _PRIVATE_SETTINGS = {"_schedulers", "_milestones", "_schedule_phases"}
 
 def _plain(value: Any) -> Any:
     """Without subclasses of text and numbers, such as enums, which would not load safely."""
-    return json.loads(json.dumps(jsonable(value)))
+    return json.loads(json.dumps(masked(jsonable(value))))
 
 
 def _flat(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -40,33 +45,43 @@ def _flat(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, _plain(sorted(value.elements()) if isinstance(value, Counter) else value)
 
 
-def group_settings(name: str, groups: list[dict[str, Any]]) -> dict[str, Any]:
-    return dict(_flat(name, groups))
+def flat_settings(name: str, state: Any) -> dict[str, Any]:
+    """The settings in parameter groups or in a scheduler's state, with names joined by dots."""
+    return dict(_flat(name, state))
 
 
-def built_with(objects: Objects) -> dict[str, dict[str, Any]]:
+def schedulers_of(objects: Objects, optimizer: Any) -> list[str]:
+    """The names of those in `objects` that move `optimizer`."""
+    inner = without_accelerate(optimizer)
+    return [name for name, thing in objects.by_name.items() if optimizer_moved_by(thing) is inner]
+
+
+def _given_rates(objects: Objects, optimizer: Any, by_hand: bool) -> Iterator[Any]:
+    """A scheduler has moved each rate, and noted the one it was given. A script may set another."""
+    schedulers = (without_accelerate(objects.by_name[n]) for n in schedulers_of(objects, optimizer))
+    scheduled = [rates for each in schedulers if (rates := getattr(each, "_last_lr", None))]
+    for index, group in enumerate(optimizer.param_groups):
+        own = [rates[index] for rates in scheduled if index < len(rates)]
+        is_set = by_hand and own and group["lr"] not in own
+        yield group.get("lr") if is_set else group.get("initial_lr", group.get("lr"))
+
+
+def built_with(objects: Objects, by_hand: bool = True) -> dict[str, dict[str, Any]]:
     """By object: an optimizer's or scheduler's settings, or which parameters of a model train."""
     found: dict[str, dict[str, Any]] = {}
     for name, thing in objects.by_name.items():
         if name in objects.modules:
             found[name] = {key: p.requires_grad for key, p in parameters_of(thing).items()}
         elif name in objects.optimizers:
-            # A scheduler has moved the rate already, and noted the one that it was given.
-            groups = [g | {"lr": g.get("initial_lr", g.get("lr"))} for g in thing.param_groups]
-            found[name] = group_settings(name, groups)
+            rates = zip(thing.param_groups, _given_rates(objects, thing, by_hand), strict=True)
+            found[name] = flat_settings(name, [group | {"lr": rate} for group, rate in rates])
         elif optimizer_moved_by(thing) is not None:
             with suppress(Exception):  # The save reports it.
                 state = objects.state(name)
                 # One of another kind that has tensors is a trainer, which holds more than settings.
                 if name in objects.schedulers or not tensors_in(state):
-                    found[name] = dict(_flat(name, state))
+                    found[name] = flat_settings(name, state)
     return found
-
-
-def is_scheduled(objects: Objects, name: str) -> bool:
-    """Whether a scheduler in `objects` moves the settings of the optimizer `name`."""
-    optimizer = without_accelerate(objects.by_name[name])
-    return any(optimizer_moved_by(thing) is optimizer for thing in objects.by_name.values())
 
 
 def classes_of(objects: Objects) -> dict[str, str]:
@@ -99,7 +114,7 @@ def _numbers_of(function: Any) -> dict[str, Any]:
     """Those that it was given or refers to, also as `args.warmup`. It is not called."""
     plain = getattr(function, "func", function)
     seen = inspect.getclosurevars(plain)
-    values = {name: each.default for name, each in inspect.signature(function).parameters.items()}
+    values = {name: each.default for name, each in signature(function).parameters.items()}
     values |= {**seen.globals, **seen.nonlocals}
     for name, value in list(values.items()):
         if not inspect.ismodule(value):
@@ -155,6 +170,14 @@ def script_settings(objects: Objects, observers: Host) -> dict[str, Any]:
         "functions": rate_functions(objects),
         "order": parameter_order(objects),
     }
+
+
+def progress_of(observers: Host) -> tuple[int, int | None]:
+    """The epochs that are done and that the loop asks for; or without epochs, the updates."""
+    clock = observers.clock
+    if clock.has_epochs:
+        return clock.epoch, clock.max_epochs
+    return clock.global_step, clock.max_steps
 
 
 def differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, list[Any]]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..masking import masked
 from ..problems import warn
 from ..ranks import Ranks
 from ..runs.checkpoints import (
@@ -40,17 +42,13 @@ def checked_path(option: str, path: Any) -> Path:
 
 
 def checked_resume(resume: Any) -> bool | Path:
-    if not resume:
-        return False
-    if isinstance(resume, os.PathLike) or (isinstance(resume, str) and _may_be_path(resume)):
-        return checked_path("resume", resume)
-    if resume != 1:
-        warn(f"Checkpointer: resume={resume!r} is no path, so it counts as resume=True.")
-    return True
-
-
-def _may_be_path(text: str) -> bool:
-    return any(mark in text for mark in "./\\") or os.path.exists(text)
+    if resume in (True, False, None):
+        return bool(resume)
+    if isinstance(resume, str) and not (set(resume) & set("./\\") or os.path.exists(resume)):
+        raise ValueError(
+            f"Checkpointer: resume must be True, False or a path, not the text {resume!r}."
+        )
+    return checked_path("resume", resume)
 
 
 @dataclass
@@ -105,11 +103,13 @@ def find_start(
             "epochs(), steps() or start_or_resume() in place of start_train(). To start "
             "afresh, use another folder, or resume=False, which keeps them in previous/."
         )
-    if start.chosen or same_parameters(start.contents["trial"], trial):
+    saved = start.contents["trial"]
+    saved = saved and json.dumps(masked(json.loads(saved)))  # An older one may hold secrets.
+    if start.chosen or same_parameters(saved, trial):
         return start
     if ranks.rank == 0:
         warn(
-            f"{folder.parent} holds a trial with other parameters: {start.contents['trial']}. "
+            f"{folder.parent} holds a trial with other parameters: {saved}. "
             "This one starts afresh, and the old files go to previous/."
         )
     return Start(damaged=start.damaged)
@@ -164,7 +164,7 @@ def _chosen(origin: dict[str, Any], ranks: Ranks) -> Start:
     if not {"objects", "observers", "ranks"} <= contents.keys():
         raise ValueError(f"{path} is no checkpoint of a Checkpointer, so no run can go on from it.")
     if path.stem.endswith(UNRESUMABLE) and ranks.rank == 0:
-        warn(f"{path} was saved inside an update or an epoch's body, so this resume is not exact.")
+        warn(f"{path} was saved where no run can go on, so this resume is not exact.")
     return Start(path, contents, origin, chosen=True)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import suppress
-from types import FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -84,12 +84,11 @@ def _settings(owner: Any) -> dict[str, Any]:
 
 
 def _caller_sets_an_epoch() -> bool:
-    """Whether the calling code has a call of `set_epoch`, or names a function that has one."""
-    for frame in user_frames():
-        scope = {**frame.f_globals, **frame.f_locals}
-        code = frame.f_code
-        named = (scope.get(name) for name in (*code.co_names, *code.co_varnames, *code.co_freevars))
-        codes = [code, *(each.__code__ for each in named if type(each) is FunctionType)]
-        if any("set_epoch" in each.co_names for each in codes):
-            return True
-    return False
+    return any("set_epoch" in code.co_names for f in user_frames() for code in code_in_reach(f))
+
+
+def code_in_reach(frame: FrameType) -> list[CodeType]:
+    """The code of a frame, and of the functions that it names."""
+    code, scope = frame.f_code, {**frame.f_globals, **frame.f_locals}
+    named = map(scope.get, (*code.co_names, *code.co_varnames, *code.co_freevars))
+    return [code, *(each.__code__ for each in named if type(each) is FunctionType)]

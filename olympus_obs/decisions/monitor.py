@@ -9,7 +9,7 @@ from typing import Any
 from ..observers.observer import Observer, name_of, schedule_of
 from ..observers.schedule import checked_choice
 from ..observers.view import Measurement
-from ..problems import warn
+from ..problems import check_flags, warn
 from ..validation.evaluate import Evaluator
 
 # No identifier, so that a subclass may have a `state.scores`. Without one, it is saved as that.
@@ -19,12 +19,7 @@ _COUNT = "own scores"
 def check_monitor(owner: str, monitor: Any, strict: Any) -> None:
     if not isinstance(monitor, str | None):
         raise TypeError(f"{owner}: monitor must be a value's name, not {monitor!r}.")
-    warn_if_text(owner, "strict", strict)
-
-
-def warn_if_text(owner: str, option: str, flag: Any) -> None:
-    if isinstance(flag, str):
-        warn(f"{owner}: {option}={flag!r} is text, so it counts as {bool(flag)}.")
+    check_flags(owner, strict=strict)
 
 
 class Monitor(Observer, every={"epoch": 1}, same_on_ranks=("monitor",)):

@@ -6,8 +6,16 @@ from typing import Any
 
 from ..observers.observer import Observer
 from ..observers.schedule import checked_count, checked_number
+from ..observers.view import Stop
 from ..runs.formatting import format_duration
 from .monitor import Monitor
+
+_OUT_OF_TIME = "TimeLimit: "
+
+
+def is_interruption(stop: Stop) -> bool:
+    """Whether a time limit or a signal stopped the run, which is then meant to go on later."""
+    return stop.urgent or stop.reason.startswith(_OUT_OF_TIME)
 
 
 class EarlyStopping(Monitor):
@@ -88,7 +96,7 @@ class TimeLimit(Observer, every={"batch": 1, "epoch": 1}):
         if self._deadline is None:  # It was appended to a running list.
             self._deadline = now + self.seconds
         if now >= self._deadline:
-            self.observers.request_stop(f"TimeLimit: {format_duration(self.seconds)} are over")
+            self.observers.request_stop(f"{_OUT_OF_TIME}{format_duration(self.seconds)} are over")
 
     def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
         self.on_end_batch(task, epoch)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import os
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
+
+from torch.nn import Module
+from torch.optim import Optimizer
 
 from ..observers.observer import Observer, schedule_of
 from ..observers.schedule import checked_choice, checked_count
 from ..runs.folder import local_folder
 from ..runs.formatting import format_duration, format_value, printable
 from ..runs.info import flat_parameters, jsonable
-from ..runs.trials import read_trials, write_trial
+from ..runs.trials import keep_earlier_trial, read_trials, stored_form, write_trial
 from ..views.tables import table
 from .monitor import Monitor, check_monitor
 
@@ -53,22 +57,32 @@ class TrialTable(Observer, every={"epoch": 1, "trial": 1}):
         self.monitor, self.strict = monitor, bool(strict)
         self.mode = checked_choice("TrialTable", "mode", mode, ("min", "max", None))
         self.directory = None if directory is None else local_folder("TrialTable", directory)
-        self._rows: dict[str, Row] = {}
+        self._rows: dict[tuple[str, float], Row] = {}
 
     def on_join_list(self, task: Any) -> Observer:
         return _Recorder(self)
 
     def enter(self, row: Row, write: bool) -> None:
-        self._rows[str(row["uid"])] = row
+        self._rows[_key(row)] = row
         if self.directory is not None and write:
+            keep_earlier_trial(self.directory, row)
             write_trial(self.directory, row)
 
     @property
     def rows(self) -> list[Row]:
-        """In the order in which the trials began."""
+        """In the order in which the trials began.
+
+        A uid that came again with other parameters has a row for each time. Of several attempts
+        at one trial, the last one that has a value stands for it.
+        """
         stored = read_trials(self.directory) if self.directory is not None else []
-        by_uid = {str(row["uid"]): row for row in stored if row["monitor"] == self.monitor}
-        return sorted(map(dict, (by_uid | self._rows).values()), key=lambda row: row["began"])
+        rows = {_key(row): row for row in stored if row["monitor"] == self.monitor} | self._rows
+        attempts = sorted(rows.values(), key=lambda row: (row["best"] is not None, row["began"]))
+        trials = {
+            (str(row["uid"]), json.dumps(stored_form(row)["parameters"], sort_keys=True)): row
+            for row in attempts
+        }
+        return sorted(map(dict, trials.values()), key=lambda row: row["began"])
 
     def _ranked(self) -> list[Row]:
         rows = self.rows
@@ -95,7 +109,7 @@ class TrialTable(Observer, every={"epoch": 1, "trial": 1}):
         return self._table(self._ranked(), 20, "html")
 
     def _table(self, ranked: list[Row], top: int, style: str) -> str:
-        parameters = [flat_parameters(jsonable(row["parameters"])) for row in ranked]
+        parameters = [flat_parameters(stored_form(row)["parameters"]) for row in ranked]
         names = dict.fromkeys(name for each in parameters for name in each)
         differing = [n for n in names if any(p.get(n) != parameters[0].get(n) for p in parameters)]
         lines = [
@@ -113,6 +127,18 @@ class TrialTable(Observer, every={"epoch": 1, "trial": 1}):
         return table(lines, [printable(header) for header in headers], style) + rest
 
 
+def _key(row: Row) -> tuple[str, float]:
+    """A resumed trial keeps the time at which it began."""
+    return str(row["uid"]), row["began"]
+
+
+def _without_models(value: Any) -> Any:
+    """Parameters, with the text of each module and optimizer in its place."""
+    if isinstance(value, Mapping):
+        return {name: _without_models(item) for name, item in value.items()}
+    return jsonable(value) if isinstance(value, Module | Optimizer) else value
+
+
 def _or_blank(value: float | None) -> float | str:
     return "" if value is None else value
 
@@ -126,7 +152,7 @@ class _Recorder(Monitor):
         self.frequency_trial, self.priority = 1, table.priority
         triggers: Any = schedule_of(table).triggers
         self.every(**triggers)
-        self._table = table
+        self._table, self._starting = table, False
         self.state.best = self.state.last = self.state.began = None
 
     @classmethod
@@ -138,10 +164,9 @@ class _Recorder(Monitor):
         if (trial := observers.run.trial) is None:  # It may yet be labelled after training.
             return
         state.began = state.began or time.time()
-        parameters = trial.parameters
         row = {
             "uid": trial.uid,
-            "parameters": dict(parameters) if isinstance(parameters, Mapping) else parameters,
+            "parameters": _without_models(trial.parameters),
             "status": status,
             "best": state.best,
             "last": state.last,
@@ -167,9 +192,14 @@ class _Recorder(Monitor):
         return "running" if status == "new" else status
 
     def on_new_trial(self, task: Any, step: int, parameters: Any, uid: Any) -> None:
-        self._enter(self._status())
+        if self.observers.run.status != "new":  # Or a checkpoint may yet say which trial it is.
+            self._enter(self._status())
+
+    def on_prepare_run(self, task: Any, may_restore: bool) -> None:
+        self._starting = True
 
     def on_enter_loop(self, task: Any) -> None:
+        self._starting = False
         self._enter("running")
 
     def on_leave_loop(self, task: Any) -> None:
@@ -177,7 +207,8 @@ class _Recorder(Monitor):
             self._enter("failed")
 
     def on_close_run(self, task: Any, status: str) -> None:
-        self._enter(status)
+        if not self._starting:  # A run that was refused its folder leaves no record there.
+            self._enter(status)
         super().on_close_run(task, status)
 
     def on_end_trial(self, task: Any, step: int, parameters: Any, uid: Any) -> None:

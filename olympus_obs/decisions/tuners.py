@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from ..problems import require
 from .monitor import Monitor
+
+#: The last step that each Optuna trial was told of, by its `id`, since a frozen one has no hash.
+_last_steps: dict[int, int] = {}
 
 
 class TrialReporter(Monitor):
@@ -57,6 +61,8 @@ class TrialReporter(Monitor):
 class OptunaPruning(TrialReporter):
     """Reports to an Optuna trial. A pruned run ends cleanly, then raises `optuna.TrialPruned`.
 
+    Lists that share a trial, as its folds do, number their reports one after another.
+
     Args:
         trial: The trial that Optuna gave to the objective.
         monitor: The name of the value to report.
@@ -78,9 +84,22 @@ class OptunaPruning(TrialReporter):
             )
         self.trial = trial
         super().__init__(self._ask, monitor, strict=strict)
+        self.state.step = 0
+
+    def on_resume_train(self, task: Any, start_epoch: int) -> None:
+        self._note_step(self.state.step)
+        super().on_resume_train(task, start_epoch)
+
+    def _note_step(self, step: int) -> None:
+        if (key := id(self.trial)) not in _last_steps:
+            weakref.finalize(self.trial, _last_steps.pop, key)
+        _last_steps[key] = max(step, _last_steps.get(key, 0))
 
     def _ask(self, step: int, value: float) -> object:
-        self.trial.report(value, step)
+        # Optuna would ignore a step that comes again.
+        self.state.step = max(step, _last_steps.get(id(self.trial), 0) + 1)
+        self._note_step(self.state.step)
+        self.trial.report(value, self.state.step)
         return self.trial.should_prune()
 
     def error(self, reason: str) -> BaseException:

@@ -158,6 +158,23 @@ def the_best_is_kept_loaded_and_exported(root):
     assert names(root) == ["step1.pt", "step1.shards", "step4.pt", "step4.shards"]
 
 
+def the_best_is_tested_on_all_samples(root):
+    def loader(size):
+        return DataLoader(data(size), 4, sampler=DistributedSampler(data(size), shuffle=False))
+
+    validation = oo.Validation(loader(6), loss_fn=F.cross_entropy).every(global_step=4)
+    job = Job(root, more=[validation], monitor="score", mode="min")
+    before = job.train(4, lambda job, step: job.obs.publish(score=abs(step - 2))).state()
+    found = job.checkpointer.test(loader(9))
+    assert job.state() == before
+    job.checkpointer.export(root / "best.pt", best=True)
+    dist.barrier()
+    plain, (x, y) = Net().eval(), data(9).tensors
+    plain.load_state_dict(torch.load(root / "best.pt"))
+    if job.rank == 0:  # Each rank has running statistics of its own, so the loss is only near.
+        assert found["test_loss"] == pytest.approx(F.cross_entropy(plain(x), y).item(), rel=0.05)
+
+
 def a_damaged_shard_falls_back_on_every_rank(root):
     def flip(path):
         data = bytearray(path.read_bytes())
@@ -263,7 +280,7 @@ CHECKS = [
     *(a_full_disk_on_one_rank_raises_on_all, state_that_one_rank_cannot_save_raises_on_all),
     *(one_ranks_infinite_shard_displaces_nothing, sigterm_to_one_rank_saves_on_all),
     *(a_plain_checkpoint_goes_on_sharded, left_for_other_numbers_of_ranks),
-    validation_on_uneven_shards_is_exact_and_resumes,
+    *(validation_on_uneven_shards_is_exact_and_resumes, the_best_is_tested_on_all_samples),
     a_forward_pass_that_leaves_whole_parameters_misleads_nothing,
 ]
 

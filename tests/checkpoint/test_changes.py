@@ -72,9 +72,9 @@ def test_one_warning_lists_each_change_and_run_json_is_true(tmp_path):
     script = Script(tmp_path, 0.005, partial(lr_scheduler.StepLR, step_size=3))
     script.model.bias.requires_grad_(False)
     (text,) = said(lambda: script.train(batch_size=lambda epoch: 4))
-    assert "optimizer.lr: was 0.01, is 0.005; the old one stays in force" in text
+    assert "optimizer.lr: was 0.01, is 0.005; the new one is in force" in text
     assert "loader.batch_size: was 2, is 4; the new one is in force" in text
-    assert (script.scheduler.base_lrs, script.model.bias.requires_grad) == ([0.01], False)
+    assert (script.scheduler.base_lrs, script.model.bias.requires_grad) == ([0.005], False)
     assert info(tmp_path)["parameters"] == {"lr": 0.01}
     assert info(tmp_path)["resumes"][0]["changed"] == {
         "lr": [0.01, 0.005],
@@ -86,11 +86,12 @@ def test_one_warning_lists_each_change_and_run_json_is_true(tmp_path):
     }
 
 
-def test_a_setting_that_is_still_overruled_is_named_again_with_nothing_to_train(tmp_path):
+def test_an_edited_setting_with_nothing_left_to_train_is_refused(tmp_path):
     Script(tmp_path).train(1)
+    with pytest.raises(ValueError, match=r"optimizer\.lr: was 0\.01, is 0\.005"):
+        Script(tmp_path, 0.005).train(1)
     Script(tmp_path, 0.005, on_change="ignore").train(2)
-    (text,) = said(Script(tmp_path, 0.005).train)
-    assert ("optimizer.lr: was 0.01" in text, "  lr:" in text) == (True, False)
+    assert said(Script(tmp_path, 0.005).train) == []
 
 
 def contents_of(folder):
@@ -165,31 +166,33 @@ class Noam:
 
 
 @pytest.mark.parametrize(
-    ("schedule", "name", "winner"),
+    ("schedule", "name"),
     [
-        (cosine, "scheduler.lr_lambda.num_training_steps", "new"),
-        (from_arguments, "scheduler.lr_lambda.args.steps", "new"),
-        (nested, "scheduler.lr_lambda.steps", "new"),
-        (lambda steps: partial(Noam, warmup=steps), "scheduler.warmup", "old"),
+        (cosine, "scheduler.lr_lambda.num_training_steps"),
+        (from_arguments, "scheduler.lr_lambda.args.steps"),
+        (nested, "scheduler.lr_lambda.steps"),
+        (lambda steps: partial(Noam, warmup=steps), "scheduler.warmup"),
     ],
 )
-def test_the_schedule_that_is_said_to_be_in_force_is(tmp_path, schedule, name, winner):
+def test_an_edited_schedule_is_in_force(tmp_path, schedule, name):
     def rate(script):
         return script.optimizer.param_groups[0]["lr"]
 
     Script(tmp_path, schedule=schedule(10)).train(1)
     script = Script(tmp_path, schedule=schedule(20))
     (text,) = said(script.train)
-    assert f"{name}: was 10, is 20; the {winner} one" in text
+    assert f"{name}: was 10, is 20; the new one" in text
     assert info(tmp_path)["resumes"][0]["changed"] == {name: [10, 20]}
-    whole = Script(tmp_path / "whole", schedule=schedule({"old": 10, "new": 20}[winner])).train()
+    whole = Script(tmp_path / "whole", schedule=schedule(20)).train()
     assert rate(script) == rate(whole)
 
 
-def test_another_class_is_in_force_once(tmp_path):
+def test_another_class_is_refused_unless_it_is_asked_for(tmp_path):
     Script(tmp_path).train(1)
     exponential = partial(lr_scheduler.ExponentialLR, gamma=0.1)
-    (text,) = said(Script(tmp_path, schedule=exponential).train)
+    with pytest.raises(ValueError, match=r"scheduler\.type"):
+        Script(tmp_path, schedule=exponential).train()
+    (text,) = said(Script(tmp_path, schedule=exponential, on_change="warn").train)
     assert "scheduler.type: was 'StepLR', is 'ExponentialLR'; the new one is in force" in text
     assert said(lambda: Script(tmp_path, schedule=exponential).train(3)) == []
 
@@ -199,40 +202,24 @@ def steps_of(directory, count, objects, body):
     return said(lambda: [body(step) for step in obs.steps(count)])
 
 
-def test_a_rate_that_the_loop_sets_is_not_said_to_stay(tmp_path):
-    def train(count, lr):
-        optimizer = torch.optim.SGD([torch.zeros(1)], lr)
-        return steps_of(
-            tmp_path,
-            count,
-            {"sgd": optimizer},
-            lambda n: optimizer.param_groups[0].update(lr=lr / n),
-        )
-
-    train(2, 0.01)
-    (text,) = train(3, 0.005)
-    assert "sgd.lr: was 0.01, is 0.005; the checkpoint's value is restored" in text
-    assert "only until the loop sets another" in text
-
-
-def test_a_rate_set_by_hand_between_two_lists_is_said_to_be_overruled(tmp_path):
+def test_a_rate_set_by_hand_between_two_lists_is_in_force(tmp_path):
     optimizer = torch.optim.SGD([torch.zeros(1)], 0.01)
     steps_of(tmp_path, 1, {"sgd": optimizer}, id)
     optimizer.param_groups[0]["lr"] = 0.005
     (text,) = steps_of(tmp_path, 2, {"sgd": optimizer}, id)
-    assert "sgd.lr: was 0.01, is 0.005; the old one stays" in text
-    assert optimizer.param_groups[0]["lr"] == 0.01
+    assert "sgd.lr: was 0.01, is 0.005; the new one" in text
+    assert optimizer.param_groups[0]["lr"] == 0.005
 
 
-def test_parameters_in_another_order_are_named(tmp_path):
+def test_parameters_in_another_order_are_refused(tmp_path):
     def train(count, order):
         model = nn.ParameterDict({name: torch.zeros(1) for name in "abc"})
         optimizer = torch.optim.Adam([model[name] for name in order])
         return steps_of(tmp_path, count, {"model": model, "adam": optimizer}, id)
 
     train(1, "abc")
-    (text,) = train(2, "acb")
-    assert "adam.params.1: was 'model.b', is 'model.c'" in text
+    with pytest.raises(ValueError, match=r"adam\.params\.1: was 'model\.b', is 'model\.c'"):
+        train(2, "acb")
 
 
 @pytest.mark.parametrize("first", [1, 3])
@@ -400,5 +387,5 @@ def test_accelerates_wrappers_are_seen_through(tmp_path):
 
     assert train(3, 0.01, 10) == []
     (text,) = train(4, 0.005, 20)
-    assert "sgd.lr: was 0.01, is 0.005; the old one stays" in text
+    assert "sgd.lr: was 0.01, is 0.005; the new one" in text
     assert "cosine.lr_lambda.num_training_steps: was 10, is 20; the new one" in text

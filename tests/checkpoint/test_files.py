@@ -351,10 +351,10 @@ def test_a_bad_path_raises_before_anything_is_touched(tmp_path):
         assert (files(own), model.steps.sum()) == (before, 0)
 
 
-def test_text_that_is_no_path_means_true(tmp_path):
-    run(tmp_path, 5)
-    with pytest.warns(oo.ObserverWarning, match="'auto' is no path"):
-        assert run(tmp_path, 6, resume="auto")[0] == [6]
+@pytest.mark.parametrize("option", ["resume", "strict", "background", "trainable_only"])
+def test_text_for_a_flag_is_refused(tmp_path, option):
+    with pytest.raises((TypeError, ValueError), match=f"{option} must be True.*'auto'"):
+        oo.Checkpointer(tmp_path, {}, **{option: "auto"})
 
 
 # Interrupts and options

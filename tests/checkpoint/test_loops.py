@@ -177,14 +177,9 @@ def test_a_limit_counts_from_the_start_of_the_epoch(tmp_path):
     assert trace(tmp_path / "killed", loop, [6, 9]) == notes
 
 
-def test_islice_is_told_of_the_limit(tmp_path):
-    with pytest.warns(oo.ObserverWarning, match=r"resumed after 3 .* after 8.*limit="):
-        trace(tmp_path, epochs_over(lambda obs: islice(obs.batches(range(10)), 5)), [9])
-
-
-def test_in_the_first_epoch_it_is_told_once_the_next_shows_the_usual_length(tmp_path):
-    with pytest.warns(oo.ObserverWarning, match=r"Epoch 1 was resumed after 3 .* after 8"):
-        trace(tmp_path, epochs_over(lambda obs: islice(obs.batches(range(10)), 5)), [4])
+def test_islice_in_a_helper_is_told_of_the_limit(tmp_path):
+    with pytest.warns(oo.ObserverWarning, match=r"with islice.*limit="):
+        trace(tmp_path, epochs_over(lambda obs: islice(obs.batches(range(10)), 5)))
 
 
 def test_tqdm_on_either_side(tmp_path):
@@ -305,14 +300,10 @@ def test_a_skipped_micro_batch_is_no_update(tmp_path):
 
 
 @pytest.mark.parametrize(("batches", "flush"), [(11, False), (11, True), (12, False)])
-def test_extending_a_run_warns_only_if_gradients_were_lost(tmp_path, batches, flush):
+def test_a_run_is_extended_exactly_wherever_it_ended(tmp_path, batches, flush):
     accumulating(tmp_path / "parts", 1, batches, flush=flush)
-    if batches == 11 and not flush:
-        with pytest.warns(oo.ObserverWarning, match="ended between two updates"):
-            accumulating(tmp_path / "parts", 2, batches)
-    else:
-        whole = accumulating(tmp_path / "whole", 2, batches, flush=flush)
-        assert accumulating(tmp_path / "parts", 2, batches, flush=flush) == whole
+    whole = accumulating(tmp_path / "whole", 2, batches, flush=flush)
+    assert accumulating(tmp_path / "parts", 2, batches, flush=flush) == whole
 
 
 @pytest.mark.parametrize("guarded", [False, True])

@@ -26,8 +26,13 @@ def outcome(directory, kills=(), job_class=Job, every=None, background=False, **
     return job.outcome(obs, directory)
 
 
-def assert_exact(tmp_path, kills, **options):
-    assert outcome(tmp_path / "killed", kills, **options) == outcome(tmp_path / "whole", **options)
+UNBROKEN = {}
+
+
+def assert_exact(tmp_path, kills, background=False, **options):
+    if (key := repr(options)) not in UNBROKEN:  # The options are kept, so no address comes again.
+        UNBROKEN[key] = outcome(tmp_path / "whole", **options), options
+    assert outcome(tmp_path / "killed", kills, background=background, **options) == UNBROKEN[key][0]
 
 
 @pytest.mark.parametrize("kill_at", range(1, 16))

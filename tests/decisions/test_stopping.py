@@ -129,5 +129,5 @@ def test_a_checkpointer_of_ones_own_may_have_a_sign(tmp_path):
 def test_a_wrong_monitor_and_a_flag_in_text_are_named(kind):
     with pytest.raises(TypeError, match="monitor must be a value's name"):
         kind(["loss"])
-    with pytest.warns(oo.ObserverWarning, match="strict='false' is text, so it counts as True"):
+    with pytest.raises(TypeError, match="strict must be True or False"):
         kind("loss", strict="false")

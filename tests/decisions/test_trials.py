@@ -1,10 +1,13 @@
 import copy
+import gc
 import math
 import subprocess
 import sys
+import weakref
 
 import optuna
 import pytest
+import torch
 
 import olympus_obs as oo
 from tests.jobs import Killed
@@ -238,3 +241,49 @@ def test_a_started_list_with_a_table_is_copied_whole():
     twin = copy.deepcopy(obs)
     twin.end_batch(2, None, {"loss": 3.0})
     assert (obs.value()["loss"], twin.value()["loss"]) == (1, 2)
+
+
+def test_a_search_that_is_run_again_keeps_the_earlier_trials(tmp_path):
+    for lr, loss in ((0.1, 1.0), (0.2, 3.0), (0.2, 2.0)):
+        obs = oo.ObserverList(oo.Loss(), oo.TrialTable("loss", directory=tmp_path))
+        obs.new_trial({"lr": lr}, 0)
+        train(obs, [loss])
+    table = oo.TrialTable("loss", directory=tmp_path)
+    assert [(row["parameters"]["lr"], row["best"]) for row in table.rows] == [(0.1, 1), (0.2, 2)]
+    assert len(list(tmp_path.glob("trials/*.json"))) == 3
+
+
+def test_the_folds_of_a_trial_report_one_after_another_even_across_a_resume(tmp_path):
+    def folds(count):
+        study = optuna.create_study()
+        trial = study.ask()
+        for fold in range(count):
+            checkpointer = oo.Checkpointer(tmp_path / str(fold), {})
+            obs = oo.ObserverList(oo.Loss(), oo.OptunaPruning(trial, "loss"), checkpointer)
+            train(obs, [fold, fold + 0.5])
+        return study.trials[0].intermediate_values
+
+    assert [folds(2), folds(3)] == [{1: 0, 2: 0.5, 3: 1, 4: 1.5}, {5: 2, 6: 2.5}]
+
+
+def test_the_table_keeps_no_model_and_prints_no_secret(capsys):
+    table, model = oo.TrialTable("loss"), torch.nn.Linear(1, 1)
+    for uid in "ab":
+        obs = oo.ObserverList(oo.Loss(), table, task=model)
+        obs.new_trial({"model": model, "api_key": f"{uid}Xk3madeUp9Qw7"}, uid)
+        train(obs, [1])
+    reference = weakref.ref(model)
+    del model, obs
+    gc.collect()
+    assert (len(table.report()), reference()) == (2, None)
+    assert "madeUp" not in capsys.readouterr().out
+
+
+def test_the_best_trial_can_be_trained_again():
+    def objective(trial):
+        train(obs := oo.ObserverList(oo.Loss(), oo.OptunaPruning(trial, "loss")), [2, 1])
+        return obs.value()["loss"]
+
+    study = optuna.create_study()
+    study.optimize(objective, 1)
+    assert objective(study.best_trial) == 1

@@ -1,4 +1,4 @@
-"""Turning a signal into a stop after the current step."""
+"""A job that is cut short: catching its signal, and guarding its unfinished weights."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ import os
 import signal
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..observers.host import Host
+from .tensors import bytes_of, is_dense, local_part
 
 # Seconds in which a repeat is no reason to hurry, since SLURM and torchrun may both send one.
 _GRACE = 10
@@ -76,3 +78,59 @@ class Signals:
         number, self._caught = self._caught, None
         if number is not None and callable(self._chained):
             self._chained(number, None)
+
+
+class _Unfinished(NamedTuple):
+    reason: str
+    #: The epochs or updates that its loop had asked for.
+    length: int | None
+    #: The weights that were being trained, by their `id`.
+    weights: weakref.WeakValueDictionary[int, Any]
+    #: Their first numbers, by which a copy is known.
+    samples: set[bytes]
+
+
+_ADVICE = (
+    "Run the script again, and it goes on where it was. To end the job quietly, look at "
+    "obs.stop_reason after the first loop."
+)
+#: The runs of this process that a time limit or a signal has stopped, by their folders.
+_unfinished: dict[Path, _Unfinished] = {}
+
+
+def _samples(weights: Iterable[Any]) -> set[bytes]:
+    parts = (local_part(each.detach()) for each in weights if is_dense(each.detach()))
+    heads = (part.flatten()[:16] for part in parts)
+    # Zeros and ones are how many layers begin, so they show no copy.
+    return {bytes_of(head).numpy().tobytes() for head in heads if ((head != 0) & (head != 1)).any()}
+
+
+def note_ending(
+    folder: Path, weights: Iterable[Any], cut_short_by: str | None, length: int | None
+) -> None:
+    _unfinished.pop(folder, None)
+    if cut_short_by is not None:
+        trained = weakref.WeakValueDictionary({id(w): w for w in weights if w.requires_grad})
+        _unfinished[folder] = _Unfinished(cut_short_by, length, trained, _samples(trained.values()))
+
+
+def check_same_loop(folder: Path, length: int | None) -> None:
+    """A list that was cut short may run that loop again, but no later phase."""
+    if (run := _unfinished.get(folder)) is not None and run.length != length:
+        raise RuntimeError(
+            f"The last loop in {folder} is unfinished ({run.reason}), so the next one does not "
+            f"start. {_ADVICE}"
+        )
+
+
+def check_finished(folder: Path, weights: Collection[Any]) -> None:
+    """A run that began from another's unfinished weights would keep them when the job goes on."""
+    others = {other: run for other, run in _unfinished.items() if other != folder}
+    samples = _samples(weights) if others else set()
+    for other, run in others.items():
+        copied = 2 * len(samples & run.samples) > min(len(samples), len(run.samples))
+        if copied or any(id(each) in run.weights for each in weights):
+            raise RuntimeError(
+                f"The run in {other} is unfinished ({run.reason}), so the one in {folder} does not "
+                f"start from its weights. {_ADVICE}"
+            )

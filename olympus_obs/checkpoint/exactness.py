@@ -1,0 +1,268 @@
+"""What a checkpoint would miss: objects, micro-batches' gradients, and the loop's counters."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..data.epochs import code_in_reach
+from ..observers.host import Host
+from ..probes.census import Census
+from ..probes.events import StepEnded, StepStarted
+from ..probes.subscribing import Subscription
+from ..problems import user_frames, warn
+from .objects import Objects, optimizer_moved_by, updated_by, without_accelerate
+from .tensors import is_dense, is_sharded, local_part
+
+
+@dataclass
+class _Use:
+    """The batches, counted from 1 over the run, in which an optimizer stepped first and last."""
+
+    first: int
+    last: int
+    scaler: weakref.ref[Any] | None = None
+    checked: bool = False
+
+
+class Exactness:
+    """It watches the steps of all optimizers in the loop's thread."""
+
+    def __init__(self, objects: Objects) -> None:
+        self._objects = objects
+        self._unsubscribe: Callable[[], object] | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        self._uses: weakref.WeakKeyDictionary[Optimizer, _Use] = weakref.WeakKeyDictionary()
+        self._said: set[str] = set()
+        #: What counts the batches of the latest `batches()`; None before there is one.
+        self._counter: str | None = None
+        self._deferred = False
+        self._versions = self._weight_versions()
+        self.go_on(0, 0)
+
+    def go_on(self, batches: int, longest_update: int) -> None:
+        """`longest_update` is the most batches that there have been from one step to the next."""
+        self._stepped_at, self.longest_update = batches, longest_update
+
+    def watch(self, observers: Host, before_step: Callable[[], None] | None) -> None:
+        self.pause()
+        own, host = weakref.ref(self), weakref.ref(observers)
+
+        def note(event: StepEnded) -> None:
+            if (exactness := own()) is not None and (observers := host()) is not None:
+                exactness._note_step(event, observers)
+
+        handlers: dict[type, Callable[[Any], object]] = {StepEnded: note}
+        if before_step is not None:
+            handlers[StepStarted] = lambda _: before_step()
+        self._unsubscribe = weakref.finalize(self, Subscription(handlers).close)
+
+    def pause(self) -> None:
+        if self._unsubscribe is not None:
+            self._unsubscribe()
+            self._unsubscribe = None
+
+    def _note_step(self, event: StepEnded, observers: Host) -> None:
+        batch, reference = observers.clock.batches + 1, event.optimizer.reference
+        optimizer: Any = reference and reference()
+        if (use := self._uses.get(optimizer)) is None:
+            use = self._uses[optimizer] = _Use(batch, batch, event.scaler)
+        if batch - self._stepped_at > self.longest_update:
+            self.longest_update = batch - self._stepped_at
+        use.last = self._stepped_at = batch
+        if self._deferred:
+            self._deferred = False
+            observers.request_safe_point()
+
+    def note_pass(self, observers: Host) -> None:
+        """As the loop asks `batches()` for its first batch."""
+        self._counter = _counter_in_callers()
+        if self._counter and observers.run.replaying:  # An older version or script saved it.
+            self._warn_once(
+                observers,
+                f"The run goes on in mid-epoch, where the loop's {self._counter} starts from 0 "
+                "again, so this epoch is not exact. Count with obs.clock.batch.",
+            )
+
+    # Where a run can go on
+
+    def allows(self, observers: Host, resumable: bool, wanted: bool, ending: bool) -> bool:
+        """At a safe point: whether a run could go on from it. The list thinks it `resumable`."""
+        clock, run = observers.clock, observers.run
+        self._stepped_at = min(self._stepped_at, clock.batches)  # A step may follow the last batch.
+        if not wanted or (ending and not run.stopping):
+            return resumable
+        between_epochs = clock.has_epochs and not (clock.batch or clock.epoch_open)
+        if between_epochs and (self._counter != "" or run.stopping):
+            # No checkpoint within the next epoch could take this one's place.
+            return resumable or bool(self._counter)
+        if resumable and self._counter and clock.has_epochs:
+            self._warn_once(
+                observers,
+                f"The loop counts its batches with {self._counter}, which would start from 0 at a "
+                "resume, so checkpoints are written only between epochs. For more, use "
+                "obs.clock.batch, batches(loader, limit=n), batches(zip(a, b)), or "
+                "tqdm(enumerate(obs.batches(loader))).",
+            )
+            return False
+        if resumable and self._is_accumulating(observers):
+            self._deferred = True
+            if run.stopping:
+                self._warn_once(
+                    observers,
+                    "The run was stopped between two micro-batches, so it will go on from an "
+                    "earlier checkpoint. With record(update=False), a stop waits for the update.",
+                )
+            return False
+        return resumable
+
+    def _is_accumulating(self, observers: Host) -> bool:
+        """Steps may be compiled or may have ceased, so no save waits for one that is overdue."""
+        since, optimizers = observers.clock.batches - self._stepped_at, self._objects.optimizers
+        if self.longest_update:
+            waits = 0 < since < self.longest_update
+        else:
+            waits = bool(optimizers) and not any(each.state for each in optimizers.values())
+            waits = waits and self._versions == self._weight_versions()
+        own = waits and any(map(_has_gradient, self._objects.weights()))
+        return any(observers.ranks.gather("looking for unused gradients", own))
+
+    def _weight_versions(self) -> list[int]:
+        return [weight._version for weight in self._objects.weights()]
+
+    def gradients(self, observers: Host) -> dict[str, dict[int, Any]]:
+        """Those that no step of the last batch has used, by optimizer and parameter's index."""
+        stepped = (o for o, use in self._uses.items() if use.last >= observers.clock.batches)
+        used = {id(weight) for optimizer in stepped for weight in updated_by(optimizer)}
+        found: dict[str, dict[int, Any]] = {}
+        for name, optimizer in self._objects.optimizers.items():
+            if optimizer.state and not self.longest_update:  # Its steps are compiled, and unseen.
+                continue
+            for index, weight in enumerate(updated_by(optimizer)):
+                if id(weight) not in used and not is_sharded(weight) and _has_gradient(weight):
+                    found.setdefault(name, {})[index] = weight.grad.detach().to("cpu", copy=True)
+        return found
+
+    def _warn_once(self, observers: Host, message: str) -> None:
+        if message not in self._said and observers.ranks.rank == 0:
+            self._said.add(message)
+            warn(message)
+
+    # What is not in `objects`
+
+    def report_unsaved(self, observers: Host) -> None:
+        """Checks each optimizer once. One that steps in a single batch may be an inner loop's."""
+        if observers.ranks.rank:
+            return
+        # The only optimizer of a run's first update is no inner one.
+        only = len(self._uses) == 1 and observers.clock.global_step <= 1
+        for optimizer in map(without_accelerate, self._objects.optimizers.values()):
+            if optimizer.state:  # Its steps may be compiled, and so unseen.
+                self._uses.setdefault(optimizer, _Use(-1, 0))
+        uses = {o: u for o, u in self._uses.items() if (only or u.first < u.last) and not u.checked}
+        if not uses:
+            return
+        for use in uses.values():
+            use.checked = True
+        objects: list[Any] = []
+        observers.broadcast_event("list_saved_objects", observers.task, objects)
+        if missing := [m for m in dict.fromkeys(_missing(uses, objects)) if m not in self._said]:
+            self._said.update(missing)
+            warn(
+                f"The Checkpointer's objects lack {'; '.join(missing)}. A resume would start that "
+                "afresh and give another run. Add it to objects, and start the run afresh."
+            )
+
+
+def _has_gradient(weight: Any) -> bool:
+    gradient = weight.grad
+    if gradient is None or not is_dense(gradient.detach()):
+        return gradient is not None and gradient.is_sparse
+    return bool(local_part(gradient).any())
+
+
+def _covered_by(thing: Any, depth: int = 3) -> Iterator[Any]:
+    """`thing`, and what its state may well include."""
+    yield thing
+    inner: Iterable[Any] = getattr(thing, "__dict__", {}).values()
+    if isinstance(thing, nn.Module):
+        yield from thing.parameters()
+        return
+    if isinstance(thing, Optimizer):  # It saves an optimizer that it wraps, but no parameters.
+        inner = [each for each in inner if isinstance(each, Optimizer)]
+    elif isinstance(thing, torch.optim.lr_scheduler.LRScheduler):
+        return
+    elif isinstance(thing, dict | list | tuple):
+        inner = thing.values() if isinstance(thing, dict) else thing
+    elif depth < 3 and not hasattr(thing, "state_dict"):
+        return
+    for each in inner if depth else ():
+        yield from _covered_by(each, depth - 1)
+
+
+def _missing(uses: Mapping[Optimizer, _Use], objects: Iterable[Any]) -> Iterator[str]:
+    covered = {id(each): each for thing in objects for each in _covered_by(thing)}
+    scheduled = [optimizer_moved_by(each) for each in covered.values()]
+    unscheduled = [each for each in uses if each not in scheduled]
+    schedulers = Census().schedulers() if unscheduled else []
+    for optimizer, use in uses.items():
+        kind = type(optimizer).__name__
+        if id(optimizer) not in covered:
+            yield f"the optimizer {kind}"
+        for each in schedulers if optimizer in unscheduled else ():
+            if optimizer_moved_by(each) is optimizer:
+                yield f"the scheduler {type(each).__name__}"
+        if use.scaler is not None and id(use.scaler()) not in covered:
+            yield "the GradScaler"
+        trained = (p for p in updated_by(optimizer) if p.requires_grad)
+        if left := [tuple(p.shape) for p in trained if id(p) not in covered]:
+            shapes = ", ".join(map(str, left[:3])) + ", ..." * (len(left) > 3)
+            yield f"{len(left)} of the parameters that {kind} updates (shapes {shapes})"
+
+
+def _counter_in_callers() -> str:
+    """What is wrapped around `batches()` and would count from 0 again at a resume, if anything.
+
+    An iterator does not know what consumes it, so this reads the names on the calling lines. The
+    list advances an `enumerate` that is directly around it, but none with a generator in between.
+    """
+    through_generator = False
+    for frame in itertools.islice(user_frames(), 4):
+        code = frame.f_code
+        current = _names_by_line(code).get(frame.f_lineno, [])
+        lines = (n for each in code_in_reach(frame) for n in _names_by_line(each).values())
+        calls = [current] if "batches" in current else [n for n in lines if "batches" in n]
+        if "clock" not in current:
+            if through_generator and current[:1] == ["enumerate"]:
+                return "enumerate"
+            for names in (current, *calls):
+                for name in itertools.takewhile(lambda name: name != "batches", names):
+                    if name in ("islice", "zip"):
+                        return name
+        if calls:
+            break
+        through_generator = through_generator or bool(code.co_flags & inspect.CO_GENERATOR)
+    return ""
+
+
+@functools.lru_cache(64)
+def _names_by_line(code: CodeType) -> dict[int | None, list[str]]:
+    """The global names and the attributes that each line reads, in order."""
+    lines: dict[int | None, list[str]] = {}
+    for each in dis.get_instructions(code):
+        if each.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD"):
+            lines.setdefault(each.positions and each.positions.lineno, []).append(each.argval)
+    return lines

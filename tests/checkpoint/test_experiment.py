@@ -1,0 +1,141 @@
+"""Another experiment gets no earlier run's folder, and a run that only goes on does."""
+
+import json
+import runpy
+
+import pytest
+import torch
+
+import olympus_obs as oo
+from olympus_obs.runs import source
+from tests.checkpoint.test_changes import contents_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:This script differs")
+SECRET = "Xk3madeUp9Qw7Zr1Tb5Ny8"
+
+
+def train(directory, parameters, trial=None, **options):
+    settings = {"epochs": 2, "rate": 0.1, "beta1": 0.9} | parameters
+    optimizer = torch.optim.Adam([torch.zeros(1)], settings["rate"], (settings["beta1"], 0.99))
+    checkpointer = oo.Checkpointer(directory, {"adam": optimizer}, **options)
+    table = oo.TrialTable("loss", directory=directory)
+    obs = oo.ObserverList(
+        oo.Loss(), oo.Logger(directory), checkpointer, table, parameters=parameters
+    )
+    if trial:
+        obs.new_trial(trial, "a")
+    return [epoch for epoch in obs.epochs(settings["epochs"]) if not obs.record(loss=1.0)]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"seed": (2, 3)},
+        {"layers": (2, 3)},
+        {"warmup_steps": (2, 3)},
+        {"model": ("org/small", "org/large")},
+        {"model_name_or_path": ("small", "large")},
+        {"net": ({"width": 8}, {"width": 16})},
+        {"dropout": (0.1, 0.2), "rate": (0.1, 0.05)},
+    ],
+)
+def test_other_parameters_are_refused_with_nothing_touched(tmp_path, change):
+    old, new = ({n: p[side] for n, p in (change | {"epochs": (2, 3)}).items()} for side in (0, 1))
+    train(tmp_path, old)
+    before, name = contents_of(tmp_path), next(iter(change))
+    with pytest.raises(ValueError, match=rf"(?s)  {name}.*resume=False.*may_change=\['{name}"):
+        train(tmp_path, new)
+    assert contents_of(tmp_path) == before
+    assert train(tmp_path, new, may_change=[name]) == [3]
+
+
+def test_length_paths_secrets_and_settings_may_change(tmp_path):
+    old = {"epochs": 2, "data_dir": "a", "table": "/a/b.csv", "resume": False, "api_key": None}
+    new = {"epochs": 3, "data_dir": "b", "table": "/c/b.csv", "resume": True, "api_key": SECRET}
+    train(tmp_path, old | {"rate": 0.1, "beta1": 0.9})
+    assert train(tmp_path, new | {"rate": 0.2, "beta1": 0.5}) == [3]
+
+
+def test_a_trial_that_is_refused_keeps_its_record(tmp_path):
+    train(tmp_path, {"seed": 0}, trial={"width": 1})
+    before = contents_of(tmp_path)
+    with pytest.raises(ValueError, match="seed"):
+        train(tmp_path, {"seed": 1}, trial={"width": 1})
+    assert contents_of(tmp_path) == before
+
+
+def test_a_branch_may_differ(tmp_path):
+    train(tmp_path / "a", {"seed": 0})
+    assert train(tmp_path / "b", {"seed": 1, "epochs": 3}, resume=tmp_path / "a") == [3]
+
+
+def test_no_file_has_a_secret_and_a_checkpoint_that_had_one_goes_on(tmp_path):
+    train(tmp_path, {"api_key": SECRET}, trial={"hf_token": SECRET})
+    assert [p.name for p, data in contents_of(tmp_path).items() if SECRET.encode() in data] == []
+    for path in tmp_path.rglob("*.pt"):
+        saved = torch.load(path) | {"trial": json.dumps({"hf_token": SECRET})}
+        saved["settings"]["parameters"] = {"api_key": SECRET, "hf_token": SECRET}
+        del saved["settings"]["source"], saved["settings"]["progress"]
+        torch.save(saved, path)
+    assert train(tmp_path, {"api_key": SECRET, "epochs": 3}, trial={"hf_token": SECRET}) == [3]
+    assert SECRET.encode() not in max(tmp_path.rglob("*.pt")).read_bytes()
+
+
+SCRIPT = """import torch
+import olympus_obs as oo
+
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.ReLU())
+optimizer = torch.optim.SGD(model.parameters(), 0.5)
+checkpointer = oo.Checkpointer("run", {"model": model, "sgd": optimizer}, may_change=FREE)
+obs = oo.ObserverList(oo.Logger("run"), oo.EarlyStopping("score", "min", patience=9), checkpointer)
+for epoch in obs.epochs(3):
+    obs.publish(score=1.0)
+    if epoch == STOP:
+        obs.request_stop("pre-empted")
+"""
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    def run(edits, stop=None, free=()):
+        text, path = SCRIPT, tmp_path / "train.py"
+        for old, new in edits.items():
+            text = text.replace(old, new)
+        path.write_bytes(text.encode())
+        with source.launched(["train.py"], path, None):
+            return runpy.run_path(str(path), {"STOP": stop, "FREE": free})["obs"].clock.epoch
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+LONGER = {"epochs(3)": "epochs(5)"}
+
+
+@pytest.mark.parametrize(
+    ("base", "edits"),
+    [
+        ({}, {"ReLU": "Tanh"}),
+        ({}, {"ReLU": "Tanh"} | LONGER),
+        ({}, {"seed(0)": "seed(1)"} | LONGER),
+        ({"patience=9": "patience=1"}, {"ReLU": "Tanh"}),
+    ],
+)
+def test_edited_source_in_a_finished_folder_is_refused(script, tmp_path, base, edits):
+    script(base)
+    before = contents_of(tmp_path / "run")
+    with pytest.raises(ValueError, match=r"train\.py: edited"):
+        script(base | edits)
+    assert contents_of(tmp_path / "run") == before
+    script(base | edits, free=["train.py"])
+
+
+def test_comments_line_ends_and_a_longer_loop_are_no_other_experiment(script):
+    script({})
+    assert script({"\n": "  # Note\r\n\r\n"}) == 3
+    assert script(LONGER | {"0.5": "5e-2"}) == 5
+
+
+def test_edited_source_in_an_unfinished_run_goes_on(script):
+    assert (script({}, stop=1), script({"ReLU": "Tanh"})) == (1, 3)
