@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 import olympus_obs as oo
 from olympus_obs.runs.media import media_in
+from tests.writers.counting import pixels_of
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 9, 3), np.uint8)
 RGB[0, 0] = 0, 255, 7
@@ -177,3 +178,15 @@ def test_a_bare_large_tensor_is_left_out_with_one_warning(tmp_path):
     *rows, last = oo.read_log(tmp_path)
     assert [(row["other"], "picture" in row) for row in rows] == [(1, False), (2, False)]
     assert (len(caught), last["counts"]) == (1, [[1] * 400] * 400)
+
+
+def test_a_bare_figure_or_pillow_image_is_logged_as_a_picture(tmp_path):
+    import PIL.Image
+    from matplotlib.figure import Figure
+
+    obs = oo.ObserverList(oo.Logger(tmp_path))
+    for _ in obs.steps(1):
+        obs.publish(figure=Figure((1, 2), 10), photos=[PIL.Image.new("L", (3, 4))])
+    files = media_in(oo.read_log(tmp_path)[0])
+    sizes = {name: np.shape(pixels_of(tmp_path / file.path))[:2] for name, file in files.items()}
+    assert sizes == {"figure": (20, 10), "photos_0": (4, 3)}
