@@ -288,7 +288,9 @@ class Wrappers:
             state.start_steps()
         elif not state.in_steps and (clock.epoch or clock.epoch_open):  # Epochs have followed.
             clock.set_totals(max_steps=None, has_epochs=True)
-            state.start_pass()  # An epoch that is open stays so, for its own loop to finish.
+            if clock.epoch_open:  # The run stays open, for `epochs()` to finish that epoch.
+                state.start_pass()
+                return self._lifecycle.leave()
         self._start_counting(clock.global_step, count, "steps")
         stream = None if loader is None else self._rounds(loader)
         try:

@@ -168,7 +168,9 @@ def test_an_error_in_ending_the_epoch_reaches_the_next_call(call, capsys):
 def warm_up_then_epochs(folder, stop_at=None):
     torch.manual_seed(0)
     loader = torch.utils.data.DataLoader(range(4), shuffle=True)
-    obs, seen = oo.ObserverList(oo.Loss(), oo.Checkpointer(folder, {}).every(global_step=1)), []
+    validation = oo.Validation([None], step=lambda _: {"loss": 1.0}).every(global_step=4)
+    saver, seen = oo.Checkpointer(folder, {}).every(global_step=1), []
+    obs = oo.ObserverList(oo.Loss(), validation, oo.Logger(folder, 2), saver)
 
     def train(phase, batch):
         if obs.clock.global_step == stop_at:
@@ -192,8 +194,9 @@ def test_epochs_after_steps_are_whole_and_resume(stop_at, tmp_path):
     _, first = warm_up_then_epochs(tmp_path / "parts", stop_at)
     resumed, second = warm_up_then_epochs(tmp_path / "parts")
     assert first + second == seen
+    assert untimed_log(tmp_path / "parts") == untimed_log(tmp_path / "whole")
     for each in (obs, resumed):
-        assert (each.clock.epoch, each.clock.global_step, each.value()) == (2, 11, {"loss": 2})
+        assert (each.clock.epoch, each.clock.global_step, each.value()["loss"]) == (2, 11, 2)
 
 
 @pytest.mark.parametrize("stop_at", [1, 3])
