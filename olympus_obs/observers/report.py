@@ -11,7 +11,7 @@ from ..runs.history import History, Reading
 from ..runs.modes import script_modes
 from ..runs.run import Run
 from ..views.layout import Table, as_html, as_plain_text
-from ..views.report import Outcome, coverage, report_tables
+from ..views.report import RunOutcome, coverage, report_tables
 from .host import Host
 
 
@@ -43,7 +43,7 @@ def _tables(observers: Host) -> list[Table]:
             covered = coverage(log.covered)
     counts = {"samples": clock.samples, "tokens": clock.tokens}
     seconds = clock.seconds
-    outcome = Outcome(
+    outcome = RunOutcome(
         name=f"trial {run.trial.uid}" if run.trial else None,
         status="not started" if run.status == "new" and not run.started else run.status,
         stop_reason=observers.stop_reason,

@@ -26,7 +26,7 @@ _COLORS = {"+": 32, "-": 31, "@": 36}
 _MOST_LINES = 20_000
 
 
-class Part(NamedTuple):
+class DiffSection(NamedTuple):
     """One kind of difference: a table, or the `lines` of a unified diff. Neither, if none."""
 
     name: str
@@ -53,7 +53,7 @@ def _changes(
             yield name, *pair
 
 
-def causes(a: Run, b: Run, without: Sequence[str] = ()) -> list[Part]:
+def causes(a: Run, b: Run, without: Sequence[str] = ()) -> list[DiffSection]:
     """How the origin, but for the fields `without`, the packages and the source differ."""
     parts = []
     old: Any
@@ -66,14 +66,14 @@ def causes(a: Run, b: Run, without: Sequence[str] = ()) -> list[Part]:
         old, new = pair
         if old is None or new is None:
             lacking = [run.label for run, each in zip((a, b), pair, strict=True) if each is None]
-            parts.append(Part(name, lacking=lacking))
+            parts.append(DiffSection(name, lacking=lacking))
         elif name == "source":
             lines = _unified(a.label, old, b.label, new)
-            parts.append(Part(name, lines=list(map(printable_line, lines))))
+            parts.append(DiffSection(name, lines=list(map(printable_line, lines))))
         else:
             changes = _changes(old, new, missing)
             rows = [list(map(Cell, row)) for row in changes if row[0] not in without]
-            parts.append(Part(name, Table([header, a.label, b.label], rows)))
+            parts.append(DiffSection(name, Table([header, a.label, b.label], rows)))
     return parts
 
 
@@ -112,18 +112,18 @@ def _unified(a: str, old: Mapping[str, _File], b: str, new: Mapping[str, _File])
             yield from difflib.unified_diff(first, second, names[0], names[1], lineterm="")
 
 
-def _parameters(a: Run, b: Run) -> Part:
+def _parameters(a: Run, b: Run) -> DiffSection:
     names = [n for n in parameter_names([a, b]) if setting(a, [n]) != setting(b, [n])]
     rows = [
         [Cell(name), *(parameter_cell(run.parameters.get(name, "not set")) for run in (a, b))]
         for name in names
     ]
     if not names and not a.parameters:
-        return Part("parameters", lacking=[a.label, b.label])
-    return Part("parameters", Table(["parameter", a.label, b.label], rows))
+        return DiffSection("parameters", lacking=[a.label, b.label])
+    return DiffSection("parameters", Table(["parameter", a.label, b.label], rows))
 
 
-def _results(a: Run, b: Run, keys: Sequence[str] | None) -> Part:
+def _results(a: Run, b: Run, keys: Sequence[str] | None) -> DiffSection:
     """Times always differ, so speed and memory count only if `keys` names them."""
     runs = [a, b]
     pairs: dict[tuple[str, str], list[Any]] = {
@@ -142,10 +142,10 @@ def _results(a: Run, b: Run, keys: Sequence[str] | None) -> Part:
         if repr(old) != repr(new) and old != new:  # Two NaNs are the same result.
             change = new - old if is_number(old) and is_number(new) else None
             rows.append([Cell(name), *(Cell(value, key) for value in (old, new, change))])
-    return Part("results", Table(["result", a.label, b.label, "change"], rows))
+    return DiffSection("results", Table(["result", a.label, b.label, "change"], rows))
 
 
-def remarks(parts: Sequence[Part]) -> list[str]:
+def remarks(parts: Sequence[DiffSection]) -> list[str]:
     """Sentences on the parts that are the same, and on those that cannot be compared."""
     same = [part.name for part in parts if not part.differs and not part.lacking]
     lacks: dict[str, list[str]] = defaultdict(list)
@@ -181,7 +181,7 @@ class Variant(NamedTuple):
     """How the runs `labels`, which are alike among themselves, differ from the first of a page."""
 
     labels: list[str]
-    parts: list[Part]
+    parts: list[DiffSection]
 
 
 def variants(runs: Sequence[Run]) -> list[Variant]:

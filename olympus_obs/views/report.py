@@ -44,7 +44,7 @@ Facts = Iterator[tuple[str, str]]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunOutcome:
     """What the final report is made from.
 
     `measured` names the values that came from a validation or `publish`. `annotations` may hold
@@ -91,7 +91,7 @@ def coverage(covered: int | range | None) -> str:
     return f"epoch {covered:,}" if covered else ""
 
 
-def report_tables(outcome: Outcome, *, roomy: bool = False) -> list[Table]:
+def report_tables(outcome: RunOutcome, *, roomy: bool = False) -> list[Table]:
     """How the run stands, its metrics, its per-class values and matrices, and notes on it.
 
     `roomy` is for a page, whose tables scroll, and so can have more classes.
@@ -126,7 +126,7 @@ def report_tables(outcome: Outcome, *, roomy: bool = False) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
-def other_bests(outcome: Outcome, report: Sequence[Table]) -> list[Table]:
+def other_bests(outcome: RunOutcome, report: Sequence[Table]) -> list[Table]:
     """A table of the bests that `report` lacks, such as a second validation's, if there are any.
 
     A value that is at its best now needs no row.
@@ -162,7 +162,7 @@ def _facts(facts: Sequence[tuple[str, str]]) -> Table:
 # Above the metrics
 
 
-def _standing(outcome: Outcome, seconds_left: float | None) -> Facts:
+def _standing(outcome: RunOutcome, seconds_left: float | None) -> Facts:
     if outcome.name:
         yield "run", outcome.name
     changed = any(resume.get("changed") for resume in outcome.annotations.get("resumes") or ())
@@ -186,7 +186,7 @@ def _standing(outcome: Outcome, seconds_left: float | None) -> Facts:
         yield "time left", f"about {format_span(seconds_left)}"
 
 
-def _costs(outcome: Outcome, costs: Mapping[str, float]) -> Facts:
+def _costs(outcome: RunOutcome, costs: Mapping[str, float]) -> Facts:
     """`Speed` tells of the latest batches alone, so the run's speed comes from its totals."""
     if outcome.seconds and any(name in costs for name in _SPEEDS):
         rates = [f"{format_count(rate)} {unit}/s" for unit, rate in outcome.rates.items()]
@@ -208,7 +208,7 @@ def _costs(outcome: Outcome, costs: Mapping[str, float]) -> Facts:
         yield "optimizer", ", ".join(settings)
 
 
-def _time_shares(outcome: Outcome) -> Facts:
+def _time_shares(outcome: RunOutcome) -> Facts:
     stored = outcome.noted("time")
     parts = {part: seconds for part, seconds in stored.items() if is_number(seconds) and seconds}
     if (total := sum(parts.values())) > 0:
@@ -219,7 +219,7 @@ def _time_shares(outcome: Outcome) -> Facts:
 # The metrics
 
 
-def _metric_table(outcome: Outcome, values: Mapping[str, float]) -> Table:
+def _metric_table(outcome: RunOutcome, values: Mapping[str, float]) -> Table:
     splits = by_split(list(values), outcome.measured, outcome.modes)
     rows = []
     for metric in dict.fromkeys(metric for names in splits.values() for metric in names):
@@ -234,7 +234,7 @@ def _metric_table(outcome: Outcome, values: Mapping[str, float]) -> Table:
     return _without_empty_bests(headers, rows)
 
 
-def _window(outcome: Outcome, key: str) -> str:
+def _window(outcome: RunOutcome, key: str) -> str:
     """What `key` covers, if its metric was given a window of its own."""
     windows = outcome.noted("windows")
     window = windows.get(
@@ -243,7 +243,7 @@ def _window(outcome: Outcome, key: str) -> str:
     return "" if window is None else "all" if window == "global" else f"last {window} batches"
 
 
-def _script_table(outcome: Outcome, values: Mapping[str, float]) -> Table:
+def _script_table(outcome: RunOutcome, values: Mapping[str, float]) -> Table:
     names = sorted(values, key=lambda name: name not in outcome.best)
     rows = [
         [Cell(name), Cell(values[name], name), *_best_cells(outcome, {PUBLISHED: name})]
@@ -260,7 +260,7 @@ def _without_empty_bests(headers: list[str], rows: list[list[Cell]]) -> Table:
     return Table(headers, rows)
 
 
-def _best_cells(outcome: Outcome, names: Mapping[str, str]) -> list[Cell]:
+def _best_cells(outcome: RunOutcome, names: Mapping[str, str]) -> list[Cell]:
     """The best of the first validation that has one, or else of training."""
     for split in sorted(names, key=lambda split: split == TRAIN):
         if (best := outcome.best.get(names[split])) is not None:
@@ -283,7 +283,7 @@ def _side(value: Any) -> int:
     return size if size and all(isinstance(r, list) and len(r) == size for r in value) else 0
 
 
-def _class_names(outcome: Outcome, key: str, count: int) -> list[str]:
+def _class_names(outcome: RunOutcome, key: str, count: int) -> list[str]:
     """Those of the validation that measured `key`, or for training those that all agree on."""
     known = outcome.noted("classes")
     fitting = {n: c for n, c in known.items() if isinstance(c, list) and len(c) == count}
@@ -295,7 +295,7 @@ def _class_names(outcome: Outcome, key: str, count: int) -> list[str]:
     return list(choices.pop() if agreed else map(str, range(count)))
 
 
-def _class_tables(outcome: Outcome, lists: Mapping[str, list[float]]) -> Iterator[Table]:
+def _class_tables(outcome: RunOutcome, lists: Mapping[str, list[float]]) -> Iterator[Table]:
     labels = {name: tuple(_class_names(outcome, name, len(each))) for name, each in lists.items()}
     for classes in dict.fromkeys(labels.values()):
         names = [name for name in lists if labels[name] == classes]
@@ -303,7 +303,7 @@ def _class_tables(outcome: Outcome, lists: Mapping[str, list[float]]) -> Iterato
         yield Table(["class", *names], rows)
 
 
-def _matrix_table(outcome: Outcome, name: str, matrix: list[list[Any]]) -> Table:
+def _matrix_table(outcome: RunOutcome, name: str, matrix: list[list[Any]]) -> Table:
     down = across = _class_names(outcome, name, len(matrix))
     if sum(map(len, down)) > _WIDEST_CLASS_NAMES:  # The columns go by number, to stay narrow.
         across = [str(index) for index in range(len(matrix))]
@@ -322,7 +322,7 @@ def _brief(name: str, value: Any) -> str:
 # Below the metrics
 
 
-def _notes(outcome: Outcome) -> Facts:
+def _notes(outcome: RunOutcome) -> Facts:
     annotations = outcome.annotations
     for finding in annotations.get("findings") or ():
         code, step = finding.get("code"), format_value("", finding.get("global_step"))

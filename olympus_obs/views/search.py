@@ -27,7 +27,7 @@ class ScoredTrial(NamedTuple):
     score: float | None
 
 
-class Scores(NamedTuple):
+class SearchScores(NamedTuple):
     objective: str
     mode: str
     #: In the order in which they began.
@@ -44,7 +44,7 @@ class Scores(NamedTuple):
         return sorted(scored, key=lambda trial: sign * (trial.score or 0))
 
 
-def scores_of(runs: Sequence[Run], key: str | None = None) -> Scores | None:
+def scores_of(runs: Sequence[Run], key: str | None = None) -> SearchScores | None:
     """None unless `runs` are the trials of one search, and some have a score.
 
     The objective is `key` if that has a best, or else the search's own. Where a search stored
@@ -77,7 +77,7 @@ def scores_of(runs: Sequence[Run], key: str | None = None) -> Scores | None:
         is_log[name] = dimension.log if dimension and is_range else _spreads_by_factors(values)
     is_whole = search and objective == search.objective and folders == {*records}
     stored = sweep.importances if sweep and is_whole else {}
-    return Scores(objective, modes[objective], trials, is_log, stored)
+    return SearchScores(objective, modes[objective], trials, is_log, stored)
 
 
 def _spreads_by_factors(values: Sequence[Any]) -> bool:

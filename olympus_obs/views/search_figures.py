@@ -14,7 +14,7 @@ from .console import shorten
 from .drawing import VERBATIM, Picture, blank_axes, label_numbers, look, picture_of
 from .layout import exact
 from .panels import PRUNED
-from .search import ScoredTrial, Scores, importances
+from .search import ScoredTrial, SearchScores, importances
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -23,7 +23,7 @@ _MOST_PARAMETERS = 12
 _MOST_TICKS = 8
 
 
-def search_pictures(scores: Scores) -> list[Picture]:
+def search_pictures(scores: SearchScores) -> list[Picture]:
     ranked = scores.ranked
     if not ranked:
         return []
@@ -38,7 +38,7 @@ def search_pictures(scores: Scores) -> list[Picture]:
     return [*pictures, _progress(scores), *([_importances(shares)] if len(shares) > 1 else [])]
 
 
-def _score_axes(scores: Scores, trials: Sequence[ScoredTrial], x: Sequence[float]) -> Axes:
+def _score_axes(scores: SearchScores, trials: Sequence[ScoredTrial], x: Sequence[float]) -> Axes:
     """Each of `trials` at its place in `x`: pruned ones as grey crosses, the best in a ring."""
     axes, best = blank_axes(), scores.ranked[0]
     marks: list[tuple[list[bool], dict[str, Any]]] = [
@@ -58,12 +58,12 @@ def _score_axes(scores: Scores, trials: Sequence[ScoredTrial], x: Sequence[float
     return axes
 
 
-def _marks(scores: Scores) -> str:
+def _marks(scores: SearchScores) -> str:
     pruned = any(trial.status == "pruned" for trial in scores.ranked)
     return " The best is ringed" + ", and crosses were pruned" * pruned + "."
 
 
-def _against(name: str, scores: Scores) -> Picture:
+def _against(name: str, scores: SearchScores) -> Picture:
     trials = [trial for trial in scores.ranked if name in trial.parameters]
     values = [trial.parameters[name] for trial in trials]
     numeric = all(is_number(value) and math.isfinite(value) for value in values)
@@ -85,7 +85,7 @@ def _against(name: str, scores: Scores) -> Picture:
     return picture_of(axes, name, f"{caption}.{_marks(scores)}")
 
 
-def _progress(scores: Scores) -> Picture:
+def _progress(scores: SearchScores) -> Picture:
     numbered = [(n, trial) for n, trial in enumerate(scores.trials, 1) if trial.score is not None]
     x, trials = [number for number, _ in numbered], [trial for _, trial in numbered]
     axes = _score_axes(scores, trials, x)

@@ -17,7 +17,7 @@ from .console import shorten
 from .hardest import hardest_in
 from .keys import all_keys, headlines, headlines_first
 from .layout import Cell, Table, exact, parameter_cell
-from .report import MOST_SCRIPT_VALUES, Outcome, coverage, other_bests, report_tables
+from .report import MOST_SCRIPT_VALUES, RunOutcome, coverage, other_bests, report_tables
 
 _LONGEST_LINE = 200
 _HARDEST_ROWS = 5
@@ -53,7 +53,7 @@ def final_report(run: Run, keys: Sequence[str] | None = None, roomy: bool = Fals
     rates = {unit: count / took for unit, count in seen.items() if count and took}
     if run.global_step != history.global_step:  # The last row misses the steps after it.
         seen = {}
-    outcome = Outcome(
+    outcome = RunOutcome(
         name=run.name,
         started=_start(run),
         status=run.status,

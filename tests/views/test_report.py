@@ -2,11 +2,11 @@ import pytest
 
 from olympus_obs.runs.history import Reading
 from olympus_obs.views.layout import as_html, as_plain_text
-from olympus_obs.views.report import Outcome, report_tables
+from olympus_obs.views.report import RunOutcome, report_tables
 from olympus_obs.views.splits import by_split
 from tests.views.readers import Page
 
-OUTCOME = Outcome(
+OUTCOME = RunOutcome(
     status="stopped",
     stop_reason="TimeLimit: 2 h are up",
     values={
