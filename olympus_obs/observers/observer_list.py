@@ -34,7 +34,7 @@ from .measurements import Measurements
 from .members import Member, Members, check_observer
 from .observer import Context, Observer
 from .report import html_report, text_report
-from .saving import Part, Saving
+from .saving import SavedPart, Saving
 from .schedule import checked_choice, checked_count, checked_number
 from .stopwatch import Stopwatch
 from .triggers import Triggers
@@ -101,7 +101,11 @@ class ObserverList:
         triggers, self._updates = Triggers(members, clock), StepWatcher()
         exchange = Exchange(ranks, state, measurements, members, triggers, sync_every)
         self._lifecycle = life = Lifecycle(state, view, measurements, dispatcher, values, exchange)
-        parts: dict[str, Part] = {"results": measurements, "triggers": triggers, "stopwatch": watch}
+        parts: dict[str, SavedPart] = {
+            "results": measurements,
+            "triggers": triggers,
+            "stopwatch": watch,
+        }
         self._saving = Saving(state, members, ranks, position, parts)
         resets = [state.reset, *(part.reset for part in self._saving.parts.values())]
         self._loop = loop = Loop(state, view, dispatcher, triggers, exchange, life, resets)

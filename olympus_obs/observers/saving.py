@@ -27,7 +27,7 @@ from .members import RESERVED_KEYS, Members, Snapshot
 VERSION = 2
 
 
-class Part(Protocol):
+class SavedPart(Protocol):
     def reset(self) -> None: ...
     def state_dict(self) -> Any: ...
     def load_state_dict(self, state: Any, /) -> None: ...
@@ -40,11 +40,11 @@ class Saving:
         members: Members,
         ranks: Ranks,
         position: LoaderPosition,
-        parts: dict[str, Part],
+        parts: dict[str, SavedPart],
     ) -> None:
         self._state, self._clock, self._members = state, state.clock, members
         self._ranks, self._position = ranks, position
-        self.parts: dict[str, Part] = {"costs": members, "place": position, **parts}
+        self.parts: dict[str, SavedPart] = {"costs": members, "place": position, **parts}
         self._stamp: tuple[Any, float] = (None, 0.0)
 
     def _seconds(self, event: float) -> float:
