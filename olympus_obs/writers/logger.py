@@ -243,8 +243,7 @@ class Logger(
         super().on_leave_loop(task)
 
     def on_close_run(self, task: Any, status: str) -> None:
-        if status == "failed":
-            self._log_what_was_cut_short()
+        self._log_what_was_cut_short()
         book, self._book, self._resume = self._book, None, None
         if book is None:
             return

@@ -418,6 +418,14 @@ def test_the_interval_that_ctrl_c_cuts_short_gets_its_row(tmp_path, guard):
     assert logged(tmp_path) == [("step", 4, 2.5), ("step", 6, 5.5)]
 
 
+def test_so_does_that_of_a_loop_of_plain_calls(tmp_path):
+    obs = oo.ObserverList(oo.Loss(), oo.Logger(tmp_path, ignore_last=False))
+    with pytest.raises(KeyboardInterrupt), obs:
+        obs.end_batch(1, None, {"loss": 3})
+        raise KeyboardInterrupt
+    assert logged(tmp_path) == [("step", 1, 3)]
+
+
 def test_a_run_is_marked_as_ended_from_a_signal_handler_or_from_outside(tmp_path):
     obs = oo.ObserverList(logger := oo.Logger(tmp_path))
     obs.end_batch(1)
