@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import sys
+from threading import get_ident
 from typing import NoReturn
 
 from ..problems import say
 from ..runs.formatting import printable
 from ..views.console import PROGRAM
 
+#: The threads that are writing a message now. It is no part of the script's output.
+speaking: set[int] = set()
+
 
 def show(text: str) -> None:
     """A script may have pointed `sys.stderr` at its standard output, or at a log of its own."""
-    say(text, sys.__stderr__)
+    speaking.add(get_ident())
+    try:
+        say(text, sys.__stderr__)
+    finally:
+        speaking.discard(get_ident())
 
 
 def remark(message: str) -> None:

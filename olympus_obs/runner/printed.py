@@ -78,7 +78,8 @@ _REWRITES = [
         (r"(?<![\w.])[\w.]++\(\w+=.*\)", "|"),  # The `repr` of an object with its settings.
         # Sentences.
         (
-            rf" (at|after|in|on|for|of|@) ({_COUNTER}:? *{_N}(/{_N})?|{_N} {_COUNTER})(?= *(:|=|is))",
+            rf" (at|after|in|on|for|of|@) ({_COUNTER}:? *{_N}(/{_N})?|{_N} {_COUNTER})"
+            r"(?= *(:|=|is))",
             "",
         ),
         (
