@@ -5,16 +5,24 @@ from __future__ import annotations
 from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 
-from ..runner.launch import Launch, RunOptions
+from ..runner.options import RunOptions
 from .parsing import Commands, path
 
 
 def run(options: Namespace) -> Callable[[], object]:
+    from ..runner.launch import Launch
+
     given = RunOptions(
         script_command(options), options.dir, dict(options.set), dict(options.scalar)
     )
     given.config, given.health, given.strict = options.config, not options.no_health, options.strict
     return Launch(given).run
+
+
+def rerun(options: Namespace) -> Callable[[], object]:
+    from ..runner.rerun import Rerun
+
+    return Rerun(options.run, options.dir, dict(options.set)).run
 
 
 def script_command(options: Namespace) -> list[str]:
@@ -74,3 +82,15 @@ def add_to(commands: Commands) -> None:
         "--strict", action="store_true", help="after the script, exit with 3 if there was a finding"
     )
     add_script_options(command)
+    command = commands.add(
+        rerun,
+        "run a stored run again, and say whether its results repeat; this is the only command that "
+        "runs stored code, so use it only on runs that you trust",
+        ["runs/a", "runs/a --dir runs/b --set lr=0.01"],
+    )
+    command.add_argument("run", type=path, metavar="RUN", help="the stored run's folder")
+    command.add_argument(
+        "--dir", type=path, metavar="FOLDER", help="the new run's folder (default: one beside RUN)"
+    )
+    about = "give a masked secret again, or change a parameter; then the logs are not compared"
+    _add_assignments(command, "--set", "NAME=VALUE", about)

@@ -35,7 +35,7 @@ class Constants:
     """Those of the module `tree`, by their names. A value in a dict is named `config.lr`."""
 
     def __init__(self, tree: ast.Module) -> None:
-        found = list(_assigned(tree.body))
+        self.tree, found = tree, list(_assigned(tree.body))
         counts = Counter(constant.place for constant in found)
         changed = {*_changed(tree, repeats=False, local=set()), *_overwritten(tree.body, found)}
         self.named = {

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from ..runs.info import flat_parameters
-from .changes import Changes
+from .parameters import ScriptParameters
 from .patching import AfterImport, wrapped
 
 _RESOLVER = re.compile(r"\$\{\s*[\w.]+\s*:")
@@ -19,24 +19,25 @@ _ONE_VALUE = re.compile(r"""[\w./:+@%*?|$-]+|\[.*\]|\$?\{.*\}|'.*'|".*\"""", re.
 
 
 class HydraJobs:
-    """It gives `changes` to Hydra as overrides, and tells of each job.
+    """It gives `--set` to Hydra as overrides, and tells of each job.
 
     Args:
-        changes: Those that name a value or a group of the configuration are taken.
-        begins: Called before a job, with its number in a multirun or else with None.
+        parameters: They get each job's configuration. A change may name a value or a group.
+        begins: Called before a job, with its number in a multirun or else with None, and with
+            the arguments that run this job alone.
         ended: Called after a job of a multirun, with what it raised.
     """
 
     def __init__(
         self,
-        changes: Changes,
-        begins: Callable[[int | None], None],
+        parameters: ScriptParameters,
+        begins: Callable[[int | None, list[str]], None],
         ended: Callable[[BaseException | None], None],
     ) -> None:
-        self._changes, self._begins, self._ended = changes, begins, ended
+        self._parameters, self._changes = parameters, parameters.changes
+        self._begins, self._ended = begins, ended
         self._number: int | None = None
-        #: The present job's configuration, nested.
-        self.values: dict[str, Any] = {}
+        self._given: list[str] = []
 
     def install(self, stack: ExitStack) -> None:
         def patch(module: ModuleType) -> None:
@@ -49,6 +50,7 @@ class HydraJobs:
     def _override(self, get_mode: Callable[..., Any], hydra: Any, **given: Any) -> Any:
         """Hydra asks this once before it runs, with the very list that it then runs with."""
         mode, overrides = get_mode(hydra, **given), given["overrides"]
+        self._given = list(overrides)
         if self._changes.texts:
             several = sys.modules["hydra.types"].RunMode.MULTIRUN
             config = hydra.compose_config(given["config_name"], list(overrides), run_mode=several)
@@ -63,10 +65,11 @@ class HydraJobs:
         return mode
 
     def _start(self, tell: Callable[..., Any], callbacks: Any, config: Any, **rest: Any) -> None:
-        self.values = _plain(config)
+        self._parameters.configuration = _plain(config)
         job = sys.modules["omegaconf"].OmegaConf.to_container(config.hydra.job)
         self._number = job["num"] if isinstance(job.get("num"), int) else None
-        self._begins(self._number)
+        shared = [word for word in sys.argv[1:] if word not in ("-m", "--multirun", *self._given)]
+        self._begins(self._number, shared + _listed(config.hydra.overrides.task))
         tell(callbacks, config=config, **rest)
 
     def _end(self, tell: Callable[..., Any], callbacks: Any, **given: Any) -> None:
@@ -74,6 +77,10 @@ class HydraJobs:
         if self._number is not None:
             outcome = given["job_return"]._return_value
             self._ended(outcome if isinstance(outcome, BaseException) else None)
+
+
+def _listed(overrides: Any) -> list[str]:
+    return list(sys.modules["omegaconf"].OmegaConf.to_container(overrides))
 
 
 def _quoted(text: str) -> str:

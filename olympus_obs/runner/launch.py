@@ -1,147 +1,234 @@
-"""`olympus-obs run`: running a script as `python` would, and keeping its record.
+"""`olympus-obs run`: running a script as `python` would, with all that keeps its record around it.
 
 Nothing here imports torch. A script may set environment variables before it does so itself.
 """
 
 from __future__ import annotations
 
+import functools
 import os
-import shlex
+import signal
 import sys
-import tempfile
-import time
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ..masking import masked
+from ..problems import is_ours
 from ..runs import source
-from ..runs.info import flat_parameters, jsonable
-from .arguments import ParsedArguments
+from ..runs.folder import shared_with_script
 from .changes import Changes
+from .configured import ConfiguredObservers
 from .hydra_jobs import HydraJobs
-from .messages import remark
-from .patching import AfterImport
-from .script import Script, without_our_frames
+from .job import Job, failure_of
+from .messages import Refusal, remark
+from .options import Ranks, RunOptions, checked_folder, default_folder, launched_ranks
+from .output import Streams
+from .parameters import ScriptParameters
+from .patching import AfterImport, wrapped
+from .script import Script, hide_our_frames, without_our_frames
+from .script_values import scalar_patterns
+from .spawning import Spawning
+from .trackers import follow_trackers
 
-# Where torchrun, srun and the two kinds of mpirun put a process's rank and the number of ranks.
-_LAUNCHERS = {
-    "RANK": "WORLD_SIZE",
-    "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
-    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
-    "PMI_RANK": "PMI_SIZE",
-}
-
-
-@dataclass
-class RunOptions:
-    #: What would follow `python`.
-    command: list[str]
-    folder: Path | None = None
-    changes: dict[str, str] = field(default_factory=dict)
-    scalars: dict[str, str] = field(default_factory=dict)
-    config: Path | None = None
-    health: bool = True
-    strict: bool = False
+#: The exit status of `--strict` after a finding.
+UNHEALTHY = 3
 
 
 class Launch:
     """Building it checks the options, so that bad ones are refused before the script starts."""
 
-    def __init__(self, options: RunOptions) -> None:
-        self._options = options
-        self._script = Script(options.command)
-        self._folder = _checked_folder(options.folder or _default_folder(self._script.name))
-        self._launched = _launched_processes()
-        self._configured = None
-        if options.config is not None:
-            from .session import configured
+    def __init__(self, options: RunOptions, script: Script | None = None) -> None:
+        if options.strict and not options.health:
+            raise ValueError("--strict needs the findings that --no-health turns off.")
+        scalar_patterns(options.scalars)
+        self.options, self.script = options, script or Script(options.command, options.stored)
+        self.folder = checked_folder(options.folder or default_folder(self.script.name))
+        options.folder, options.config = self.folder, options.config and options.config.absolute()
+        self._configured = options.config and ConfiguredObservers(options.config)
+        self._ranks = launched_ranks()
+        self.parameters = ScriptParameters(self.script, Changes(options.changes))
+        self._streams = Streams(self._read, self._keep, self._failed)
+        self._stack = ExitStack()
+        #: None between the jobs of a multirun, and in a child process that is no rank.
+        self.job: Job | None = None
+        self._has_record = self._has_findings = self._has_failed = False
 
-            self._configured = configured(options.config)
-        self._changes = Changes(options.changes)
-        self._arguments = ParsedArguments(self._changes)
-        self._hydra = HydraJobs(self._changes, lambda number: self._check(), lambda error: None)
-        self._session: Any = None
-
-    def run(self) -> None:
+    def run(self) -> int:
         """What the script raises goes on to the interpreter, which ends as it would have."""
-        script, process, ending = self._script, os.getpid(), None
-        script.prepare()
-        with ExitStack() as stack:
+        self.script.prepare()
+        process, threads, ending = os.getpid(), threading.enumerate(), None
+        with self._stack:
             try:
-                self._arguments.install(stack)
-                self._hydra.install(stack)
-                stack.enter_context(AfterImport("torch", lambda _: self._watch()))
-                script.find()
-                stack.enter_context(
-                    source.launched(script.command, Path(script.path), script.source)
-                )
-                script.run(self._changes)
-                self._check()
+                self.install()
+                self.open_job(self.folder, self._ranks)
+                self.run_script("__main__")
+                _wait_for_threads(threads)
             except BaseException as error:
                 ending = error
                 sys.excepthook = without_our_frames(sys.excepthook)
-                raise
+                if failure_of(error) or os.getpid() != process:
+                    raise
             finally:
                 if os.getpid() == process:  # A child that the script forked comes through here too.
                     self._end(ending)
+        return UNHEALTHY if self.options.strict and self._has_findings else 0
 
-    def _parameters(self) -> dict[str, Any]:
-        given = self._arguments.values | self._hydra.values
-        return dict(masked(jsonable(self._script.constants() | given)))
+    def run_script(self, name: str) -> None:
+        script = self.script
+        script.become_main(name)
+        path = Path(script.path) if os.path.isabs(script.path) else None
+        masked(self.options.changes)  # Its secrets may recur in the source and the output.
+        self._stack.enter_context(source.launched(script.command, path, script.source))
+        script.run(self.parameters.changes)
 
-    def _check(self) -> None:
-        found = self._parameters()
-        self._changes.refuse_the_rest(flat_parameters(found) if found else ())
+    def install(self) -> None:
+        stack = self._stack
+        self.parameters.arguments.install(stack)
+        HydraJobs(self.parameters, self._hydra_job_begins, self.close_job).install(stack)
+        Spawning(self).install(stack)
+        follow_trackers(stack, self._take_tracked)
+        self._streams.follow()
+        stack.callback(self._streams.leave)
+        stack.enter_context(AfterImport("torch", self._torch_imported))
+        stack.enter_context(AfterImport("olympus_obs.writers.logger", self._follow_loggers))
+        stack.enter_context(self.terminating())
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=functools.partial(setattr, self, "job", None))
 
-    def parameters(self) -> dict[str, Any]:
-        self._check()
-        command = self._script.command
-        is_parsed = (
-            self._arguments.values or self._hydra.values or len(command) == 1 + (command[0] == "-m")
-        )
-        return self._parameters() | ({} if is_parsed else {"command": shlex.join(masked(command))})
+    # Jobs
 
-    def _watch(self) -> None:
+    def open_job(self, folder: Path, ranks: Ranks) -> Job:
+        self._stack.enter_context(shared_with_script(folder))
+        given = self.options, self.parameters, self._configured
+        self.job = job = Job(folder, *given, ranks, self._streams.follow)
+        if "torch" in sys.modules:
+            job.watch()
+        return job
+
+    def close_job(self, ending: BaseException | None) -> None:
+        self._streams.finish()
+        job, self.job = self.job, None
+        if job is not None:
+            if ending is not None:
+                hide_our_frames(ending)
+            job.close(ending)
+            self._has_record |= job.has_record
+            self._has_findings |= bool(job.findings)
+
+    def _drop_job(self) -> None:
+        """Values that wait for a folder make none."""
+        if self.job is not None and not self.job.has_record:
+            self.job.hand_over()
+            self.close_job(None)
+
+    def _hydra_job_begins(self, number: int | None, arguments: list[str]) -> None:
+        self.parameters.check()
+        if number is not None:
+            self._drop_job()  # What came before belongs to no job of the multirun.
+            command = self.script.command
+            program = command[: 1 + (command[0] == "-m")]
+            job = self.open_job(self.folder / f"job-{number}", self._ranks)
+            job.fields["origin"] = {"command": program + arguments}
+
+    def _end(self, ending: BaseException | None) -> None:
+        has_spawned = self.job is not None and self.job.has_spawned
         try:
-            from .session import Session
+            if not failure_of(ending) and not has_spawned:
+                self.parameters.check()
+        except Refusal as refusal:
+            ending = refusal
+            raise
+        finally:
+            if isinstance(ending, Refusal):
+                self._drop_job()
+            self.close_job(ending)
+        if not self._has_record and not failure_of(ending) and not self._ranks.rank:
+            remark("saw no training and no numbers of the script's own, so there is no run.")
 
-            self._session = Session(
-                self._folder,
-                self.parameters,
-                self._configured and (lambda: self._configured),
-                self._options.health,
-                self._launched,
-            )
-        except Exception as error:
-            remark(f"cannot observe: {type(error).__name__}: {error}. The script goes on.")
+    # What the script does
 
-    def _end(self, error: BaseException | None) -> None:
-        if self._session is not None and self._session.close(error):
-            return
-        if error is None or (isinstance(error, SystemExit) and not error.code):
-            remark("saw no training: no backward pass and no step in the script's main thread.")
+    def _torch_imported(self, torch: ModuleType) -> None:
+        self._streams.follow()
+        if self.job is not None:
+            self.job.watch()
+
+    def _follow_loggers(self, module: ModuleType) -> None:
+        def starts(start: Callable[..., None], logger: Any, *args: Any, **kwargs: Any) -> None:
+            begin = functools.partial(start, logger, *args, **kwargs)
+            self.job.logger_starts(logger, begin) if self.job else begin()
+
+        self._stack.enter_context(wrapped(module.Logger, "on_start_train", starts))
+
+    def _read(self, line: str, is_redraw: bool) -> None:
+        job = self.job
+        if job is not None and not self._has_failed and not (job.has_own_list and _is_a_lists()):
+            job.values.read(line, is_redraw)
+
+    def _keep(self, lines: str) -> None:
+        if self.job is not None and not self._has_failed:
+            self.job.log.add(lines)
+
+    def _take_tracked(self, tagged: dict[str, float]) -> None:
+        if self.job is not None and not self._has_failed:
+            try:
+                self.job.values.take_tracked(tagged)
+            except Exception as error:
+                self._failed(error)
+
+    def _failed(self, error: Exception) -> None:
+        self._has_failed = True
+        name = type(error).__name__
+        remark(f"the script's output and numbers are kept no more, after {name}: {error}")
+
+    def terminating(self) -> AbstractContextManager[None]:
+        """In the block, SIGTERM leaves a whole record."""
+        return _before_termination(self._mark)
+
+    def _mark(self) -> None:
+        if self.job is not None:
+            self._streams.finish()
+            self.job.mark("SIGTERM")
 
 
-def _launched_processes() -> int:
-    """It is read before the script starts, which may set these variables for ranks of its own."""
-    sizes = (os.environ.get(size, "") for rank, size in _LAUNCHERS.items() if rank in os.environ)
-    return next((int(size) for size in sizes if size.isdecimal()), 1)
+def _is_a_lists() -> bool:
+    """Whether the line comes from a list's bar, log or report, whose values the log has already."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    return any(is_ours(c) and (c.co_name == "report" or "writers" in c.co_filename) for c in codes)
 
 
-def _default_folder(name: str) -> Path:
-    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    return Path("runs", stem + f"-{os.getpid()}" * Path("runs", stem).exists())
+def _wait_for_threads(earlier: list[threading.Thread]) -> None:
+    """As Python does next, if the script has left its work to a thread."""
+    started = (each for each in threading.enumerate() if each not in earlier and not each.daemon)
+    if any(not each.name.startswith("ThreadPoolExecutor") for each in started):
+        threading._shutdown()  # type: ignore[attr-defined]
 
 
-def _checked_folder(folder: Path) -> Path:
-    if "://" in str(folder) or ":/" in str(folder)[2:]:
-        raise ValueError(f"--dir needs a local folder, not {folder}.")
-    folder = folder.absolute()  # The script may change the working directory.
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
+@contextmanager
+def _before_termination(action: Callable[[], None]) -> Iterator[None]:
+    """SIGTERM calls `action`, and then ends the process as it would have."""
+
+    def restore() -> None:
+        if signal.getsignal(signal.SIGTERM) is terminate:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def terminate(number: int, frame: object) -> None:
+        if signal.getsignal(number) is terminate:  # Or else the script's own handler has called.
+            restore()
+            with suppress(BaseException):
+                action()
+            signal.raise_signal(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, terminate)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=restore)
     try:
-        tempfile.TemporaryFile(dir=existing).close()
-    except OSError as error:
-        raise ValueError(f"Cannot write to {folder}: {error.strerror}. Choose a --dir.") from None
-    return folder
+        yield
+    finally:
+        restore()

@@ -28,7 +28,7 @@ _LONG_LINE = re.compile(f"(?m)^(.{{{MAX_LINE}}}).++")
 
 
 class OutputLog:
-    """Lines wait in memory until the run has a folder. The end of a long output waits for `close`."""
+    """Lines wait in memory until the run has a folder, and a long output's end until `close`."""
 
     def __init__(self) -> None:
         self._file: io.FileIO | None = None

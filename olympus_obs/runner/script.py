@@ -8,8 +8,10 @@ import os
 import runpy
 import sys
 import warnings
-from collections.abc import Callable
-from importlib.machinery import SourceFileLoader
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
@@ -20,69 +22,133 @@ from .messages import refuse
 
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 #: Where the frames are that the script did not ask for. A call that it makes to a list stays.
-_HIDDEN = tuple(f"{_PACKAGE}{folder}{os.sep}" for folder in ("taps", "probes", "runner", "cli"))
+_HIDDEN = tuple(f"{_PACKAGE}{folder}{os.sep}" for folder in ("probes", "runner", "cli"))
 _HIDDEN += (f"{_PACKAGE}__main__",)
 
 
 class Script:
-    """`command` is what would follow `python`, as in `train.py --lr 1` or `-m tool --lr 1`."""
+    """A program for `python`.
 
-    def __init__(self, command: list[str]) -> None:
+    Args:
+        command: What would follow `python`, as in `train.py --lr 1` or `-m tool --lr 1`.
+        stored: By module, where its file was, and the file to run in its place.
+    """
+
+    def __init__(self, command: list[str], stored: Mapping[str, tuple[str, str]]) -> None:
         self.command = command
         self._module = command[1] if command[0] == "-m" else None
-        self.path = "" if self._module else os.path.join(os.getcwd(), command[0])
+        self._stored = dict(stored)
+        #: Its `__file__`, and the file that is run. They differ in a rerun.
+        self.path = self._file = "" if self._module else os.path.join(os.getcwd(), command[0])
         self.source = b""
-        if command[0] == "-":
-            self.path, self.source = "<stdin>", sys.stdin.buffer.read()
+        if self._module and "__main__" in stored:
+            is_package = Path(stored["__main__"][0]).stem == "__main__"
+            name = self._module.removesuffix(".__main__") + ".__main__" * is_package
+            self._stored[name] = stored["__main__"]
+        elif "__main__" in stored:
+            self.path, self._file = stored["__main__"]
+            self.source = Path(self._file).read_bytes()
+        elif command[0] == "-":
+            self.path = self._file = "<stdin>"
+            self.source = sys.stdin.buffer.read()
         elif not self._module:
             with open(command[0], "rb") as file:
                 self.source = file.read()
-        self.main = ModuleType("__main__")
+        self._fields: dict[str, Any] = {}
         self._constants = Constants(ast.Module([], []))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned process runs the same bytes, in a module of its own."""
+        return vars(self) | {"_fields": {}, "_constants": Constants(ast.Module([], []))}
 
     @property
     def name(self) -> str:
         return self._module or Path(self.path).stem.strip("<>")
 
     def prepare(self) -> None:
-        """Makes it `__main__`. `runpy` would undo that while threads and exit handlers run."""
         if not sys.flags.safe_path:
             folder = os.path.dirname(os.path.realpath(self.path))
             sys.path[0] = os.getcwd() if self._module else folder
         sys.argv = ["-m", *self.command[2:]] if self._module else list(self.command)
-        fields = vars(self.main)
-        fields.update(__annotations__={}, __builtins__=builtins)
-        self._replaced, sys.modules["__main__"] = sys.modules["__main__"], self.main
-        loader = SourceFileLoader("__main__", self.path)
-        fields.update(__file__=self.path, __cached__=None, __loader__=loader)
 
-    def find(self) -> None:
-        """Finding a module imports the packages around it, which is the script's own code."""
+    def become_main(self, name: str = "__main__") -> None:
+        """`runpy` would put the old module back while threads and exit handlers still run."""
+        main = ModuleType(name)
+        self._fields = vars(main)
+        self._fields.update({"__annotations__": {}} if sys.version_info < (3, 14) else {})
+        self._fields.update(__builtins__=builtins, __cached__=None)
+        self._fields.update(__file__=self.path, __loader__=SourceFileLoader(name, self._file))
+        sys.modules["__main__"] = main
+        if name != "__main__" or "__mp_main__" in sys.modules:
+            sys.modules["__mp_main__"] = main
+        if self._stored:
+            sys.meta_path.insert(0, _StoredModules(self._stored))
         if self._module:
-            try:
-                _, spec, _ = runpy._get_module_details(self._module, runpy._Error)  # type: ignore[attr-defined]
-            except runpy._Error as error:  # type: ignore[attr-defined]
-                refuse(f"{error}.")
-            self.path = sys.argv[0] = spec.origin
-            self.source = spec.loader.get_data(spec.origin)
-            vars(self.main).update(__file__=spec.origin, __cached__=spec.cached, __spec__=spec)
-            vars(self.main).update(__loader__=spec.loader, __package__=spec.parent)
+            self._find(self._module)
+
+    def _find(self, module: str) -> None:
+        """This imports the packages around the module, which are the script's own code."""
+        try:
+            _, spec, _ = runpy._get_module_details(module, runpy._Error)  # type: ignore[attr-defined]
+        except runpy._Error as error:  # type: ignore[attr-defined]
+            refuse(f"{error}.")
+        self.path, self._file = self._stored.get(spec.name, (spec.origin, spec.origin))
+        sys.argv[0], self.source = self.path, self.source or spec.loader.get_data(self._file)
+        self._fields.update(__file__=self.path, __cached__=spec.cached, __spec__=spec)
+        self._fields.update(__loader__=spec.loader, __package__=spec.parent)
 
     def run(self, changes: Changes) -> None:
-        with warnings.catch_warnings(action="ignore"):
-            tree = compile(self.source, self.path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
-            try:
-                self._constants = Constants(tree)
-            except RecursionError:  # An expression of hundreds of terms.
-                self._constants.named = {}
+        with warnings.catch_warnings(action="ignore"), suppress(RecursionError):
+            self._constants = Constants(self._compile(self.source, ast.PyCF_ONLY_AST))
         self._constants.change(changes)
         is_changed = not self._constants.named.keys().isdisjoint(changes.texts)
-        code = compile(tree if is_changed else self.source, self.path, "exec", dont_inherit=True)
-        del tree
-        exec(code, vars(self.main))
+        exec(self._compile(self._constants.tree if is_changed else self.source), self._fields)
+
+    def _compile(self, source: bytes | ast.Module, flags: int = 0) -> Any:
+        return compile(source, self._file, "exec", flags, dont_inherit=True)
 
     def constants(self) -> dict[str, Any]:
-        return self._constants.values(vars(self.main))
+        return self._constants.values(self._fields)
+
+
+class _StoredModules:
+    """Imports stored copies. Each keeps its `__file__`, and so finds the data beside it."""
+
+    def __init__(self, stored: Mapping[str, tuple[str, str]]) -> None:
+        self._stored = stored
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name in self._stored:
+            was, file = self._stored[name]
+            folders = [os.path.dirname(was)] if Path(was).stem == "__init__" else None
+            loader = _StoredLoader(name, file)
+            loader.was = was
+            return spec_from_file_location(
+                name, file, loader=loader, submodule_search_locations=folders
+            )
+        is_around = any(each.startswith(f"{name}.") for each in self._stored)
+        is_gone = is_around and not PathFinder.find_spec(name, path)
+        return ModuleSpec(name, None, is_package=True) if is_gone else None
+
+
+class _StoredLoader(SourceFileLoader):
+    was: str
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__file__ = self.was
+        super().exec_module(module)
+
+    def set_data(self, *args: Any, **kwargs: Any) -> None:
+        """No bytecode is written into a run's folder."""
+
+
+def hide_our_frames(error: BaseException) -> None:
+    """Leaves the tracebacks of `error` and its causes as they are under `python`."""
+    open_, seen = [error], set()
+    while open_:
+        seen.add(id(each := open_.pop()))
+        each.__traceback__ = _theirs(each.__traceback__)
+        open_ += [e for e in (each.__cause__, each.__context__) if e and id(e) not in seen]
 
 
 def without_our_frames(hook: Callable[..., Any]) -> Callable[..., Any]:
@@ -92,11 +158,7 @@ def without_our_frames(hook: Callable[..., Any]) -> Callable[..., Any]:
         while trace is not None and not trace.tb_frame.f_code.co_filename.startswith(_PACKAGE):
             trace = trace.tb_next
         error.__traceback__ = trace
-        open_, seen = [error], set()
-        while open_:
-            seen.add(id(each := open_.pop()))
-            each.__traceback__ = _theirs(each.__traceback__)
-            open_ += [e for e in (each.__cause__, each.__context__) if e and id(e) not in seen]
+        hide_our_frames(error)
         hook(kind, error, error.__traceback__)
 
     return show

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..config import load_config
 from ..health.findings import Finding, Unhealthy
 from ..health.observer import Health
 from ..listening import listen
@@ -38,18 +37,12 @@ from ..script.listener import Listener
 from ..script.updates import Update
 from ..writers.logger import Logger
 from .driver import INTERVAL, Driver, detail_for
-from .messages import remark, show
+from .messages import remark
+from .options import Ranks
 
 # If the ranks do not all train alike, they give up on each other after this long, and go on.
 _PATIENCE = timedelta(minutes=2)
 _MOST_WAITING = 10_000
-
-
-def configured(path: Path) -> list[Observer]:
-    try:
-        return list(ObserverList.from_config(load_config(path)))
-    except (TypeError, KeyError) as error:
-        raise ValueError(f"{path}: {error}") from None
 
 
 class _SaidHealth(Health):
@@ -90,7 +83,7 @@ class Session(Driver):
     """The list is built at the first sign of training. Only then are the script's arguments and
     its process group there, and a script that never trains leaves no folder.
 
-    `launched` is the number of processes that a launcher started with this same command.
+    `observers` gives those of a configuration.
     """
 
     def __init__(
@@ -99,12 +92,13 @@ class Session(Driver):
         parameters: Callable[[], dict[str, Any]],
         observers: Callable[[], list[Observer]] | None,
         health: bool,
-        launched: int,
+        ranks: Ranks,
     ) -> None:
         super().__init__()
         self.detail = Detail.LABELS if observers is None else Detail.SCORES
         self._parameters, self._configured = parameters, observers
-        self._health, self._launched = _SaidHealth() if health else None, launched
+        self._health, self._ranks = _SaidHealth() if health else None, ranks
+        self._has_log = True
         self._logger = Logger(folder, INTERVAL, by_epoch=False)
         self._values, self._gradients = _ScriptValues(), Gradients(weights=False)
         self._gradients.every(global_step=INTERVAL)
@@ -112,7 +106,7 @@ class Session(Driver):
         self.has_begun = False
         self._names: set[str] = set()  # Of the losses so far, and "accuracy".
         self._notes: list[str] = []
-        self._waiting: deque[Callable[[], object]] = deque(maxlen=_MOST_WAITING)
+        self._waiting: deque[Callable[[], object]] = deque()
         self._thread = threading.current_thread()
         self._undo = ExitStack()
         self.connect(time.perf_counter)
@@ -159,12 +153,15 @@ class Session(Driver):
         ]
         observers += [each for each in given if self._health or type(each) is not Health]
         group = False if census is None else self._group(census)
-        if group is False and _world_size() > 1 and dist.get_rank():
+        is_first = not (
+            dist.get_rank() if _world_size() > 1 else self._ranks.are_spawned and self._ranks.rank
+        )
+        if not self._has_log or (group is False and not is_first):
             observers = [each for each in observers if not isinstance(each, Logger)]
         if group is False and not given:  # It rests until there is a loss under another name.
             self._scalars.every(batch=0)
         self.start(ObserverList(*observers, distributed=group, parameters=self._parameters()))
-        self._send_waiting()
+        self.send_waiting()
 
     def _begin_if_alone(self) -> None:
         if _world_size() == 1:
@@ -186,8 +183,7 @@ class Session(Driver):
         """A group of our own, so that no message of ours is taken for one of the script's."""
         if _world_size() == 1:
             return False
-        # Ranks that the script starts itself, as Lightning does, run without us and never answer.
-        if _world_size() != self._launched:
+        if self.has_unobserved_ranks():
             self._notes.append(
                 "values are rank 0's alone. To cover all ranks, start them with "
                 "torchrun -m olympus_obs run."
@@ -198,8 +194,21 @@ class Session(Driver):
             return False
         return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
+    def has_unobserved_ranks(self) -> bool:
+        """Those that a script starts as Lightning does run without us, and would never answer."""
+        return _world_size() not in (1, self._ranks.launched) and not self._ranks.are_spawned
+
+    def leave_the_log(self) -> None:
+        """To a Logger of the script's own. A list that has not begun still looks for mistakes."""
+        self._has_log = False
+        if self.has_begun:
+            self.close(None)
+
+    def has_started_list(self) -> bool:
+        return hasattr(self, "obs")
+
     def is_for_the_script(self, error: Exception) -> bool:
-        return isinstance(error, Unhealthy)
+        return isinstance(error, Unhealthy | FloatingPointError)  # The latter is a NaNGuard's.
 
     def failed(self, error: Exception) -> None:
         remark(f"the script goes on unobserved, after {type(error).__name__}: {error}")
@@ -209,26 +218,21 @@ class Session(Driver):
         observers = self.obs if hasattr(self, "obs") else ()
         return [found for each in observers if isinstance(each, Health) for found in each.findings]
 
-    def publish(self, values: dict[str, float]) -> None:
-        """Logs a result row at the present step. Any thread may call it, at any time."""
-        self._soon(lambda: self.send(self.obs.publish, **values))
+    def is_logging(self) -> bool:
+        return self._has_log and hasattr(self, "obs") and self.is_connected
 
-    def annotate(self, **fields: Any) -> None:
-        self._soon(lambda: self.obs.annotate(**fields))
-
-    def _soon(self, action: Callable[[], object]) -> None:
-        """It waits for the list, for the list's thread, and for the end of an update under way."""
+    def soon(self, action: Callable[[], object]) -> None:
+        """It waits for the list's thread, and for the end of an update under way."""
         self._waiting.append(action)
-        is_free = threading.current_thread() is self._thread and not self.connection.stream.busy
-        if is_free and hasattr(self, "obs") and self.is_connected:
+        if threading.current_thread() is self._thread and not self.connection.stream.busy:
             self.connection.poll()
             self.connection.call(self._send_between_updates)
 
     def _send_between_updates(self) -> None:
-        if self.interpreter.is_between_updates():
-            self._send_waiting()
+        if self.interpreter.is_between_updates() or len(self._waiting) > _MOST_WAITING:
+            self.send_waiting()
 
-    def _send_waiting(self) -> None:
+    def send_waiting(self) -> None:
         while self._waiting:
             self._waiting.popleft()()
 
@@ -260,7 +264,7 @@ class Session(Driver):
             update.rates.clear()
         super().updated(update)
         if self._waiting:
-            self._send_waiting()
+            self.send_waiting()
 
     def epoch_ended(self) -> None:
         if hasattr(self, "obs"):
@@ -278,11 +282,10 @@ class Session(Driver):
     # The end
 
     def before_the_end(self) -> None:
-        self._send_waiting()
+        self.send_waiting()
         self._logger.ignore_last = False  # The last few updates get a row of their own.
 
-    def close(self, error: BaseException | None) -> bool:
-        """Says whether there was any training."""
+    def close(self, error: BaseException | None) -> None:
         if isinstance(error, SystemExit):
             error = RuntimeError(error.code) if error.code else None
         try:
@@ -293,7 +296,7 @@ class Session(Driver):
         finally:
             self.disconnect()
             self._undo.close()
-        return self.has_begun
+            self.send_waiting()
 
     def _close_list(self, error: BaseException | None) -> None:
         obs = self.obs
@@ -307,13 +310,9 @@ class Session(Driver):
             self.before_the_end()
             obs.__exit__(type(error), error, None)
             self.note_time()
-        if obs.ranks.rank == 0 and any(isinstance(each, Logger) for each in obs):
-            show("")
-            obs.report(print_fun=show)
-            for note in self._unseen():
-                remark(note)
 
-    def _unseen(self) -> list[str]:
+    def notes(self) -> list[str]:
+        """What the run lacks, and why."""
         notes, names, interpreter = list(dict.fromkeys(self._notes)), self._names, self.interpreter
         if any(name.startswith("backward_loss") for name in names):
             notes.append(

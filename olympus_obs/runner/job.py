@@ -1,0 +1,294 @@
+"""One run of a script: its output and its own numbers, and the log that they go to."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..masking import masked
+from ..runs.info import read_info
+from ..writers.logbook import Logbook
+from .configured import ConfiguredObservers
+from .messages import refuse, remark, show
+from .options import Ranks, RunOptions
+from .output import OUTPUT_FILE, OutputLog
+from .parameters import ScriptParameters
+from .plain_record import Mirror, PlainRecord, write_result
+from .script_values import ScriptValues, scalar_patterns
+
+if TYPE_CHECKING:
+    from ..writers.logger import Logger
+    from .session import Session
+
+#: With this many rows of numbers and no training yet, a script is taken to show none.
+_MAX_WAITING = 1000
+#: What a run's `run.json` does not take from that of the script's own Logger.
+_NOT_MIRRORED = {"id", "name", "uid", "origin", "source", "side_files", "parameters"}
+_NOT_MIRRORED |= {"best_checkpoint", "resumes"}
+
+
+def failure_of(ending: BaseException | None) -> BaseException | None:
+    return None if isinstance(ending, SystemExit) and not ending.code else ending
+
+
+class Beginning(NamedTuple):
+    """What a script gave before it spawned its ranks. The first rank's record begins with it."""
+
+    output: str
+    waiting: list[dict[str, float]]
+    fields: dict[str, Any]
+
+
+class Job:
+    """The log is that of the `Session`'s list, from the first sign of training, or that of a Logger
+    of the script's own. A script that only gives numbers gets a `PlainRecord`.
+
+    `begins` is called when training begins.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        options: RunOptions,
+        parameters: ScriptParameters,
+        configured: ConfiguredObservers | None,
+        ranks: Ranks,
+        begins: Callable[[], None],
+    ) -> None:
+        self.folder, self._options, self._parameters = folder, options, parameters
+        self._configured, self._ranks, self._begins = configured, ranks, begins
+        self._started = time.perf_counter()
+        self.log = OutputLog()
+        self.values = ScriptValues(scalar_patterns(options.scalars), self._publish, self._describe)
+        #: More for `run.json`.
+        self.fields = dict(options.annotations)
+        self._waiting: list[dict[str, float]] = []
+        self._session: Session | None = None
+        self._logger: Logger | None = None
+        self._plain: PlainRecord | None = None
+        self._mirror: Mirror | None = None
+        #: Whether a list has started, which writes the folder on the first rank.
+        self.has_list = self.has_own_list = False
+        #: Once ranks are spawned, the id of the run that the folder had before.
+        self._before_ranks: list[object] = []
+        self.findings: list[Any] = []
+
+    @property
+    def has_record(self) -> bool:
+        return self.has_list or self._plain is not None
+
+    # Lists
+
+    def watch(self) -> None:
+        """Once torch is imported."""
+        try:
+            from .session import Session
+
+            observers = self._configured and self._configured.build
+            health = self._options.health
+            self._session = Session(self.folder, self._begin, observers, health, self._ranks)
+        except Exception as error:
+            remark(f"cannot observe: {type(error).__name__}: {error}. The script goes on.")
+
+    def _begin(self) -> dict[str, Any]:
+        """Gives the parameters, as training begins."""
+        self._parameters.check()
+        if self._options.changes and self._session and self._session.has_unobserved_ranks():
+            refuse(
+                "--set cannot reach the ranks that this script starts itself. Start them with "
+                "torchrun -m olympus_obs run, or give the values as the script's arguments."
+            )
+        self._begins()
+        if self._plain is not None and not self.has_list:  # Its values go to the list's log again.
+            plain, self._plain = self._plain, None
+            plain.close("stopped", {})
+        self.has_list = True
+        return self._parameters.recorded()
+
+    def logger_starts(self, logger: Logger, start: Callable[[], None]) -> None:
+        """On all ranks. The first Logger of the script's own takes the place of the session's."""
+        session = self._session
+        is_own = session is None or logger.observers is not getattr(session, "obs", None)
+        is_here = logger.directory.resolve() == self.folder.resolve()
+        if is_own and not self.has_own_list and (is_here or not self.has_list):
+            if session is not None:
+                session.leave_the_log()
+            parameters, self.has_own_list, self._logger = self._begin(), True, None
+            if not is_here and logger.folder is not None:
+                self._plain = PlainRecord(self.folder)
+                self._plain.begin_run(parameters)
+                self._mirror = Mirror(self._plain)
+                logger.writers.append(self._mirror)
+        elif is_own and logger is not self._logger:
+            return start()
+        start()
+        if self._logger is None and logger._book is not None:
+            self._logger, self._clock = logger, logger.observers.clock
+            book = self._plain or logger._book
+            listed = logger._book.field("parameters", dict)
+            self._opened(book, self._parameters.recorded() | listed)
+        elif self._plain is None and logger is self._logger and logger._book is not None:
+            self._write_waiting(logger._book)
+
+    def _opened(self, book: Logbook, parameters: dict[str, Any]) -> None:
+        options, torch = self._options, sys.modules.get("torch")
+        launch = {  # What a rerun needs besides the origin.
+            "set": masked(options.changes),
+            "scalars": list(options.scalars.items()),
+            "config": options.config,
+            "health": options.health,
+            "ranks": self._ranks.launched,
+            "torch_seed": torch.initial_seed() if torch and self.has_list else None,
+        }
+        book.describe(self.fields | {"parameters": parameters, "launch": launch})
+        self.log.open(book.side_file(OUTPUT_FILE))
+        self._write_waiting(book)
+
+    def _open_book(self) -> Logbook | None:
+        return self._plain or (self._logger._book if self._logger else None)
+
+    # The script's own numbers
+
+    def _publish(self, values: dict[str, float]) -> None:
+        if self._session is not None and self._session.is_logging():
+            self._session.soon(functools.partial(self._write, values))
+        elif self.has_list or self._ranks.rank or self._before_ranks:
+            self._write(values)
+        else:
+            self._parameters.check(last_chance=False)
+            self._write(values)
+            if not self._plain and (len(self._waiting) >= _MAX_WAITING or not self._session):
+                self._open_plainly()
+
+    def _write(self, values: dict[str, float]) -> None:
+        if book := self._open_book():
+            write_result(book, values, *self._position(book))
+        elif self._logger is not None or not (self.has_list or self._ranks.rank) or (self._session is not None and not self._session.has_started_list()):
+            self._waiting.append(values)
+
+    def _position(self, book: Logbook) -> tuple[int, int, float]:
+        if self._logger is not None:
+            return self._clock.global_step, self._clock.current_epoch, self._clock.seconds
+        seconds = book.info.get("seconds") or time.perf_counter() - self._started
+        return book.field("global_step", int), book.field("finished_epochs", int), seconds
+
+    def _write_waiting(self, book: Logbook) -> None:
+        waiting, self._waiting = self._waiting, []
+        for values in waiting:
+            write_result(book, values, *self._position(book))
+
+    def _describe(self, lines: dict[str, str]) -> None:
+        self.fields["script_lines"] = self.fields.get("script_lines", {}) | lines
+        if book := self._open_book():
+            book.describe({"script_lines": self.fields["script_lines"]})
+
+    def _open_plainly(self) -> PlainRecord:
+        plain = PlainRecord(self._logger.run_directory if self._logger else self.folder)
+        if self._logger is None and not self._ranks_have_run():
+            plain.begin_run(parameters := self._parameters.recorded())
+            self._plain = plain
+            self._opened(plain, parameters)
+            return plain
+        plain.reopen()
+        if lines := plain.field("script_lines", dict) | self.fields.get("script_lines", {}):
+            plain.describe({"script_lines": lines})
+        if self._logger is None:
+            self.log.open(plain.side_file(OUTPUT_FILE))
+        self._plain = plain
+        self._write_waiting(plain)
+        return plain
+
+    # Ranks that the script spawns
+
+    def hand_over(self) -> Beginning:
+        self._before_ranks = [self._stored_id()]
+        waiting, self._waiting = self._waiting, []
+        return Beginning(self.log.take_waiting(), waiting, self.fields)
+
+    def take_over(self, beginning: Beginning) -> None:
+        self.log.add(beginning.output)
+        self._waiting, self.fields = list(beginning.waiting), dict(beginning.fields)
+
+    @property
+    def has_spawned(self) -> bool:
+        return bool(self._before_ranks)
+
+    def _ranks_have_run(self) -> bool:
+        return self.has_spawned and [self._stored_id()] != self._before_ranks
+
+    def _stored_id(self) -> object:
+        with suppress(OSError, ValueError):
+            return read_info(self.folder).get("id")
+        return None
+
+    # The end
+
+    def mark(self, reason: str) -> None:
+        """For a signal that ends the process."""
+        if self._logger is not None and self._logger._book is not None:
+            self._write_late_values()
+            self._logger.mark("stopped", reason)
+        if not self.has_spawned:
+            self._close_plainly("stopped", {"stop_reason": reason})
+        self.log.close()
+
+    def _write_late_values(self) -> None:
+        if self._session is not None:
+            self._session.send_waiting()
+
+    def close(self, ending: BaseException | None) -> None:
+        error, session = failure_of(ending), self._session
+        if isinstance(error, SystemExit):
+            self.log.add("" if isinstance(error.code, int) else f"{error.code}\n")
+        elif error is not None:
+            self.log.add("".join(traceback.format_exception(error)))
+        status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
+        try:
+            if session is not None:
+                session.close(ending)
+                self.findings = list(session.findings)
+            self._close_plainly(status if error else None, {})
+            self._report()
+        except Exception as failure:
+            remark(f"cannot write the run: {type(failure).__name__}: {failure}")
+        finally:
+            self.log.close()
+
+    def _close_plainly(self, status: str | None, changes: dict[str, Any]) -> None:
+        """`status` is None if the script has ended well."""
+        plain, is_first = self._plain, self._logger or not (self.has_list or self._ranks.rank)
+        is_late = self._waiting or self._ranks_have_run() or (status and self._logger)
+        if plain is None and is_first and is_late and not self._open_book():
+            plain = self._open_plainly()
+        if plain is None:
+            return
+        if self._mirror is not None and self._mirror.directory is not None:
+            theirs = read_info(self._mirror.directory)
+            changes = {k: v for k, v in theirs.items() if k not in _NOT_MIRRORED} | changes
+        elif not self.has_list and not self._ranks_have_run():
+            seconds = time.perf_counter() - self._started
+            changes |= {"parameters": self._parameters.recorded(), "seconds": seconds}
+        stood = (plain.info | changes)["status"]
+        plain.close(status or ("complete" if stood == "running" else stood), changes)
+
+    def _report(self) -> None:
+        """Spawned ranks leave it to their parent, which may give more numbers."""
+        from ..runs.run import Run
+        from ..views.layout import as_plain_text
+        from ..views.summary import final_report
+
+        if self._logger is None and self._plain is None:
+            return
+        run = Run(self._logger.run_directory if self._logger and not self._mirror else self.folder)
+        self.findings += run.info.get("findings") or []
+        if not self.has_own_list:
+            if not self._ranks.are_spawned:
+                show("\n" + as_plain_text(final_report(run.load()), None))
+            for note in self._session.notes() if self._session and self.has_list else ():
+                remark(note)
