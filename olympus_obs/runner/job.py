@@ -169,8 +169,12 @@ class Job:
     def _write(self, values: dict[str, float]) -> None:
         if book := self._open_book():
             write_result(book, values, *self._position(book))
-        elif self._logger is not None or not (self.has_list or self._ranks.rank) or (self._session is not None and not self._session.has_started_list()):
+        elif self._may_get_a_log():
             self._waiting.append(values)
+
+    def _may_get_a_log(self) -> bool:
+        """Once a list has started, only the rank whose Logger has opened does."""
+        return self._logger is not None or not (self.has_list or self._ranks.rank)
 
     def _position(self, book: Logbook) -> tuple[int, int, float]:
         if self._logger is not None:
@@ -262,9 +266,9 @@ class Job:
 
     def _close_plainly(self, status: str | None, changes: dict[str, Any]) -> None:
         """`status` is None if the script has ended well."""
-        plain, is_first = self._plain, self._logger or not (self.has_list or self._ranks.rank)
+        plain = self._plain
         is_late = self._waiting or self._ranks_have_run() or (status and self._logger)
-        if plain is None and is_first and is_late and not self._open_book():
+        if plain is None and self._may_get_a_log() and is_late and not self._open_book():
             plain = self._open_plainly()
         if plain is None:
             return

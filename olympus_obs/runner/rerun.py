@@ -7,6 +7,8 @@ import itertools
 import os
 import platform
 import re
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -155,6 +157,7 @@ class Rerun:
 
             stack.enter_context(wrapped(module, "local_folder", local_folder))
 
+        sys.excepthook = traceback.print_exception  # Python's own would read the present files.
         with ExitStack() as stack:
             stack.enter_context(AfterImport("olympus_obs.observers.folder", redirect))
             self._launch.run()

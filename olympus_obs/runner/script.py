@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import linecache
 import os
 import runpy
 import sys
@@ -11,11 +12,12 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import spec_from_file_location
+from importlib.util import decode_source, spec_from_file_location
 from pathlib import Path
-from types import ModuleType, TracebackType
+from types import CodeType, ModuleType, TracebackType
 from typing import Any
 
+from ..runs import source
 from .changes import Changes
 from .constants import Constants
 from .messages import refuse
@@ -38,18 +40,17 @@ class Script:
         self.command = command
         self._module = command[1] if command[0] == "-m" else None
         self._stored = dict(stored)
-        #: Its `__file__`, and the file that is run. They differ in a rerun.
-        self.path = self._file = "" if self._module else os.path.join(os.getcwd(), command[0])
+        self.path = "" if self._module else os.path.join(os.getcwd(), command[0])
         self.source = b""
         if self._module and "__main__" in stored:
             is_package = Path(stored["__main__"][0]).stem == "__main__"
             name = self._module.removesuffix(".__main__") + ".__main__" * is_package
             self._stored[name] = stored["__main__"]
         elif "__main__" in stored:
-            self.path, self._file = stored["__main__"]
-            self.source = Path(self._file).read_bytes()
+            self.path = stored["__main__"][0]
+            self.source = _stored_bytes(*stored["__main__"])
         elif command[0] == "-":
-            self.path = self._file = "<stdin>"
+            self.path = "<stdin>"
             self.source = sys.stdin.buffer.read()
         elif not self._module:
             with open(command[0], "rb") as file:
@@ -77,7 +78,7 @@ class Script:
         self._fields = vars(main)
         self._fields.update({"__annotations__": {}} if sys.version_info < (3, 14) else {})
         self._fields.update(__builtins__=builtins, __cached__=None)
-        self._fields.update(__file__=self.path, __loader__=SourceFileLoader(name, self._file))
+        self._fields.update(__file__=self.path, __loader__=SourceFileLoader(name, self.path))
         sys.modules["__main__"] = main
         if name != "__main__" or "__mp_main__" in sys.modules:
             sys.modules["__mp_main__"] = main
@@ -92,8 +93,8 @@ class Script:
             _, spec, _ = runpy._get_module_details(module, runpy._Error)  # type: ignore[attr-defined]
         except runpy._Error as error:  # type: ignore[attr-defined]
             refuse(f"{error}.")
-        self.path, self._file = self._stored.get(spec.name, (spec.origin, spec.origin))
-        sys.argv[0], self.source = self.path, self.source or spec.loader.get_data(self._file)
+        self.path = spec.origin
+        sys.argv[0], self.source = self.path, self.source or spec.loader.get_data(self.path)
         self._fields.update(__file__=self.path, __cached__=spec.cached, __spec__=spec)
         self._fields.update(__loader__=spec.loader, __package__=spec.parent)
 
@@ -104,8 +105,8 @@ class Script:
         is_changed = not self._constants.named.keys().isdisjoint(changes.texts)
         exec(self._compile(self._constants.tree if is_changed else self.source), self._fields)
 
-    def _compile(self, source: bytes | ast.Module, flags: int = 0) -> Any:
-        return compile(source, self._file, "exec", flags, dont_inherit=True)
+    def _compile(self, text: bytes | ast.Module, flags: int = 0) -> Any:
+        return compile(text, self.path, "exec", flags, dont_inherit=True)
 
     def constants(self) -> dict[str, Any]:
         return self._constants.values(self._fields)
@@ -121,10 +122,10 @@ class _StoredModules:
         if name in self._stored:
             was, file = self._stored[name]
             folders = [os.path.dirname(was)] if Path(was).stem == "__init__" else None
-            loader = _StoredLoader(name, file)
-            loader.was = was
+            loader = _StoredLoader(name, was)
+            loader.data = _stored_bytes(was, file)
             return spec_from_file_location(
-                name, file, loader=loader, submodule_search_locations=folders
+                name, was, loader=loader, submodule_search_locations=folders
             )
         is_around = any(each.startswith(f"{name}.") for each in self._stored)
         is_gone = is_around and not PathFinder.find_spec(name, path)
@@ -132,14 +133,22 @@ class _StoredModules:
 
 
 class _StoredLoader(SourceFileLoader):
-    was: str
+    """It reads and writes no bytecode, which would be the present file's."""
 
-    def exec_module(self, module: ModuleType) -> None:
-        module.__file__ = self.was
-        super().exec_module(module)
+    data: bytes
 
-    def set_data(self, *args: Any, **kwargs: Any) -> None:
-        """No bytecode is written into a run's folder."""
+    def get_data(self, path: str) -> bytes:
+        return self.data if path == self.path else super().get_data(path)
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self.data, self.path, "exec", dont_inherit=True)
+
+
+def _stored_bytes(was: str, file: str) -> bytes:
+    """Tracebacks and the new run's `source/` show these, and not what the file holds now."""
+    data = source._loaded[was] = Path(file).read_bytes()
+    linecache.cache[was] = len(data), None, decode_source(data).splitlines(True), was
+    return data
 
 
 def hide_our_frames(error: BaseException) -> None:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from ..masking import is_secret, masked_text
+from ..masking import masked_text
 from ..runs.modes import SCRIPT_PREFIX
 from .messages import remark
 from .printed import MAX_LINE, snake_case, values_in
@@ -56,11 +56,15 @@ class ScriptValues:
         #: For each name, the first line or the tag that gave it.
         self.lines: dict[str, str] = {}
         self._taken = set(patterns)
+        self._seen: set[str] = set()
         self._drawn: dict[str, str] = {}
         self._is_full = False
 
     def read(self, line: str, is_redraw: bool) -> None:
         values = values_in(line)
+        if not values.keys() <= self._seen:  # A secret could become a part of a new name.
+            values = values_in(line := masked_text(line))
+            self._seen.update(values if len(self._seen) < MAX_NAMES else ())
         if self._taken:
             values = {name: value for name, value in values.items() if name not in self._taken}
             for name, pattern in self._patterns.items():
@@ -98,9 +102,7 @@ class ScriptValues:
 
     def _admit(self, name: str, source: str) -> None:
         if len(self.lines) < MAX_NAMES:
-            shown = masked_text(source).strip()
-            if shown == source.strip() or not is_secret(name):
-                self.lines.setdefault(SCRIPT_PREFIX + name, shown[:_SHOWN_LENGTH])
+            self.lines.setdefault(SCRIPT_PREFIX + name, masked_text(source).strip()[:_SHOWN_LENGTH])
         elif not self._is_full and SCRIPT_PREFIX + name not in self.lines:
             self._is_full = True
             remark(f"a run keeps {MAX_NAMES} names of the script's own. Later ones are left out.")

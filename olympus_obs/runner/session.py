@@ -204,9 +204,6 @@ class Session(Driver):
         if self.has_begun:
             self.close(None)
 
-    def has_started_list(self) -> bool:
-        return hasattr(self, "obs")
-
     def is_for_the_script(self, error: Exception) -> bool:
         return isinstance(error, Unhealthy | FloatingPointError)  # The latter is a NaNGuard's.
 

@@ -1,6 +1,6 @@
 """`olympus-obs run`, against `python` on the same script."""
 
-import json
+import contextlib
 import re
 import signal
 import sys
@@ -11,6 +11,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import olympus_obs as oo
 from olympus_obs.cli.main import main
+from tests.runner.records import MODEL, info_of, logged
 from tests.support import ROOT, python
 
 TRAINING = """
@@ -43,14 +44,6 @@ if args.end == "error":
 os.kill(os.getpid(), getattr(signal, args.end))
 """
 
-PARTS = """
-import sys, torch, olympus_obs as oo
-from torch.nn.functional import cross_entropy
-from tests.runner.loops import *
-model = network()
-optimizer = sgd(model)
-"""
-
 PLAIN = """
 import atexit, signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -60,7 +53,7 @@ print(sys.stdout.encoding)
 """
 
 
-def run(folder, text, *args, ours=("--dir", "run")):
+def run_apart(folder, text, *args, ours=("--dir", "run")):
     (folder / "code").mkdir(exist_ok=True)
     (folder / "code/train.py").write_bytes(text.encode())
     command = ("-m", "olympus_obs", "run", *ours) if ours is not None else ()
@@ -68,24 +61,9 @@ def run(folder, text, *args, ours=("--dir", "run")):
 
 
 @pytest.fixture
-def run_here(tmp_path, monkeypatch, capfd, small_heap):
-    """In this process, which has paid for importing torch already. Returns what was printed."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    for name in ("argv", "excepthook", "stderr"):
-        monkeypatch.setattr(sys, name, getattr(sys, name))
-
-    def run_here(text, *ours):
-        (tmp_path / "train.py").write_text(PARTS + text)
-        assert main(["run", "--dir", "run", *ours, "train.py"]) == 0
-        return capfd.readouterr()
-
-    return run_here
-
-
-def info_of(folder):
-    return json.loads((folder / "run.json").read_text())
+def run_here(run):
+    """Returns what was printed."""
+    return lambda text, *ours: run(MODEL + text, *ours)[1:]
 
 
 @pytest.mark.parametrize(
@@ -102,7 +80,7 @@ def info_of(folder):
 def test_a_script_that_never_trains_runs_as_under_python(tmp_path, ending):
     text = "\ufeff" + (PLAIN + ending).replace("\n", "\r\n")
     args = ("-h", "--no-health", "--", "--dir", "x")
-    bare, ours = run(tmp_path, text, *args, ours=None), run(tmp_path, text, *args)
+    bare, ours = run_apart(tmp_path, text, *args, ours=None), run_apart(tmp_path, text, *args)
     assert (ours.stdout, ours.returncode) == (bare.stdout, bare.returncode)
     assert ours.stderr == bare.stderr if ending else "saw no training" in ours.stderr
     assert not (tmp_path / "run").exists()
@@ -110,7 +88,10 @@ def test_a_script_that_never_trains_runs_as_under_python(tmp_path, ending):
 
 def test_a_script_is_logged_and_judged_and_fails_as_under_python(tmp_path):
     args = ("--end", "error", "--dir", "its", "--hf-token", "s3cret", "--tokenizer", "bpe")
-    bare, ours = run(tmp_path, TRAINING, *args, ours=None), run(tmp_path, TRAINING, *args, ours=())
+    bare, ours = (
+        run_apart(tmp_path, TRAINING, *args, ours=None),
+        run_apart(tmp_path, TRAINING, *args, ours=()),
+    )
     assert (ours.stdout, ours.returncode) == (bare.stdout, 1)
     assert ours.stderr.endswith(bare.stderr) and "IndexError" in bare.stderr
     assert "olympus-obs: gradients-not-cleared: Step 3 (train.py, line" in ours.stderr
@@ -130,12 +111,55 @@ def test_a_script_is_logged_and_judged_and_fails_as_under_python(tmp_path):
     assert rows[2]["gradient_norm"] == pytest.approx(float(bare.stdout.split()[0]))
 
 
-def test_sigterm_ends_it_and_leaves_a_readable_folder(tmp_path):
-    done = run(tmp_path, TRAINING, "--end", "SIGTERM", ours=("--no-health", "--dir", "run"))
+def test_sigterm_ends_it_and_leaves_a_whole_record(tmp_path):
+    (tmp_path / "more.json").write_text('{"observers": [{"type": "Answer"}]}')
+    answer = """import olympus_obs as oo
+@oo.register
+class Answer(oo.Observer):
+    def value(self):
+        return {"answer": 42}
+"""
+    text = TRAINING.replace("import torch\n", f"import torch\n{answer}")
+    ours = ("--no-health", "--dir", "run", "--config", "more.json")
+    done = run_apart(tmp_path, text, "--end", "SIGTERM", ours=ours)
     assert done.returncode == -signal.SIGTERM and "gradients-not-cleared" not in done.stderr
+    assert done.stdout.endswith("False\n")  # The configuration has not imported torch.
     folder = tmp_path / "run"
-    assert (info_of(folder)["status"], len(oo.read_log(folder))) == ("running", 4)
+    assert (info_of(folder)["status"], logged("answer", folder)[2]) == ("stopped", (20, 42))
     assert main(["show", str(folder)]) == 0
+
+
+def test_strict_fails_after_a_script_with_a_finding(run):
+    text = MODEL + "fit(network(nn.Dropout()).train({}))\nprint('done')\nsys.exit()"
+    assert run(text.format(False), "--strict")[:2] == (3, "done\n")
+    assert run(text.format(True), "--strict")[:2] == (0, "done\n")
+
+
+def test_an_unknown_observer_is_refused_before_the_first_step(run, tmp_path):
+    (tmp_path / "more.json").write_text('{"observers": [{"type": "Los"}]}')
+    status, out, err = run(MODEL + "fit(model)\nprint('done')", "--config", "more.json")
+    assert (status, out, err.count("\n")) == (2, "", 1) and "no type 'Los'" in err
+
+
+@pytest.mark.parametrize("folder", ["run", "elsewhere"])
+def test_a_script_with_its_own_logger_is_read_from_its_own_values(run, folder):
+    status, _, err = run(
+        f"{MODEL}LR = 1\n"
+        f"logger = oo.Logger({folder!r}, 1, console=True)\n"
+        "obs = oo.ObserverList(oo.Loss(), logger, parameters={'seed': 2})\n"
+        "for step in obs.steps(2):\n"
+        "    model(torch.ones(1, model[0].in_features)).sum().backward()\n"
+        "    obs.record(loss=0.5)\n"
+        "print('test acc: 0.75')",
+        *("--set", "LR=3"),
+    )
+    assert (status, logged("loss"), logged("loss", folder)) == (0, *[[(1, 0.5), (2, 0.5)]] * 2), err
+    info = info_of()
+    assert (info["parameters"], info["status"]) == ({"LR": 3, "seed": 2}, "complete")
+    assert (list(info["script_lines"]), logged("script_test_acc")) == (
+        ["script_test_acc"],
+        [(2, 0.75)],
+    )
 
 
 @pytest.mark.parametrize(
@@ -144,7 +168,7 @@ def test_sigterm_ends_it_and_leaves_a_readable_folder(tmp_path):
 )
 def test_the_folder_says_how_the_script_ended(run_here, tmp_path, ending, status):
     backward = sys.modules["torch.autograd"].backward
-    with pytest.raises((KeyboardInterrupt, SystemExit)):
+    with contextlib.suppress(KeyboardInterrupt):
         run_here(f"fit(model, epochs=1)\nraise {ending}")
     assert (info_of(tmp_path / "run")["status"], len(oo.read_log("run"))) == (status, 2)
     assert sys.modules["torch.autograd"].backward is backward
@@ -251,9 +275,7 @@ def test_the_readme_shows_what_the_example_prints(tmp_path):
     finding = re.search(r"training-in-eval-mode: .*", done.stderr)[0]
     assert finding in " ".join((ROOT / "README.md").read_text().split())
     (folder,) = (tmp_path / "runs").iterdir()
-    ours = [
-        f"{row['validation_loss']:.4f}" for row in oo.read_log(folder) if row["kind"] == "result"
-    ]
+    ours = [f"{value:.4f}" for _, value in logged("validation_loss", folder)]
     assert ours == re.findall(r"loss (\S+)", done.stdout)
 
 
@@ -267,14 +289,15 @@ def test_the_readme_shows_what_the_example_prints(tmp_path):
         (["--dir", "train.py/run", "train.py"], "Cannot write"),
         (["--dir", "s3://bucket/run", "train.py"], "local folder"),
         (["--config", "missing.yaml", "train.py"], "missing.yaml"),
-        (["--config", "wrong.json", "train.py"], "no type 'Los'"),
+        (["--config", "wrong.json", "train.py"], "EarlyStopping cannot work"),
+        (["--strict", "--no-health", "train.py"], "--strict needs"),
     ],
 )
 def test_bad_input_gets_one_line_and_status_2(tmp_path, monkeypatch, capsys, args, says):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "train.py").write_text("print('ran')")
-    (tmp_path / "wrong.json").write_text('{"observers": [{"type": "Los"}]}')
+    (tmp_path / "wrong.json").write_text('{"observers": [{"type": "EarlyStopping"}]}')
     try:
         status = main(["run", *args])
     except SystemExit as error:

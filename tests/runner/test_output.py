@@ -1,0 +1,122 @@
+"""What a script writes: it arrives as under `python`, and is kept and read."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+import termios
+from pathlib import Path
+
+import pytest
+
+from olympus_obs.runner import output, script_values
+from tests.runner.records import MODEL, info_of, logged, output_of
+from tests.support import ENVIRONMENT, python
+
+OURS = ("-m", "olympus_obs", "run", "--dir", "run")
+
+
+def test_values_are_logged_at_the_step_when_they_were_printed(run):
+    status, out, err = run(
+        MODEL + "print('val loss: 9.5')\n"
+        "for n in (1, 2):\n"
+        "    epoch(model, optimizer, loader())\n"
+        "    print('Epoch', n, 'val loss:', 1 / n, file=sys.stderr)\n"
+        "print('gap of 3 points')",
+        "--scalar",
+        r"gap=gap of (\S+)",
+    )
+    assert logged("script_val_loss") == [(0, 9.5), (13, 1), (26, 0.5)]
+    assert (status, logged("script_gap")) == (0, [(26, 3)])
+    lines = {"script_val_loss": "val loss: 9.5", "script_gap": "gap of 3 points"}
+    assert info_of()["script_lines"] == lines and "script_gap" in err
+    assert output_of().splitlines() == [
+        out.splitlines()[0],
+        "Epoch 1 val loss: 1.0",
+        "Epoch 2 val loss: 0.5",
+        "gap of 3 points",
+    ]
+
+
+def test_bars_are_folded_and_each_value_counts_once(run):
+    run(
+        "from tqdm import trange\n"
+        "for _ in trange(2, mininterval=0, desc='outer'):\n"
+        "    for n in (bar := trange(3, mininterval=0, leave=False)):\n"
+        "        bar.set_postfix(loss=n + 0.5)\n"
+        "print('a\\rb\\r\\n\\x1b[1macc: 0.5\\x1b[0m', end='')"
+    )
+    assert [value for _, value in logged("script_loss")] == [0.5, 1.5, 2.5] * 2
+    *bars, second, last = output_of().splitlines()
+    assert (second, last, logged("script_acc")) == ("b", "acc: 0.5", [(0, 0.5)])
+    assert all(line.startswith("outer") for line in bars if line.strip()) and "2/2" in bars[-1]
+
+
+def test_limits_are_said_and_the_end_is_kept(run, monkeypatch):
+    monkeypatch.setattr(output, "MAX_HEAD", 11_000)
+    monkeypatch.setattr(output, "MAX_TAIL", 100)
+    monkeypatch.setattr(script_values, "MAX_NAMES", 3)
+    err = run("print('x' * 200_000)\nfor n in range(50):\n    print(f'loss_{n}: 0.5')")[2]
+    first, note, *last = output_of().splitlines()
+    assert first.startswith("x" * 10_000 + " [olympus-obs: cut") and last[-1] == "loss_49: 0.5"
+    assert f"{50 - len(last)} lines are left out" in note
+    assert len(info_of()["script_lines"]) == 3 and err.count("keeps 3 names") == 1
+
+
+def test_secrets_are_masked_though_written_in_pieces(run):
+    token = "hf_" + "aB3dE9xQ7z" * 3
+    out = run(f"print({token[:9]!r}, {token[9:]!r}, ' loss: 0.5', sep='')")[1]
+    assert (out, output_of()) == (f"{token} loss: 0.5\n", "*** loss: 0.5\n")
+    assert info_of()["script_lines"] == {"script_loss": "*** loss: 0.5"}
+
+
+@pytest.mark.parametrize("scalar", ["a=(", r"a=\d+", "a"])
+def test_a_bad_scalar_is_refused(run, scalar):
+    status, out, err = run("print('ran')", "--scalar", scalar)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+
+
+def test_bytes_keep_their_order_and_sigterm_leaves_a_whole_record(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import os, sys\n"
+        "print('loss: 0.5', 'torch' in sys.modules)\n"
+        "os.write(1, b'first\\n')\n"
+        "sys.stdout.flush()\n"
+        "sys.stdout.buffer.write(b'acc: 0.25\\n')\n"
+        "print('torch' in sys.modules, end='', flush=True)\n"
+        "print('lost', end='')\n"
+        "os.kill(os.getpid(), 15)\n"
+    )
+    bare, ours = (python(*how, "train.py", cwd=tmp_path, check=False) for how in ((), OURS))
+    assert (ours.stdout, ours.stderr, ours.returncode) == (bare.stdout, "", -signal.SIGTERM)
+    folder = tmp_path / "run"
+    assert output_of(folder) == "loss: 0.5 False\nacc: 0.25\nFalselost\n"
+    assert (info_of(folder)["status"], logged("script_acc", folder)) == ("stopped", [(0, 0.25)])
+
+
+def test_a_terminal_input_and_the_debugger_work_as_under_python(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import os, sys\n"
+        "print(sys.stdout.isatty(), os.get_terminal_size(), sys.stdout is sys.__stdout__)\n"
+        "answer = input()\n"
+        "breakpoint()\n"
+        "print('loss:', answer)\n"
+    )
+
+    def shown(*how):
+        near, far = pty.openpty()
+        termios.tcsetwinsize(far, (20, 61))
+        modes = termios.tcgetattr(far)
+        modes[3] &= ~termios.ECHO
+        termios.tcsetattr(far, termios.TCSANOW, modes)
+        os.write(near, b"0.5\np answer * 2\nc\n")
+        streams = {"stdin": far, "stdout": far, "stderr": subprocess.DEVNULL}
+        command = [sys.executable, *how, "train.py"]
+        subprocess.run(command, cwd=tmp_path, env=ENVIRONMENT, check=True, timeout=60, **streams)
+        with open(near, "rb", 0) as terminal, open(far):
+            return terminal.read(4096)
+
+    bare = shown()
+    assert shown(*OURS) == bare and b"columns=61" in bare and b"'0.50.5'" in bare
+    assert logged("script_loss", Path(tmp_path, "run")) == [(0, 0.5)]
