@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import functools
 import os
-import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -33,6 +32,7 @@ from .patching import AfterImport, wrapped
 from .script import Script, hide_our_frames, without_our_frames
 from .script_values import scalar_patterns
 from .spawning import Spawning
+from .termination import before_termination
 from .trackers import follow_trackers
 
 #: The exit status of `--strict` after a finding.
@@ -97,8 +97,6 @@ class Launch:
         stack.enter_context(AfterImport("torch", self._torch_imported))
         stack.enter_context(AfterImport("olympus_obs.writers.logger", self._follow_loggers))
         stack.enter_context(self.terminating())
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=functools.partial(setattr, self, "job", None))
 
     # Jobs
 
@@ -187,7 +185,7 @@ class Launch:
 
     def terminating(self) -> AbstractContextManager[None]:
         """In the block, SIGTERM leaves a whole record."""
-        return _before_termination(self._mark)
+        return before_termination(self._mark)
 
     def _mark(self) -> None:
         if self.job is not None:
@@ -206,29 +204,3 @@ def _wait_for_threads(earlier: list[threading.Thread]) -> None:
     started = (each for each in threading.enumerate() if each not in earlier and not each.daemon)
     if any(not each.name.startswith("ThreadPoolExecutor") for each in started):
         threading._shutdown()  # type: ignore[attr-defined]
-
-
-@contextmanager
-def _before_termination(action: Callable[[], None]) -> Iterator[None]:
-    """SIGTERM calls `action`, and then ends the process as it would have."""
-
-    def restore() -> None:
-        if signal.getsignal(signal.SIGTERM) is terminate:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-    def terminate(number: int, frame: object) -> None:
-        if signal.getsignal(number) is terminate:  # Or else the script's own handler has called.
-            restore()
-            with suppress(BaseException):
-                action()
-            signal.raise_signal(number)
-
-    is_main = threading.current_thread() is threading.main_thread()
-    if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, terminate)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=restore)
-    try:
-        yield
-    finally:
-        restore()

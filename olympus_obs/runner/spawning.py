@@ -6,6 +6,7 @@ One that is spawned runs the script's top level again, and has to get `--set` fo
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -22,6 +23,16 @@ from .script import hide_our_frames
 _launch: Any = None
 
 
+def _leave_the_job() -> None:
+    """A forked child, such as a loader's worker, writes nothing to its parent's record."""
+    if _launch is not None:
+        _launch.job = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_the_job)
+
+
 class Spawning:
     def __init__(self, launch: Any) -> None:
         global _launch
@@ -36,6 +47,7 @@ class Spawning:
             for name in ("torch.multiprocessing", "torch.multiprocessing.spawn"):
                 stack.enter_context(wrapped(sys.modules[name], "start_processes", self._start))
 
+        stack.callback(globals().update, _launch=None)
         stack.enter_context(AfterImport("multiprocessing.spawn", patch_python))
         stack.enter_context(AfterImport("torch", patch_torch))
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -13,6 +14,7 @@ def command(tmp_path, monkeypatch, capfd, small_heap):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
     def command(*words):
+        gc.collect()  # An earlier script's optimizer would count as this one's.
         with monkeypatch.context() as restoring:
             for name in ("__main__", "__mp_main__"):
                 restoring.setitem(sys.modules, name, sys.modules["__main__"])

@@ -170,7 +170,7 @@ def test_the_folder_says_how_the_script_ended(run_here, tmp_path, ending, status
     backward = sys.modules["torch.autograd"].backward
     with contextlib.suppress(KeyboardInterrupt):
         run_here(f"fit(model, epochs=1)\nraise {ending}")
-    assert (info_of(tmp_path / "run")["status"], len(oo.read_log("run"))) == (status, 2)
+    assert (info_of()["status"], logged("loss")[-1][0]) == (status, 13)
     assert sys.modules["torch.autograd"].backward is backward
 
 
@@ -186,7 +186,7 @@ print(obs.value()["loss"])
 def test_a_script_with_its_own_list_and_a_configuration(run_here, tmp_path):
     (tmp_path / "more.yaml").write_text("observers: [{type: Accuracy, top_k: 3}]")
     out, err = run_here(OWN_LIST, "--config", "more.yaml")
-    last = oo.read_log("run")[-1]
+    *_, last = (row for row in oo.read_log("run") if row["kind"] == "epoch")
     assert (last["loss"], last["top3_accuracy"]) == (pytest.approx(float(out)), 1)
     assert info_of(tmp_path / "run")["status"] == "complete" and "validation" not in err
 
@@ -239,7 +239,7 @@ def test_ranks_that_the_script_starts_itself_are_not_waited_for(run_here):
         _, err = run_here("fit(model, epochs=1)")
     finally:
         dist.destroy_process_group()
-    assert "values are rank 0's alone" in err and len(oo.read_log("run")) == 2
+    assert "values are rank 0's alone" in err and logged("loss")[-1][0] == 13
 
 
 def test_under_torchrun(tmp_path):

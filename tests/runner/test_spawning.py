@@ -12,9 +12,11 @@ TARGET = 1.0
 def work(rank, steps):
     dist.init_process_group("gloo", "file://" + __file__ + ".store", rank=rank, world_size=2)
     weight = torch.zeros(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], 0)
     for _ in range(steps):
-        weight.grad = None
+        optimizer.zero_grad()
         torch.nn.functional.mse_loss(weight, torch.tensor([TARGET * rank])).backward()
+        optimizer.step()
     print("val loss", 0.5 + rank)
     dist.destroy_process_group()
     print("test loss", 0.25 + rank)
