@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedParameter
 from torch.optim import Optimizer
 
 from ..accumulators.stage import widest_float
@@ -87,7 +87,7 @@ class _Meter:
         trained = [
             each
             for each in parameters_of(optimizer)
-            if each.requires_grad and not isinstance(each, UninitializedTensorMixin)
+            if each.requires_grad and not isinstance(each, UninitializedParameter)
         ]
         for suffix, parameters in owner.divide(trained).items():
             copies = [each.detach().clone() for each in parameters] if owner.weights else []

@@ -60,7 +60,7 @@ class Witness:
 
     def choose(self, reach: Reach) -> None:
         leaves = [reference() for reference in reach.leaves.values()]
-        weights = [each for each in leaves if isinstance(each, Parameter)]
+        weights: list[Tensor] = [each for each in leaves if isinstance(each, Parameter)]
         # Reentrant checkpointing hides the parameters from the graph, and shows only its input.
         held = (each for owner in self.census.optimizers() for each in parameters_of(owner))
         weights = weights or [each for each in held if id(each) in reach.leaves]

@@ -68,7 +68,7 @@ def _samples_of(iterator: Any, first: Any) -> int | None:
     if type(batching.sampler) is data.SequentialSampler:
         return len(first) + length_hint(inner)
     if type(batching.sampler) is data.RandomSampler and inner is not None:
-        return inner.gi_frame.f_locals.get("n") if inner.gi_frame else len(first)  # type: ignore[no-any-return]
+        return inner.gi_frame.f_locals.get("n") if inner.gi_frame else len(first)
     return None
 
 
@@ -117,7 +117,8 @@ def _fetched(stream: Stream, iterator: Any, batch: Any, began: float) -> BatchFe
             BatchFetched, (progress.number, size, began, ended, grad_enabled, indices, (), ())
         )
     tensors = [each for each in tensors_in(batch) if each.ndim]
-    size, rows = size or (tensors[0].shape[0] if tensors else 0), ()  # type: ignore[var-annotated]
+    size = size or (tensors[0].shape[0] if tensors else 0)
+    rows: tuple[int, ...] = ()
     if progress.unhashed > 0:
         by_sample = [each for each in tensors if each.shape[0] == size]
         rows = row_hashes(max(by_sample, key=Tensor.numel)) if by_sample else ()

@@ -153,7 +153,8 @@ def _term(call: LossCall, scores: Tensor, targets: Tensor | None, detail: Detail
 def _called(
     stream: Stream, kernel: Kernel, original: Function, args: tuple[Any, ...], result: Tensor
 ) -> LossCalled | None:
-    scores, node, attention = args[0], result.grad_fn, stream.attention
+    scores, attention = args[0], stream.attention
+    node: Any = result.grad_fn
     # Gradients are also off while an `autograd.Function` runs, as a reentrant checkpoint is.
     in_function = not C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
     if in_function or scores._python_dispatch:

@@ -62,7 +62,7 @@ def subclasses(base: type) -> Iterator[type]:
 def patch_overrides(undo: ExitStack, base: type, makers: dict[str, Function]) -> None:
     """Patches methods in `base` and in each subclass that overrides them, now or later."""
 
-    def patch_class(kind: type, **options: Any) -> None:
+    def patch_class(kind: type, /, **options: Any) -> None:
         for attribute in makers.keys() & vars(kind).keys():
             patch(undo, kind, attribute, makers[attribute])
 
