@@ -27,7 +27,7 @@ _NEAR = 6  # Nodes of the graph between a mask and the loss.
 class TrackedLosses:
     """One list's. A backward pass frees what a loss was divided by, so it has to be seen before.
 
-    It subscribes to the probes when the loop begins. Once a batch has shown that the loss is a
+    It subscribes to the probes when the loop or an epoch begins. Once a batch has shown that the loss is a
     plain mean, whose weight follows from the batch's targets, it does without them. Such a mean
     weighs the same whether it was seen or not, so a resumed run has the same sums.
     """
@@ -91,6 +91,8 @@ class TrackedLosses:
                 self._note_unseen(node, is_counted)
         elif self._calls or self._sent or not kind_of(node).startswith("NllLoss"):
             return self._as_seen(context, loss, targets, size, is_counted)
+        elif type(node) is self._node:  # The probes cannot see it, as in another thread.
+            self.stop()
         else:
             self._note_unseen(node, is_counted)
         alignment, ignored = self._aligner.latest, self._ignored
@@ -123,6 +125,9 @@ class TrackedLosses:
         self, context: Any, loss: Any, targets: Any, size: int, is_counted: bool
     ) -> Weighed:
         formulas = self._formulas(loss)
+        whole = size, targets.numel() if isinstance(targets, Tensor) else size
+        if all(t.call is None or t.call.rows in whole for each in formulas for t in each.terms):
+            formulas = formulas[-1:]  # They are no micro-batches, but all of this batch.
         terms = [term for formula in formulas for term in formula.terms]
         call = next((term.call for term in terms[::-1] if term.call), None)
         excerpts = [each for _, each in self._calls if each is not None]

@@ -15,7 +15,7 @@ from ..accumulators.scalars import Mean
 from ..accumulators.series import Window
 from ..accumulators.stage import on_host, widest_float
 from ..losses.weighing import WEIGHED
-from ..observers.batch import Batch
+from ..observers.batch import Batch, Observed
 from .labels import check_classes
 from .mergeable import MergeableMetric
 from .next_token import IGNORED
@@ -82,6 +82,9 @@ class Loss(MergeableMetric[MeanOfTerms]):
     def update(self, summary: MeanOfTerms, batch: Batch) -> bool | None:
         context, losses = batch.context, batch.losses
         loss = context.get("loss")
+        if type(context) is Observed and type(loss) is float and losses.is_idle:
+            summary.add(loss, context.weight)
+            return None
         is_usual = type(loss) is Tensor and type(context) is dict and batch.tokens is None
         if is_usual and losses.is_idle and WEIGHED not in context and loss.is_cpu and not loss.ndim:
             # The same as below, in three calls fewer each step.

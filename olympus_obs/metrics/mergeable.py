@@ -18,6 +18,7 @@ from .options import checked_type, checked_window
 
 # These are no identifiers, so that no attribute of a subclass or of its `state` can meet them.
 IDENTITY = "name and window"
+_LONG_EPOCH = 4  # Batches. With fewer, a look at each epoch's first would be no rare one.
 _SAVED_AS = {"own series": "series", "own name": "name"}
 
 
@@ -121,6 +122,16 @@ class MergeableMetric(
         if window != "epoch":  # For the report, whose training values are otherwise an epoch's.
             windows = {**run.annotations.get("windows", {}), run.prefix + self.__name: window}
             self.observers.annotate(windows=windows)
+
+    def on_start_epoch(self, task: Any, epoch: int) -> None:
+        """The loss may be another from this `epoch` of `task` on, as when it gets class weights."""
+        clock = self.__batch.clock
+        if (
+            self._follows_the_loss
+            and clock.epoch_open
+            and clock.batches >= _LONG_EPOCH * clock.epoch
+        ):
+            self.__batch.losses.start()
 
     def on_leave_loop(self, task: Any) -> None:
         self.__batch.losses.stop()

@@ -150,8 +150,14 @@ class Scalars(MergeableMetric[ByName[Statistic]], same_on_ranks=(IDENTITY, "meth
     def empty(self) -> ByName[Statistic]:
         return (Medians if self.method == "median" else ByName)(self._statistic)
 
+    def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
+        # Many loops record no other scalar. One such batch is enough for the warning about that.
+        if step == 1 or self.state.has_had or not _CONTEXTS_OWN.issuperset(context or ()):
+            super().on_end_batch(task, step, input, context)
+
     def update(self, summary: ByName[Statistic], batch: Batch) -> None:
-        found, arrays = {}, self.state.arrays
+        found: dict[str, Any] = {}
+        arrays = self.state.arrays
         for key, value in batch.context.items():
             if key in _CONTEXTS_OWN or key in arrays or not isinstance(key, str):
                 continue

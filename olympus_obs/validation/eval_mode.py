@@ -70,7 +70,7 @@ class _Contents:
         self._modules = {
             m: (dict(vars(m)), dict(m._buffers), dict(m._parameters) if with_weights else {})
             for m in modules
-            if not any(map(is_lazy, (m._buffers | m._parameters).values()))
+            if not any(t is not None and is_lazy(t) for t in (m._buffers | m._parameters).values())
         }
         owners = {
             tensor: module

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
+from torch.utils.data import DataLoader, Dataset
+
+from ..data.loaders import generators_of
 from ..data.randomness import Generator, untouched_random
 from ..metrics.options import check_fits, checked_type
 from ..models import model_of
@@ -101,11 +106,29 @@ class Evaluator(Observer, every={"epoch": 1}):
         return self.state.position is None
 
 
+def _data_of(function: Any, depth: int = 3) -> Iterator[Any]:
+    """The loaders and datasets that a function names, itself or in the functions that it names."""
+    named: list[Any] = []
+    if isinstance(function, partial):
+        named = [function.func, *function.args, *function.keywords.values()]
+    elif inspect.isfunction(function) or inspect.ismethod(function):
+        with suppress(ValueError, TypeError):  # A variable has no value yet.
+            variables = inspect.getclosurevars(function)
+            named = [*variables.nonlocals.values(), *variables.globals.values()]
+        named += getattr(getattr(function, "__self__", None), "__dict__", {}).values()
+    for each in named:
+        if isinstance(each, (DataLoader, Dataset)):
+            yield each
+        elif depth > 1:
+            yield from _data_of(each, depth - 1)
+
+
 class Evaluate(Evaluator):
     """Calls a function each epoch and at the end, and publishes the dict that it returns.
 
-    The function runs without gradients, and the modules that it runs are in eval mode. They and
-    the random generators are left as they were.
+    The function runs without gradients, and the modules that it runs are in eval mode. They are
+    left as they were, as in a `Validation`; and so are the random generators of the process, and
+    of the loaders and datasets that the function names.
 
     Args:
         fn: Takes no arguments, and returns values by name.
@@ -123,8 +146,9 @@ class Evaluate(Evaluator):
         self.state.names = ()
 
     def _measure(self) -> None:
+        generators = [each for data in _data_of(self.fn) for each in generators_of(data)]
         with (
-            self._harmless([model_of(self.observers.task)]) as modules,
+            self._harmless([model_of(self.observers.task)], generators) as modules,
             modules.running(self.fn) as fn,
         ):
             values = fn()

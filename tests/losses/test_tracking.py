@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.metrics import f1_score
+from torch.utils.data import DataLoader, TensorDataset
 
 import olympus_obs as oo
 from tests.devices import Remote, remote
@@ -150,3 +151,65 @@ def test_weighing_waits_for_no_device(device_waits):
         obs.record(loss=loss)
     assert Remote.reads == before
     assert obs.value() == {"loss": pytest.approx(LOSSES["weighted"](SCORES, TOKENS).item())}
+
+
+@pytest.mark.parametrize("loss", ["ignoring", "weighted", "picked values", "values"])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_an_unedited_script_has_the_same_loss(loss, reduction):
+    shift = torch.nn.Parameter(torch.zeros(()))
+    optimizer, obs = torch.optim.SGD([shift], lr=0), oo.ObserverList(oo.Loss())
+    with oo.observe(obs):
+        for p, t in DataLoader(TensorDataset(SCORES, TOKENS), 5):
+            optimizer.zero_grad()
+            LOSSES[loss](p + shift, t, reduction=reduction).backward()
+            optimizer.step()
+    assert obs.value()["loss"] == pytest.approx(LOSSES[loss](SCORES, TOKENS).item())
+
+
+def test_a_padded_loss_resumes_to_the_same_bits():
+    def run(obs, pairs):
+        if not obs.clock.batch:
+            obs.start_train()
+        for p, t in pairs:
+            (loss := F.cross_entropy(p.clone().requires_grad_(), t, ignore_index=0)).backward()
+            obs.end_batch(obs.clock.batch + 1, (p, t), {"loss": loss})
+        return obs
+
+    first, resumed = run(oo.ObserverList(oo.Loss()), FIRSTS[:2]), oo.ObserverList(oo.Loss())
+    resumed.load_state_dict(first.state_dict())
+    for obs in (first, resumed):
+        run(obs, FIRSTS[2:]).end_train()
+    assert first.value() == resumed.value()
+    assert first.value()["loss"] == pytest.approx(F.cross_entropy(*FIRST, ignore_index=0).item())
+
+
+def test_class_weights_from_a_later_epoch_on():
+    obs, weights = oo.ObserverList(oo.Loss()), torch.arange(1.0, 5.0)
+    for epoch in obs.epochs(2):
+        for p, t in obs.batches(FIRSTS):
+            loss = F.cross_entropy(p.clone().requires_grad_(), t, weights if epoch == 2 else None)
+            loss.backward()
+            obs.record(loss=loss)
+    assert obs.value() == {"loss": pytest.approx(F.cross_entropy(*FIRST, weights).item())}
+
+
+def test_a_batch_weighs_the_same_however_many_backward_passes_it_had():
+    obs = oo.ObserverList(oo.Loss())
+    for step, (p, t) in enumerate(obs.batches([FIRSTS[2]] * 4)):
+        for _ in range(3 if step % 2 == 0 else 1):
+            F.cross_entropy(p.clone().requires_grad_(), t).backward()
+        obs.record(loss=float(step))
+    assert obs.value() == {"loss": 1.5}
+
+
+def test_under_a_gradient_scaler_and_with_a_compiled_loss():
+    def scaled(p, t):
+        scaler.scale(loss := LOSSES["weighted"](p.requires_grad_(), t)).backward()
+        return loss
+
+    scaler, graphs = torch.amp.GradScaler("cpu"), []
+    expected = pytest.approx(LOSSES["weighted"](SCORES, TOKENS).item())
+    assert trained(scaled, way="item", backward=False) == {"loss": expected}
+    compiled = torch.compile(F.cross_entropy, backend=lambda g, _: graphs.append(g) or g.forward)
+    values = trained(compiled, pairs=[FIRSTS[2]] * 4)
+    assert (len(graphs), values["loss"]) == (1, pytest.approx(F.cross_entropy(*FIRSTS[2]).item()))

@@ -1,12 +1,14 @@
 """A validation leaves weights, buffers, gradients and torch itself as they were."""
 
 import copy
+import random
 import threading
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader, Dataset, Subset
 
 import olympus_obs as oo
 from olympus_obs.validation import eval_mode
@@ -147,3 +149,21 @@ def test_averaged_weights_that_a_function_swaps_in_and_out_stay_out(named):
     own = copy.deepcopy(model.state_dict())
     oo.ObserverList(oo.Evaluate(evaluate), task=model if named else None).end_epoch(1)
     torch.testing.assert_close(model.state_dict(), own, rtol=0, atol=0)
+
+
+class Noisy(Dataset):
+    def __init__(self):
+        self.random = random.Random(0)
+
+    def __getitem__(self, index):
+        return X[index] + self.random.random(), Y[index]
+
+
+def test_a_datasets_own_generator_stays_as_it_was():
+    def total():
+        return sum(x.sum() for x, _ in loader)
+
+    loader = DataLoader(Subset(data := Noisy(), range(8)), 4)
+    validation = oo.Validation(loader, model=nn.Identity())
+    oo.ObserverList(validation, oo.Evaluate(lambda: {"total": total()})).end_epoch(1)
+    assert data.random.random() == random.Random(0).random()
