@@ -256,7 +256,7 @@ for step in range(10):
     total += loss.detach() / 20
 dist.all_reduce(total)
 dist.destroy_process_group()
-if rank == 0:
+if rank == 0 and torch.set_grad_enabled(False):
     print(total.item(), F.mse_loss(torch.ones(1), torch.zeros(1)).item())
 """)
     launch = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
