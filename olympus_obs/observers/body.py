@@ -12,9 +12,8 @@ from torch.optim import Optimizer
 from ..probes.optimizers import after_steps_of
 from ..problems import check_flags
 from .batch import Blank, Leftover, describe, snapshot
-from .lifecycle import Lifecycle
 from .loop import Loop
-from .machine import BATCH, EPOCH, OUTSIDE, RunState
+from .machine import BATCH, EPOCH, OUTSIDE
 
 _RESULTS = frozenset({"loss", "predictions"})
 
@@ -69,9 +68,9 @@ class StepWatcher:
 
 
 class Body:
-    def __init__(self, state: RunState, loop: Loop, lifecycle: Lifecycle) -> None:
-        self._state, self._clock, self._loop = state, state.clock, loop
-        self._lifecycle, self._recording = lifecycle, loop.recording
+    def __init__(self, loop: Loop) -> None:
+        self._state, self._clock = loop.lifecycle.state, loop.lifecycle.state.clock
+        self._loop, self._recording, self.updates = loop, loop.recording, StepWatcher()
         self.forget_micro_batches()
 
     def forget_micro_batches(self) -> None:
@@ -170,7 +169,7 @@ class Body:
         if state.batch_sent:
             self._loop.end_batch(state.batch_number, None, None, outer)
         elif state.unsettled:
-            self._lifecycle.settle(BATCH)
+            self._loop.lifecycle.settle(BATCH)
 
     def abandon(self) -> None:
         """After a break or an exception. A batch that has results counts at the next event."""

@@ -22,24 +22,24 @@ class Lifecycle:
         values: Values,
         exchange: Exchange,
     ) -> None:
-        self._state, self._clock, self._view = state, state.clock, view
-        self._measurements, self._dispatcher = measurements, dispatcher
-        self._values, self._exchange = values, exchange
+        self.state, self._clock, self.view = state, state.clock, view
+        self._measurements, self.dispatcher = measurements, dispatcher
+        self._values, self.exchange = values, exchange
         self._left_at = 0.0
         self._deferred: BaseException | None = None
 
     def begin(self, *, may_restore: bool = False, start_epoch: int | None = None) -> None:
         """Starts or resumes the run, unless it is running."""
-        state, clock, send = self._state, self._clock, self._dispatcher.send
+        state, clock, send = self.state, self._clock, self.dispatcher.send
         self.raise_deferred()
         if state.phase == "left":
             state.come_back()
-            self._dispatcher.watch.pause_since(self._left_at)
+            self.dispatcher.watch.pause_since(self._left_at)
             send("enter_loop")
             return
         if state.running:
             return
-        self._exchange.connect()
+        self.exchange.connect()
         state.begin(resumed=start_epoch is not None)
         try:
             send("prepare_run", may_restore and not state.started)
@@ -53,15 +53,15 @@ class Lifecycle:
         except BaseException:
             self.close("failed")
             raise
-        self._dispatcher.watch.restart(clock.batches)
+        self.dispatcher.watch.restart(clock.batches)
         state.owe_exchange()
-        self.settle(EPOCH if state.stop_requested or self._view.shared else OUTSIDE)
+        self.settle(EPOCH if state.stop_requested or self.view.shared else OUTSIDE)
 
     def request_stop(self, stop: Stop) -> None:
         """Safe to call from a signal handler."""
-        self._state.request_stop(stop)
-        if not self._view.shared:
-            self._state.agree_stop(stop)
+        self.state.request_stop(stop)
+        if not self.view.shared:
+            self.state.agree_stop(stop)
 
     def defer(self, error: BaseException) -> None:
         """Keeps an `error` that cannot reach the loop now, for the loop's next call."""
@@ -70,56 +70,56 @@ class Lifecycle:
     def raise_deferred(self) -> None:
         if (error := self._deferred) is not None:
             self._deferred = None
-            if self._state.phase != "closed":
+            if self.state.phase != "closed":
                 self.close("failed" if isinstance(error, Exception) else "stopped")
             raise error
 
     def annotate(self, name: str, value: Any) -> None:
-        self._dispatcher.send("annotate_run", name, self._measurements.annotate(name, value))
+        self.dispatcher.send("annotate_run", name, self._measurements.annotate(name, value))
 
     def merge(self, point: str, *, read: bool) -> None:
         """Waits for the device, and makes all ranks' values one. Every rank must get here."""
-        several = self._exchange.ranks.size > 1
+        several = self.exchange.ranks.size > 1
         self._values.wait_for_device(read=read or several)
         if several:
             self._place_published()
-            self._exchange.exchange(point, merge=True)
+            self.exchange.exchange(point, merge=True)
 
     def periodic_exchange(self) -> RankStatus | None:
         self._place_published()
-        self._state.request_safe_point()
-        return self._exchange.exchange()
+        self.state.request_safe_point()
+        return self.exchange.exchange()
 
     def _place_published(self) -> None:
-        if self._state.body != BATCH:
-            self._measurements.place(shared=self._view.shared)
+        if self.state.body != BATCH:
+            self._measurements.place(shared=self.view.shared)
 
     def _deliver(self) -> None:
         """Tells observers of new measurements."""
         self._place_published()
         while self._measurements.ready:
-            self._dispatcher.send("measurement", self._measurements.take())
+            self.dispatcher.send("measurement", self._measurements.take())
             self._place_published()
-            self._state.owe_exchange()
+            self.state.owe_exchange()
 
     def settle(self, after: int) -> None:
         """What follows an event: its measurements, then the safe point, then a stop.
 
         `after` says whether a batch, an epoch or neither has just ended.
         """
-        state = self._state
+        state = self.state
         self._deliver()
         if not state.can_settle(after):
             return
         state.request_safe_point()
         while state.unsettled:
-            while state.owes_exchange and self._view.shared:  # So that decisions take effect now.
+            while state.owes_exchange and self.view.shared:  # So that decisions take effect now.
                 state.owe_exchange(False)
-                self._exchange.exchange("a decision")
+                self.exchange.exchange("a decision")
                 self._deliver()
             state.enter_safe_point(after)
             if not state.halted:
-                self._dispatcher.send("safe_point", not state.accumulating)
+                self.dispatcher.send("safe_point", not state.accumulating)
                 self._deliver()
             state.leave_safe_point()
         state.finish_settling()
@@ -127,7 +127,7 @@ class Lifecycle:
             self.end()
 
     def end(self) -> None:
-        state = self._state
+        state = self.state
         if state.phase not in ("running", "left"):
             return
         state.end()
@@ -135,7 +135,7 @@ class Lifecycle:
             self.merge("the end", read=False)
             if state.stop_agreed is not state.stop_in_force:
                 self.settle(EPOCH)
-            self._dispatcher.send("end_train", self._clock.global_step)
+            self.dispatcher.send("end_train", self._clock.global_step)
             state.owe_exchange()
             self.settle(EPOCH)
         except BaseException:
@@ -147,23 +147,23 @@ class Lifecycle:
             raise state.stop_agreed.error
 
     def end_trial(self) -> None:
-        if (trial := self._state.trial) is not None and not self._state.trial_over:
-            self._state.close_trial()
-            self._dispatcher.send_due("end_trial", *trial)
+        if (trial := self.state.trial) is not None and not self.state.trial_over:
+            self.state.close_trial()
+            self.dispatcher.send_due("end_trial", *trial)
 
     def leave(self) -> None:
         """The loop is out of its wrappers, and may or may not come back."""
-        if self._state.phase == "running":
-            self._state.leave()
+        if self.state.phase == "running":
+            self.state.leave()
             try:
-                self._dispatcher.send_regardless("leave_loop")
+                self.dispatcher.send_regardless("leave_loop")
             finally:
                 self._left_at = self._clock.timer()
 
     def close(self, status: str) -> None:
         """Lets go of everything, and sends no event of the loop."""
-        self._state.close(status)
+        self.state.close(status)
         try:
-            self._dispatcher.send_regardless("close_run", status)
+            self.dispatcher.send_regardless("close_run", status)
         finally:
-            self._dispatcher.send_regardless("leave_loop")
+            self.dispatcher.send_regardless("leave_loop")

@@ -12,12 +12,10 @@ import torch
 
 from ..problems import warn
 from .batch import Blank, accelerator_of, describe
-from .dispatcher import Call, Dispatcher
-from .exchange import Exchange
+from .dispatcher import Call
 from .lifecycle import Lifecycle
-from .machine import BATCH, EPOCH, NOTHING, OUTSIDE, START, START_AND_NEW, RunState
+from .machine import BATCH, EPOCH, NOTHING, OUTSIDE, START, START_AND_NEW
 from .triggers import Triggers
-from .view import RunView
 
 _DOUBLE_END = (
     "end_{0}() was ignored, since new_{0}() had closed that {0} already. "
@@ -49,18 +47,13 @@ class Recording:
 
 class Loop:
     def __init__(
-        self,
-        state: RunState,
-        view: RunView,
-        dispatcher: Dispatcher,
-        triggers: Triggers,
-        exchange: Exchange,
-        lifecycle: Lifecycle,
-        resets: list[Callable[[], None]],
+        self, lifecycle: Lifecycle, triggers: Triggers, resets: list[Callable[[], None]]
     ) -> None:
-        self._state, self._clock, self._view, self._batch = state, state.clock, view, view.batch
-        self._dispatcher, self._watch, self._triggers = dispatcher, dispatcher.watch, triggers
-        self._exchange, self._lifecycle, self._resets = exchange, lifecycle, resets
+        self.lifecycle, self._triggers, self._resets = lifecycle, triggers, resets
+        self._state, self._clock = lifecycle.state, lifecycle.state.clock
+        self._view, self._batch = lifecycle.view, lifecycle.view.batch
+        self._dispatcher, self._watch = lifecycle.dispatcher, lifecycle.dispatcher.watch
+        self._exchange = lifecycle.exchange
         self.recording = Recording()
         self._warned: set[str] = set()
         self._quiet_until = 0  # No trigger is due before this update.
@@ -92,11 +85,11 @@ class Loop:
     def begin(self, *, may_restore: bool = False, start_epoch: int | None = None) -> None:
         if self._state.trial_over and not self._state.running:
             self.reset()
-        self._lifecycle.begin(may_restore=may_restore, start_epoch=start_epoch)
+        self.lifecycle.begin(may_restore=may_restore, start_epoch=start_epoch)
 
     def end_train(self) -> None:
         state = self._state
-        self._lifecycle.raise_deferred()
+        self.lifecycle.raise_deferred()
         if state.phase == "new":
             self.begin()
         if state.phase not in ("running", "left"):
@@ -109,7 +102,7 @@ class Loop:
         if not state.cut_short and not state.halted:
             self.close_epoch()
         self._withheld = None
-        self._lifecycle.end()
+        self.lifecycle.end()
 
     def settle_soon(self) -> None:
         """Asks for a safe point, which comes at once if the loop is between events."""
@@ -121,7 +114,7 @@ class Loop:
             self.close_batch()
             self.begin()
         if not state.batch_sent:
-            self._lifecycle.settle(OUTSIDE)
+            self.lifecycle.settle(OUTSIDE)
 
     # Batches
 
@@ -209,7 +202,7 @@ class Loop:
                 if batch.shared:
                     batch.shared = {}
         if state.unsettled:
-            self._lifecycle.settle(BATCH)
+            self.lifecycle.settle(BATCH)
 
     def _due(self, step: int, sent: int) -> list[Call]:
         triggers, updated = self._triggers, not self._state.accumulating
@@ -218,7 +211,7 @@ class Loop:
             due += triggers.due_by_measure(self._clock)
             self._quiet_until = 0 if triggers.measured else triggers.next_step()
         elif updated and self._clock.global_step % self._exchange.sync_every == 0:
-            agreed = self._lifecycle.periodic_exchange()
+            agreed = self.lifecycle.periodic_exchange()
             due += triggers.due_by_measure(agreed, agreed.spent) if agreed else []
         if due or not step % self._dispatcher.stride:
             return self._dispatcher.due_after_batch(step, sent, due)
@@ -303,14 +296,14 @@ class Loop:
         self._notice_ignored_stop()
         self._dispatcher.warn_of_unmet_frequencies(self._clock.batch)
         sent = state.epoch_sent
-        self._lifecycle.merge(f"the end of epoch {self._clock.epoch + 1}", read=False)
+        self.lifecycle.merge(f"the end of epoch {self._clock.epoch + 1}", read=False)
         state.finish_epoch()
         if sent < START:
             send("start_epoch", epoch)
         if sent < START_AND_NEW:
             send("new_epoch", epoch, context)
         send("end_epoch", epoch, context)
-        self._lifecycle.settle(EPOCH)
+        self.lifecycle.settle(EPOCH)
 
     # Trials
 
@@ -321,7 +314,7 @@ class Loop:
                 state.open_trial(parameters, uid)  # It was open in the state that was loaded.
                 return
             if state.phase == "left":  # Nobody ended it, so an exception did.
-                self._lifecycle.close("failed")
+                self.lifecycle.close("failed")
             self.end_trial()
         if state.trial_over:
             self.reset()
@@ -330,14 +323,14 @@ class Loop:
             self.end_train()
         self._dispatcher.send_due("new_trial", *state.open_trial(parameters, uid))
         if trained:
-            self._lifecycle.end_trial()
+            self.lifecycle.end_trial()
 
     def end_trial(self) -> None:
         if self._state.running:
             self.end_train()
         if self._state.trial is None:
             self.new_trial({}, self._state.trials + 1)
-        self._lifecycle.end_trial()
+        self.lifecycle.end_trial()
 
     # Warnings and notes
 

@@ -100,16 +100,14 @@ class Members:
             )
         return iter(self._ordered)
 
-    def costs(self) -> dict[str, dict[str, float]]:
+    def state_dict(self) -> dict[str, dict[str, float]]:
+        """What each observer has cost."""
         return {m.key: {"seconds": m.seconds, "calls": m.calls} for m in self}
 
     def reset(self) -> None:
         for member in self:
             member.fresh.restore()
             member.seconds, member.calls = 0.0, 0
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.costs()
 
     def load_state_dict(self, costs: dict[str, Any]) -> None:
         for member in self:

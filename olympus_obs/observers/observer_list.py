@@ -20,7 +20,7 @@ from ..ranks import Ranks
 from ..runs.info import jsonable
 from ..views.tables import costs_table
 from .batch import Batch
-from .body import Body, StepWatcher
+from .body import Body
 from .building import build_list
 from .clock import Clock
 from .dispatcher import Dispatcher, should_run
@@ -34,7 +34,7 @@ from .measurements import Measurements
 from .members import Member, Members, check_observer
 from .observer import Context, Observer
 from .report import html_report, text_report
-from .saving import SavedPart, Saving
+from .saving import Saving
 from .schedule import checked_choice, checked_count, checked_number
 from .stopwatch import Stopwatch
 from .triggers import Triggers
@@ -98,22 +98,16 @@ class ObserverList:
         self._members = members = Members()
         self._dispatcher = dispatcher = Dispatcher(members, watch, task)
         self._values = values = Values(dispatcher, measurements)
-        triggers, self._updates = Triggers(members, clock), StepWatcher()
+        triggers = Triggers(members, clock)
         exchange = Exchange(ranks, state, measurements, members, triggers, sync_every)
         self._lifecycle = life = Lifecycle(state, view, measurements, dispatcher, values, exchange)
-        parts: dict[str, SavedPart] = {
-            "results": measurements,
-            "triggers": triggers,
-            "stopwatch": watch,
-        }
+        parts: dict[str, Any] = {"results": measurements, "triggers": triggers, "stopwatch": watch}
         self._saving = Saving(state, members, ranks, position, parts)
         resets = [state.reset, *(part.reset for part in self._saving.parts.values())]
-        self._loop = loop = Loop(state, view, dispatcher, triggers, exchange, life, resets)
+        self._loop = loop = Loop(life, triggers, resets)
         # The wrappers.
-        self._body = body = Body(state, loop, life)
-        self._wrappers = Wrappers(
-            state, loop, life, dispatcher, position, body, self._updates, ranks
-        )
+        self._body = Body(loop)
+        self._wrappers = Wrappers(loop, self._body, position)
         self._link: Link | None = Link(self)
         for observer in observers:
             self.append(observer)
@@ -413,7 +407,7 @@ class ObserverList:
 
     def costs(self) -> dict[str, dict[str, float]]:
         """`seconds` and `calls` for each observer's key."""
-        return self._members.costs()
+        return self._members.state_dict()
 
     def report_costs(
         self, pprint: bool = True, print_fun: Callable[[str], object] = print
@@ -514,7 +508,7 @@ class ObserverList:
             if isinstance(each, randomness.Generator):
                 self._position.generators.append(each)
             elif isinstance(optimizer := getattr(each, "optimizer", each), Optimizer):
-                self._updates.optimizers.append(optimizer)
+                self._body.updates.optimizers.append(optimizer)
 
     def replan(self) -> None:
         """Observers call this themselves, when their schedule or priority changes."""

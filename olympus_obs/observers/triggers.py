@@ -3,22 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 from .clock import Clock
 from .members import Member, Members
 from .observer import schedule_of
-
-
-class Counts(Protocol):
-    """The clock itself; or, on several ranks, the counts that they agreed on."""
-
-    @property
-    def samples(self) -> int: ...
-    @property
-    def tokens(self) -> int: ...
-    @property
-    def seconds(self) -> float: ...
 
 
 class Crossing:
@@ -47,7 +36,7 @@ class Budget:
         # A checkpoint is written before its own cost is known, so a resume needs the latter.
         self.memory: Any = (member.seconds, 0.0)
 
-    def fires(self, counts: Counts, spent: Mapping[str, float] | None) -> bool:
+    def fires(self, counts: Any, spent: Mapping[str, float] | None) -> bool:
         total = self.member.seconds if spent is None else spent[self.member.key]
         before, previous = self.memory
         expected = max(total - before, previous)
@@ -93,9 +82,8 @@ class Triggers:
         step = self._clock.global_step
         return [member for every, member in self._stepped if step % every == 0]
 
-    def due_by_measure(
-        self, counts: Counts, spent: Mapping[str, float] | None = None
-    ) -> list[Member]:
+    def due_by_measure(self, counts: Any, spent: Mapping[str, float] | None = None) -> list[Member]:
+        """`counts` is the clock; or, on several ranks, the samples, tokens and seconds of all."""
         return [trigger.member for trigger in self.measured if trigger.fires(counts, spent)]
 
     def state_dict(self) -> dict[tuple[str, str], Any]:

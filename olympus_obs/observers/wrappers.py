@@ -11,13 +11,10 @@ from typing import Any, TypeVar
 from ..data.loaders import description_of, length_of
 from ..data.position import LoaderPosition
 from ..problems import say, warn
-from ..ranks import Ranks
-from .body import Body, MicroBatches, StepWatcher
-from .dispatcher import Dispatcher
+from .body import Body, MicroBatches
 from .iteration import Batches, SizedBatches, is_break
-from .lifecycle import Lifecycle
 from .loop import Loop
-from .machine import BATCH, EPOCH, OUTSIDE, RunState
+from .machine import BATCH, EPOCH, OUTSIDE
 
 T = TypeVar("T")
 
@@ -30,20 +27,11 @@ class Wrappers:
     # A wrapper may be closed as the interpreter exits, when modules are being taken apart.
     _is_exiting = staticmethod(sys.is_finalizing)
 
-    def __init__(
-        self,
-        state: RunState,
-        loop: Loop,
-        lifecycle: Lifecycle,
-        dispatcher: Dispatcher,
-        position: LoaderPosition,
-        body: Body,
-        updates: StepWatcher,
-        ranks: Ranks,
-    ) -> None:
-        self._state, self._clock, self._loop, self._lifecycle = state, state.clock, loop, lifecycle
-        self._dispatcher, self._watch, self._position = dispatcher, dispatcher.watch, position
-        self._body, self._updates, self._ranks = body, updates, ranks
+    def __init__(self, loop: Loop, body: Body, position: LoaderPosition) -> None:
+        self._loop, self._body, self._position = loop, body, position
+        self._lifecycle = life = loop.lifecycle
+        self._state, self._clock, self._ranks = life.state, life.state.clock, life.exchange.ranks
+        self._dispatcher, self._watch = life.dispatcher, life.dispatcher.watch
 
     def _break_out(self, outer: int, finish: Callable[[], None] | None) -> None:
         """The loop has left a wrapper early, which ran in the body of `outer`.
@@ -185,13 +173,13 @@ class Wrappers:
     def _batches(
         self, owner: object, loader: Iterable[T], limit: int | None
     ) -> Generator[T, None, None]:
-        state, clock, position, updates = self._state, self._clock, self._position, self._updates
+        state, clock, position = self._state, self._clock, self._position
         self._begin_batches(loader)
         outer = state.body
         if state.halted:
             return
         loop, body, dispatcher = self._loop, self._body, self._dispatcher
-        watch, timer = self._watch, clock.timer
+        watch, timer, updates = self._watch, clock.timer, body.updates
         asked: float | None = None  # Since when the loop waits for the loader, if it does.
         try:
             state.start_pass()
