@@ -19,7 +19,8 @@ from tests.metrics import built_ins
 
 def run(folder, values=lambda step: {"loss": step}, *observers, until=24, logger=None, **options):
     logger = logger or oo.Logger(folder, 1)
-    saver = oo.Checkpointer(folder, options.pop("objects", {})).every(global_step=16)
+    objects = options.pop("objects", {})
+    saver = oo.Checkpointer(folder, objects, may_change=["lr"]).every(global_step=16)
     obs = oo.ObserverList(oo.Loss(), *observers, logger, saver, **options)
     with suppress(InterruptedError), obs:
         for step in obs.steps(24):
@@ -236,7 +237,7 @@ def test_an_unchanged_script_with_every_built_in_replays_equal(tmp_path, regress
                     (loss := F.cross_entropy(model(x), y)).backward()
                     optimizer.step()
                     objects["scheduler"].step()
-                    obs.record(**contexts[obs.clock.global_step] | {"loss": loss})
+                    obs.record(**contexts[obs.clock.global_step] | {"loss": loss, "batch_size": 6})
         return obs.run.annotations["resumes"]
 
     script(until=13)
