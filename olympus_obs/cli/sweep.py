@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
 from argparse import Namespace
 from pathlib import Path
 
+from ..runner.script_values import scalar_patterns
 from ..sweep.plan import Plan, job_environments
 from ..sweep.space import Space, stored_name
 from .parsing import Commands, at_least, path
@@ -46,11 +46,8 @@ def _run_options(options: Namespace, space: Space) -> list[str]:
         if stored_name(name) in space.dimensions:
             raise ValueError(f"{name} has both --set and --vary. Leave one out.")
         words += ["--set", f"{name}={text}"]
+    scalar_patterns(dict(options.scalar))
     for name, pattern in options.scalar:
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise ValueError(f"--scalar {name}: {error}.") from None
         words += ["--scalar", f"{name}={pattern}"]
     if options.config is not None:
         options.config.open().close()

@@ -12,13 +12,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..masking import masked
+from ..runner.output import OUTPUT_FILE
 from ..runs.folder import trial_name
 from ..runs.formatting import format_duration, format_span, format_value, printable
 from ..views.console import PROGRAM, is_terminal, shorten, size, tell
 from ..views.tables import table
 from .folder import TrialRow
 from .plan import FOLDER_FIELD, Plan
-from .trial import OUTPUT_FILE, Trial
+from .trial import Trial
 
 _TOP = 20
 _ERROR_LINES = 30

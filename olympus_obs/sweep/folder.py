@@ -7,7 +7,6 @@ import fcntl
 import json
 import os
 import shutil
-import zlib
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -196,9 +195,8 @@ class SweepFolder:
         return {row.uid: row for row in map(self._row, trials.read_trials(self.path))}
 
     def row(self, number: int) -> TrialRow | None:
-        monitor = zlib.crc32(ascii(self.info.objective or "").encode())
-        path = self.path / trials.FOLDER / f"{trial_name(number)}.{monitor:08x}.json"
-        return self._row(trials._read(str(path))) if path.exists() else None
+        stored = trials.read_trial(self.path, number, self.info.objective or "")
+        return None if stored is None else self._row(stored)
 
     def _row(self, stored: dict[str, Any]) -> TrialRow:
         try:

@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..masking import masked_text
+from ..runner.output import OUTPUT_FILE
 from ..runs.finding import listing
 from ..runs.info import INFO_FILE, mark_run
 from .folder import Claim, Outcome, Status, TrialRow
@@ -21,7 +22,6 @@ from .scores import Report, Scores
 
 #: What takes the arguments of `olympus-obs`.
 PROGRAM = [sys.executable, "-m", "olympus_obs"]
-OUTPUT_FILE = "output.log"
 
 _GUARD = [sys.executable, "-I", "-S", str(Path(__file__).with_name("guard.py"))]
 _UNKNOWN_NAME = re.compile(r"--set \S+: the script has no such parameter")

@@ -40,7 +40,7 @@ for epoch in obs.epochs(2):
         if LR == 9:
             open("ready", "w").close()
             time.sleep(100)
-    obs.publish({"distance": 1 - weight.item()})
+    obs.publish(distance=1 - weight.item())
 """
 
 
