@@ -1,4 +1,4 @@
-"""The types that a configuration may name. Nothing else can be built from a file."""
+"""The types and priorities that a configuration may name. Nothing else can be built from a file."""
 
 from __future__ import annotations
 
@@ -10,6 +10,17 @@ T = TypeVar("T", bound=type)
 
 #: Each entry gives its class when called, so that a built-in is imported only if it is named.
 TYPES: dict[str, Callable[[], Any]] = {}
+PRIORITIES = {
+    "HIGHEST": 200,
+    "VERY_HIGH": 150,
+    "HIGH": 50,
+    "ABOVE_NORMAL": 25,
+    "NORMAL": 0,
+    "BELOW_NORMAL": -25,
+    "LOW": -50,
+    "VERY_LOW": -250,
+    "LOWEST": -400,
+}
 
 
 def register(cls: T) -> T:

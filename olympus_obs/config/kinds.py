@@ -12,7 +12,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any
 
-from ..observers.schedule import PRIORITIES
+from ..registry import PRIORITIES
 
 #: Words that stand in for a number or a flag, as in `batch_size: auto` or `window: epoch`.
 _STAND_INS = {"auto", "all", "none", "off", "inf", "min", "max", "full", "epoch", "run", "global"}

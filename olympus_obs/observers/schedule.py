@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeVar
 
+from ..registry import PRIORITIES
+
 T = TypeVar("T")
 
 # Units whose numbers the loop passes, and the attribute that holds each one's frequency.
@@ -15,18 +17,6 @@ UNITS = (*FREQUENCIES, "global_step", "samples", "tokens", "seconds", "budget")
 # Each name of a frequency, and its other name.
 TWIN_NAMES = {name: f"frequency_{unit}" for unit, name in FREQUENCIES.items()}
 TWIN_NAMES |= {alias: name for name, alias in TWIN_NAMES.items()}
-
-PRIORITIES = {
-    "HIGHEST": 200,
-    "VERY_HIGH": 150,
-    "HIGH": 50,
-    "ABOVE_NORMAL": 25,
-    "NORMAL": 0,
-    "BELOW_NORMAL": -25,
-    "LOW": -50,
-    "VERY_LOW": -250,
-    "LOWEST": -400,
-}
 
 
 class Schedule(NamedTuple):
