@@ -27,9 +27,9 @@ _NEAR = 6  # Nodes of the graph between a mask and the loss.
 class TrackedLosses:
     """One list's. A backward pass frees what a loss was divided by, so it has to be seen before.
 
-    It subscribes to the probes when the loop or an epoch begins. Once a batch has shown that the loss is a
-    plain mean, whose weight follows from the batch's targets, it does without them. Such a mean
-    weighs the same whether it was seen or not, so a resumed run has the same sums.
+    It subscribes to the probes when the loop or an epoch begins. Once a batch has shown that the
+    loss is a plain mean, whose weight follows from the batch's targets, it does without them. Such
+    a mean weighs the same whether it was seen or not, so a resumed run has the same sums.
     """
 
     def __init__(self) -> None:
@@ -148,7 +148,7 @@ class TrackedLosses:
             if weight is None or (is_plain and not (call and call.classes)):
                 weight = _plain_weight(targets, None)
         if excerpt is not None:  # Only then do the batch's own targets tell what later ones count.
-            is_plain &= are_classes(targets) and targets.shape == excerpt.targets.shape == (size,)
+            is_plain = is_plain and _are_the_same(targets, excerpt.targets, size)
         if (is_plain or is_counted) and (excerpt is None or self._aligner.settled):
             self._node = type(getattr(loss, "grad_fn", None))
             self.may_align = self._aligner.latest is not None
@@ -183,6 +183,13 @@ def _plain_weight(targets: Any, ignored: int | None) -> Number:
     if targets.is_floating_point():
         return targets.numel()
     return count_targets(targets, IGNORED if ignored is None else ignored)
+
+
+def _are_the_same(targets: Any, given: Tensor, size: int) -> bool:
+    """On a device, where comparing would wait, the shapes have to do."""
+    if not (are_classes(targets) and targets.shape == given.shape == (size,)):
+        return False
+    return not (targets.is_cpu and given.is_cpu) or targets.long().equal(given.long())
 
 
 def _is_plain(term: Term, size: int) -> bool:

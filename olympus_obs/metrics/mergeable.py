@@ -9,7 +9,7 @@ from typing import Any, Generic
 
 from ..accumulators.accumulator import A, Accumulator, check_summary
 from ..accumulators.series import Series, Window
-from ..observers.batch import NO_CONTEXT, BadBatch, Batch, Blank, Leftover, describe
+from ..observers.batch import NO_CONTEXT, BadBatch, Batch, Blank, Leftover, Observed, describe
 from ..observers.observer import Observer, name_of
 from ..observers.schedule import checked_choice
 from ..observers.view import Clock
@@ -168,11 +168,11 @@ class MergeableMetric(
         self.__checked = True
 
     def __may_lack(self, context: Any, lacking: str) -> bool:
+        if self.__optional or isinstance(context, Observed):
+            self.__series.pass_over(self.__batch.clock)
         if isinstance(context, Leftover):
             return True
         self.__lacking = lacking
-        if self.__optional:
-            self.__series.pass_over(self.__batch.clock)
         return self.__optional or type(context) is Blank
 
     def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
