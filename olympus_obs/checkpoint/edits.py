@@ -56,7 +56,8 @@ class Edits:
             if edits[name]:
                 raise ValueError(
                     f"The script has changed {', '.join(edits[name])}, which a resume cannot apply "
-                    f"since the optimizer of {name!r} is not in objects. Nothing was changed."
+                    f"since the optimizer of {name!r} has no name of its own in objects. Nothing "
+                    "was changed. Undo the edit, use another folder, or pass resume=False."
                 )
 
     def applied_to(self, states: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,10 +21,7 @@ _LENGTH = re.compile(
     r"((n|nb|num|number|of|max|total|train|training|end|last)_?)*"
     r"(epoch|step|iter|iteration|update)s?(_?(num|count|max|total))?"
 )
-_PATH = re.compile(
-    r"(.*_)?(\w*dir|directory|folder|paths?|files?|filename|root|out|output|checkpoint|ckpt)"
-    r"|(auto_)?resume.*"
-)
+_PATH = re.compile(r"(.*_)?(\w*dir|directory|folder|paths?|files?|filename|root|checkpoint|ckpt)")
 _RATE = re.compile(r"(.*_)?(b?lr|learning_rate)(_.*)?")
 
 
@@ -54,8 +51,11 @@ def is_incidental(name: str, old: Any, new: Any) -> bool:
     if re.search("model|pretrained|init|weights", word) and not re.search("dir|save|out", word):
         # Other initial weights make another experiment, and the same ones may have been moved.
         return _is_path(new) and os.path.basename(str(old)) == os.path.basename(new)
-    is_text = all(isinstance(value, str | bool | None) for value in (old, new))
-    return bool(_LENGTH.fullmatch(word) or (is_text and _PATH.fullmatch(word)) or _is_path(new))
+    if _LENGTH.fullmatch(word) or "resume" in word or _is_path(new):
+        return True
+    is_output = re.search("out|save", word) and "/" in str(new)
+    is_text = all(isinstance(value, str | None) for value in (old, new))
+    return bool(is_text and (_PATH.fullmatch(word) or is_output))
 
 
 def unexplained(parameters: Pairs, allowed: Pairs) -> list[str]:
@@ -66,6 +66,8 @@ def unexplained(parameters: Pairs, allowed: Pairs) -> list[str]:
     left = dict(parameters)
     for label, pair in allowed.items():
         alike = [name for name in left if left[name] in _with_items(pair) and "seed" not in name]
+        if label == "length":  # Small numbers often change alike by chance.
+            alike = [name for name in alike if re.search("(?i)epoch|step|iter|update|round", name)]
         named = [name for name in alike if _last_word(label) in _last_word(name)]
         for name in named or (alike if len(alike) == 1 or isinstance(pair[1], float) else []):
             del left[name]

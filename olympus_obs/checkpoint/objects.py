@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from ..data.randomness import Generator, set_state, state_of, untouched_random
+from ..masking import MASK, is_secret
 from ..packing import pack, unpack
 from ..ranks import Ranks
 from .tensors import is_placeholder, is_sharded, map_tensors, shape_of
@@ -132,7 +133,7 @@ class Objects:
         if isinstance(thing, Generator):
             state = state_of(thing)
         else:
-            state = thing.state_dict() if _is_stateful(thing) else thing
+            state = thing.state_dict() if _is_stateful(thing) else _without_secrets(thing)
         state = with_plain_names(state) if name in self.modules else state
         state = pack(state, f"The state of {name!r}", copy=False)
         _refuse_unsupported(name, tensors_in(state).values())
@@ -402,11 +403,23 @@ def _module_misfit(own: Mapping[str, Any], saved: Any, left_out: Collection[str]
     return None
 
 
+def _without_secrets(plain: Any) -> Any:
+    """A dict such as `vars(args)`. A resume keeps the secrets that the script has."""
+    if type(plain) is not dict:
+        return plain
+    return {
+        key: MASK if isinstance(item, str) and is_secret(str(key), item) else _without_secrets(item)
+        for key, item in plain.items()
+    }
+
+
 def refill(live: Any, saved: Any, seen: set[int] | None = None) -> Any:
     """`live` with the contents of `saved`; or `saved`, where `live` cannot hold them.
 
     Inner dicts and lists are kept too, and so are tensors that an optimizer may be training.
     """
+    if isinstance(saved, str) and saved == MASK and isinstance(live, str):
+        return live
     seen = set() if seen is None else seen
     if id(live) in seen:  # One object stood under two keys, whose values have parted since.
         return saved

@@ -10,6 +10,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from torch.optim import Optimizer
+
 from ..decisions.monitor import Monitor
 from ..masking import masked
 from ..observers.host import Host
@@ -73,14 +75,30 @@ def built_with(objects: Objects, by_hand: bool = True) -> dict[str, dict[str, An
         if name in objects.modules:
             found[name] = {key: p.requires_grad for key, p in parameters_of(thing).items()}
         elif name in objects.optimizers:
-            rates = zip(thing.param_groups, _given_rates(objects, thing, by_hand), strict=True)
-            found[name] = flat_settings(name, [group | {"lr": rate} for group, rate in rates])
-        elif optimizer_moved_by(thing) is not None:
-            with suppress(Exception):  # The save reports it.
-                state = objects.state(name)
-                # One of another kind that has tensors is a trainer, which holds more than settings.
-                if name in objects.schedulers or not tensors_in(state):
-                    found[name] = flat_settings(name, state)
+            found[name] = _group_settings(name, objects, thing, by_hand)
+        else:
+            found[name] = _inner_settings(name, objects, by_hand)
+    return found
+
+
+def _group_settings(name: str, objects: Objects, optimizer: Any, by_hand: bool) -> dict[str, Any]:
+    rates = zip(optimizer.param_groups, _given_rates(objects, optimizer, by_hand), strict=True)
+    return flat_settings(name, [group | {"lr": rate} for group, rate in rates])
+
+
+def _inner_settings(name: str, objects: Objects, by_hand: bool) -> dict[str, Any]:
+    """Those of a scheduler, and of the optimizers that an object such as a trainer saves itself."""
+    thing, found = objects.by_name[name], {}
+    if optimizer_moved_by(thing) is not None:
+        with suppress(Exception):  # The save reports it.
+            state = objects.state(name)
+            # One of another kind that has tensors is a trainer, which holds more than settings.
+            if name in objects.schedulers or not tensors_in(state):
+                found = flat_settings(name, state)
+    named = [without_accelerate(each) for each in objects.optimizers.values()]
+    for key, inner in () if name in objects.schedulers else getattr(thing, "__dict__", {}).items():
+        if isinstance(inner, Optimizer) and without_accelerate(inner) not in named:
+            found |= _group_settings(f"{name}.{key}", objects, inner, by_hand)
     return found
 
 

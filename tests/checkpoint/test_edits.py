@@ -115,3 +115,17 @@ def test_what_cannot_be_applied_is_refused(tmp_path, before, edit, cause):
     train(tmp_path, 4, **before)
     with pytest.raises(ValueError, match=cause):
         train(tmp_path, 6, **before | edit)
+
+
+def test_an_edit_inside_a_trainer_is_refused(tmp_path):
+    class Trainer:
+        def __init__(self, lr):
+            self.sgd = built(lr=lr)["optimizer"]
+            self.state_dict, self.load_state_dict = self.sgd.state_dict, self.sgd.load_state_dict
+
+    def run(count, lr):
+        return list(oo.ObserverList(oo.Checkpointer(tmp_path, {"all": Trainer(lr)})).steps(count))
+
+    assert run(1, 0.1) + run(2, 0.1) == [1, 2]
+    with pytest.raises(ValueError, match=r"changed all\.sgd\.lr"):
+        run(3, 0.01)

@@ -139,3 +139,21 @@ def test_comments_line_ends_and_a_longer_loop_are_no_other_experiment(script):
 
 def test_edited_source_in_an_unfinished_run_goes_on(script):
     assert (script({}, stop=1), script({"ReLU": "Tanh"})) == (1, 3)
+
+
+def test_a_secret_in_a_saved_dict_is_left_out_and_stays_the_scripts(tmp_path):
+    for count in (1, 2):
+        state = {"args": {"api_key": f"{SECRET}{count}"}, "count": count}
+        list(oo.ObserverList(oo.Checkpointer(tmp_path, {"state": state})).steps(count))
+    assert state == {"args": {"api_key": f"{SECRET}2"}, "count": 1}
+    assert not any(SECRET.encode() in data for data in contents_of(tmp_path).values())
+
+
+def test_a_parameter_that_grows_as_the_loop_does_is_no_length(tmp_path):
+    def run(count):
+        obs = oo.ObserverList(oo.Checkpointer(tmp_path, {}), parameters={"layers": count})
+        list(obs.epochs(count))
+
+    run(2)
+    with pytest.raises(ValueError, match="layers"):
+        run(3)
