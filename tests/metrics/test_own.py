@@ -13,7 +13,6 @@ import torch
 
 import olympus_obs as oo
 from olympus_obs import extend
-from tests.ranks import on_ranks
 from tests.support import feed, pair, through_a_file, value_of
 
 
@@ -30,19 +29,6 @@ class Own(extend.MergeableMetric):
 
 def both():
     return Own("own"), oo.Average("average", lambda x: x, keys=["x"])
-
-
-def _validated(rank):
-    step = lambda x: {"x": x}  # noqa: E731
-    obs = oo.ObserverList(
-        oo.Validation([torch.full([4], 10.0 * rank)], *both(), step=step), distributed=True
-    )
-    obs.end_epoch(1)
-    return obs.value()
-
-
-def test_in_validation_on_two_ranks():
-    assert on_ranks(2, _validated) == [{"validation_own": 5.0, "validation_average": 5.0}] * 2
 
 
 def test_step_rows_have_the_mean_of_their_interval(tmp_path):
@@ -283,7 +269,7 @@ def test_input_now_and_then_or_before_a_resume_is_no_silence():
         (lambda: oo.F1(3, threshold="0.5"), "F1: threshold"),
         (lambda: oo.F1(average="binary", multilabel=True), "F1: multilabel"),
         (lambda: oo.ConfusionMatrix(3, multilabel=True), "ConfusionMatrix: multilabel"),
-        (lambda: oo.AUROC(class_dim=None), "AUROC: class_dim"),
+        (lambda: oo.AUROC(class_dim="last"), "AUROC: class_dim"),
         (lambda: oo.AUROC(softmax=True, multilabel=True), "AUROC: softmax"),
         (lambda: oo.MSE(keys=("a", "b", "c")), "MSE: keys"),
         (lambda: oo.Scalar(["a", "b"]), "Scalar: key"),

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDatas
 import olympus_obs as oo
 from olympus_obs.validation.sharding import Shard
 from tests.metrics.test_hardest import DATA, worst_classified
+from tests.metrics.test_own import both
 from tests.ranks import on_ranks
 
 
@@ -77,8 +78,15 @@ def _hardest(rank):
     assert hardest.samples == worst_classified(*DATA[:39], k=30)
 
 
+def _own_metrics(rank):
+    validation = oo.Validation([torch.full([4], 10.0 * rank)], *both(), step=lambda x: {"x": x})
+    obs = oo.ObserverList(validation, distributed=True)
+    obs.end_epoch(1)
+    assert obs.value() == {"validation_own": 5.0, "validation_average": 5.0}
+
+
 def _all(rank):
-    for check in (_sharded, _causal, _unnamed, _hardest):
+    for check in (_sharded, _causal, _unnamed, _hardest, _own_metrics):
         check(rank)
     return rank
 
