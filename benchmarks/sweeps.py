@@ -135,6 +135,7 @@ def kills(args):
                     "FAULT processes left": len(here) - 1,
                 }
             )
+        print(f"round {round_ + 1}: {list(totals.values())}", file=sys.stderr)
     print(f"{args.rounds} sweeps of 6 trials")
     for name, count in totals.items():
         print(f"{count:4} {name.removeprefix('FAULT ')}")

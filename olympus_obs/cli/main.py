@@ -56,7 +56,7 @@ def _run(arguments: Sequence[str] | None) -> object:
         parser.print_help()
         return None
     # Curves and names need more than a code page. A script's own output stays as it is.
-    if options.action is not run.run and isinstance(sys.stdout, io.TextIOWrapper):
+    if options.action not in (run.run, run.rerun) and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     return options.action(options)
 

@@ -57,7 +57,7 @@ class Space:
             raise ValueError("the list has a value twice")
         shown = [masked({name: value})[name] for value in values]
         if len(set(shown)) < len(shown):
-            shown = [f"{value} ({number})" for number, value in enumerate(shown, 1)]
+            raise ValueError("secrets are not stored, so these values could not be told apart")
         self.dimensions[name], self._texts[name] = Dimension(shown), items
 
     @property

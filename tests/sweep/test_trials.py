@@ -49,15 +49,17 @@ def test_values_are_never_given_to_a_shell_and_the_best_command_can_be_pasted(be
 
 def test_secrets_reach_the_script_and_nothing_else(bench):
     bench.script(
-        "assert sys.argv[2] == 'opensesame1' and api_key[:-1] == 'swordfish'\n"
+        "assert sys.argv[2] == 'opensesame1' and api_key == 'swordfish1'\n"
         "os.remove('starts'); info['parameters'] = {}; log(loss=1); describe('running')\n"
-        "if api_key[-1] == '2': sys.exit(f'refused {api_key} {sys.argv[2]}')"
+        "if x == 2: sys.exit(f'refused {api_key} {sys.argv[2]}')"
     )
-    options = "--vary api_key=swordfish1,swordfish2 --minimize loss --prune"
+    options = "--vary api_key=swordfish1 --vary x=1,2 --minimize loss --prune"
     outcome = bench.sweep(options, arguments=["--password", "opensesame1"])
     assert bench.rows("status") == ["complete", "failed"]
     stored = "".join(path.read_text() for path in Path("s").rglob("*") if path.is_file())
-    everything = stored + outcome.out + outcome.err
+    refusal = bench.refusal("--vary api_key=swordfish1,swordfish2")
+    assert "secrets are not stored" in refusal
+    everything = stored + outcome.out + outcome.err + refusal
     assert "swordfish" not in everything and "opensesame" not in everything
 
 
