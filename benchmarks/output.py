@@ -55,7 +55,9 @@ def measure(folder, text, rounds):
             _, process.returncode, usage = os.wait4(process.pid, 0)
             assert not process.returncode
             seconds, added = time.perf_counter() - began, Path(folder, "added")
-            found.append((seconds, usage.ru_maxrss / 1024, added.exists() and float(added.read_text())))
+            found.append(
+                (seconds, usage.ru_maxrss / 1024, added.exists() and float(added.read_text()))
+            )
     return [[min(column) for column in zip(*found, strict=True)] for found in results]
 
 

@@ -105,8 +105,10 @@ class Job:
                 "torchrun -m olympus_obs run, or give the values as the script's arguments."
             )
         self._begins()
-        if self._plain is not None and not self.has_list:  # Its values go to the list's log again.
+        if self._plain is not None and not self.has_list:  # The list's log takes its place.
             plain, self._plain = self._plain, None
+            self._waiting = plain.values()
+            self.log.start_over()
             plain.close("stopped", {})
         self.has_list = True
         return self._parameters.recorded()
@@ -161,7 +163,7 @@ class Job:
         elif self.has_list or self._ranks.rank or self._before_ranks:
             self._write(values)
         else:
-            self._parameters.check(last_chance=False)
+            self._parameters.check()
             self._write(values)
             if not self._plain and (len(self._waiting) >= _MAX_WAITING or not self._session):
                 self._open_plainly()
@@ -254,6 +256,10 @@ class Job:
             self.log.add("".join(traceback.format_exception(error)))
         status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
         try:
+            if book := self._open_book():  # A constant may be assigned after the first step.
+                book.describe(
+                    {"parameters": self._parameters.named() | book.field("parameters", dict)}
+                )
             if session is not None:
                 session.close(ending)
                 self.findings = list(session.findings)
@@ -276,8 +282,7 @@ class Job:
             theirs = read_info(self._mirror.directory)
             changes = {k: v for k, v in theirs.items() if k not in _NOT_MIRRORED} | changes
         elif not self.has_list and not self._ranks_have_run():
-            seconds = time.perf_counter() - self._started
-            changes |= {"parameters": self._parameters.recorded(), "seconds": seconds}
+            changes |= {"seconds": time.perf_counter() - self._started}
         stood = (plain.info | changes)["status"]
         plain.close(status or ("complete" if stood == "running" else stood), changes)
 

@@ -163,13 +163,17 @@ class Launch:
         self._stack.enter_context(wrapped(module.Logger, "on_start_train", starts))
 
     def _read(self, line: str, is_redraw: bool) -> None:
-        job = self.job
-        if job is not None and not self._has_failed and not (job.has_own_list and _is_a_lists()):
+        if (job := self.job) is None or self._has_failed:
+            return
+        if not ((job.has_own_list or self._configured) and _is_a_lists()):
             job.values.read(line, is_redraw)
 
     def _keep(self, lines: str) -> None:
-        if self.job is not None and not self._has_failed:
-            self.job.log.add(lines)
+        if (job := self.job) is None or self._has_failed:
+            return
+        is_runs = ": ObserverWarning: " in lines or (self._configured and _is_a_lists())
+        if job.has_own_list or not is_runs:
+            job.log.add(lines)
 
     def _take_tracked(self, tagged: dict[str, float]) -> None:
         if self.job is not None and not self._has_failed:

@@ -37,8 +37,15 @@ class OutputLog:
         self._room, self._tail_size, self._left_out = MAX_HEAD, 0, 0
 
     def open(self, path: Path) -> None:
-        self._file = io.FileIO(path, "a")
+        self._file = io.FileIO(path, "a+")
         self._write(self.take_waiting())
+
+    def start_over(self) -> None:
+        """What is in the file waits for another."""
+        if self._file is not None:
+            with self._file as file:
+                file.seek(0)
+                self._file, self._waiting = None, [file.readall().decode(errors="replace")]
 
     def take_waiting(self) -> str:
         waiting, self._waiting = self._waiting, []

@@ -29,15 +29,15 @@ class ScriptParameters:
     def recorded(self) -> dict[str, Any]:
         """Arguments that the script reads in some other way are kept as its command."""
         command = self._script.command
-        if self._is_parsed() or len(command) == 1 + (command[0] == "-m"):
+        if self.is_parsed() or len(command) == 1 + (command[0] == "-m"):
             return self.named()
         return {"command": shlex.join(masked(command))} | self.named()
 
-    def _is_parsed(self) -> bool:
+    def is_parsed(self) -> bool:
         return bool(self.arguments.values or self.configuration or self.inherited)
 
-    def check(self, *, last_chance: bool = True) -> None:
-        """Refuses a `--set` that names nothing. Without `last_chance`, a parser may still come."""
-        if last_chance or self._is_parsed():
+    def check(self) -> None:
+        """Refuses a `--set` that names nothing."""
+        if not self.changes.taken >= self.changes.texts.keys():
             found = self.named()
             self.changes.refuse_the_rest(flat_parameters(found) if found else ())

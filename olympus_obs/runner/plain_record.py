@@ -10,6 +10,7 @@ from typing import Any
 
 from ..runs.folder import ROWS_FILE, RunFolder, own_file
 from ..runs.formatting import printable
+from ..runs.modes import SCRIPT_PREFIX
 from ..runs.rows import Row, iter_rows
 from ..writers.lines import value_texts
 from ..writers.logbook import BLANK_MARK, Logbook
@@ -36,6 +37,10 @@ class PlainRecord(Logbook):
         self._read_info()
         self._find_journals()
 
+    def values(self) -> list[dict[str, float]]:
+        rows = iter_rows(self._rows.path)
+        return [{k: v for k, v in row.items() if k.startswith(SCRIPT_PREFIX)} for row in rows]
+
     def close(self, status: str, changes: Mapping[str, Any]) -> None:
         super().close(status, changes)
         self._folder.release()
@@ -47,7 +52,7 @@ def write_result(
     """It is for the log alone. The list's observers and the other ranks have no use for it."""
     row = {"kind": "result", "global_step": step, "epoch": epoch, **values}
     row["elapsed_seconds"] = round(seconds, 6)
-    book.write(row, "  ".join([f"result  step {step}", *value_texts(values)]))
+    book.write(row, None)  # `output.log` has the line.
 
 
 class Mirror(Writer):
@@ -58,6 +63,7 @@ class Mirror(Writer):
     def __init__(self, record: PlainRecord) -> None:
         self._record = record
         self.directory: Path | None = None
+        self._is_first = True  # Of the list's trials.
 
     def open(self, directory: Path, info: Mapping[str, Any], kept_rows: int) -> None:
         if self.directory is None:
@@ -67,7 +73,7 @@ class Mirror(Writer):
         self._is_first = directory == self.directory
 
     def write(self, row: Row) -> None:
-        if getattr(self, "_is_first", True):
+        if self._is_first:
             values = {name: value for name, value in row.items() if type(value) is float}
             start = f"{row['kind']:6}  step {row['global_step']}"
             self._record.write(row, "  ".join([start, *value_texts(values)]))

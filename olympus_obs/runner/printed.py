@@ -39,7 +39,7 @@ _SPLITS = _words(
 _METRICS = _words(
     "kl kld elbo score entropy likelihood ll logp objective ce recon rec reconstruction hits hit "
     "nmi ari kappa corr correlation pearson spearman sensitivity specificity em mrr hr rmsle "
-    "smape top accu accur success fitness distance divergence"
+    "smape rew top accu accur success fitness distance divergence"
 )
 #: These are ordinary words too, as in "error 404" and "precision: 16".
 _AMBIGUOUS = _words("error errors err return returns map precision cost top hit distance")
@@ -57,7 +57,7 @@ _NO_VALUES = _COUNTERS | _words(
 _SETTINGS = _words(
     "weight weights lambda coef coeff scale alpha beta gamma eps epsilon momentum decay dropout "
     "smoothing threshold thresh tol tolerance patience clip interval freq every seed num n number "
-    "factor margin temperature ratio wd warmup delta target k"
+    "factor margin temperature ratio wd warmup delta target k p epochs"
 )
 #: A name begins after the last of these.
 _FILLERS = _words("with and got is was a an reached achieved has have info debug at to from")
@@ -76,7 +76,9 @@ _REWRITES = [
         (rf"(tensor|array|np\.float\d*)\(\[*({_N})\]*(, \w+=[^)]*)?\)", r"\2"),
         (rf"([:=] ?)\[({_N})\]", r"\1\2"),
         (r"(?<![\w.])[\w.]++\(\w+=.*\)", "|"),  # The `repr` of an object with its settings.
+        (rf"^\| +([\w/]+) +\| +({_N}) +\|$", r"\1: \2"),
         # Sentences.
+        (r" \((\w+ )+\w+\)", ""),
         (
             rf" (at|after|in|on|for|of|@) ({_COUNTER}:? *{_N}(/{_N})?|{_N} {_COUNTER})"
             r"(?= *(:|=|is))",
@@ -210,7 +212,9 @@ def _name_in(phrase: str) -> list[str]:
     words = spoken.split(" ")
     last = max((i for i, word in enumerate(words) if word.lower() in _FILLERS), default=-1)
     words = snake_case(" ".join(words[last + 1 :])).split("_")
-    is_left_over = words[0] in ("the", "") or (words[0] in _COUNTERS and words[0].endswith("s"))
+    is_left_over = words[0] in ("the", "") or (
+        words[0] in _COUNTERS and words[0][-1] == "s" and len(words) > 1
+    )
     return words[is_left_over and "_" not in spoken :]
 
 

@@ -25,7 +25,7 @@ from ..views.differences import package_changes
 from ..writers import replay
 from .constants import Constants
 from .launch import Launch
-from .messages import remark
+from .messages import Refusal, remark
 from .options import RunOptions, default_folder, launched_ranks
 from .patching import AfterImport, wrapped
 
@@ -160,7 +160,12 @@ class Rerun:
         sys.excepthook = traceback.print_exception  # Python's own would read the present files.
         with ExitStack() as stack:
             stack.enter_context(AfterImport("olympus_obs.observers.folder", redirect))
-            self._launch.run()
+            try:
+                self._launch.run()
+            except (Exception, SystemExit) as error:
+                if self._is_same and not isinstance(error, Refusal):
+                    self._judge()
+                raise
         return self._judge() if self._is_same else 0
 
     def _changed_packages(self) -> list[str]:

@@ -83,7 +83,7 @@ class Script:
         if name != "__main__" or "__mp_main__" in sys.modules:
             sys.modules["__mp_main__"] = main
         if self._stored:
-            sys.meta_path.insert(0, _StoredModules(self._stored))
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), _StoredModules(self._stored))
         if self._module:
             self._find(self._module)
 

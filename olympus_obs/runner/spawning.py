@@ -75,7 +75,8 @@ class Spawning:
         job, parameters = _launch.job, _launch.parameters
         if job is None or job.has_record:
             return start(fn, args, nprocs, *rest, **options)
-        parameters.check(last_chance=b"parse" not in _launch.script.source)
+        if parameters.is_parsed() or b"parse" not in _launch.script.source:  # Or the ranks parse.
+            parameters.check()
         known = parameters.named(), parameters.changes.taken
         rank = _Rank(fn, job.folder, *known, job.hand_over())
         self._starts_ranks = True

@@ -243,14 +243,15 @@ class Logbook:
         self._unsynced.append(file)
         return f"{MEDIA_FOLDER}/{file.name}"
 
-    def write(self, row: Row, line: str) -> None:
+    def write(self, row: Row, line: str | None) -> None:
         if self._folder.taken_over:
             self._folder.check_claim()
         if len(encoded := encode_row(row)) > MAX_LINE_BYTES:
             encoded = encode_row(row := _readable(row, len(encoded) - MAX_LINE_BYTES))
         self._rows.append(encoded)
         self._mark.rows += 1
-        self.say(line)
+        if line is not None:
+            self.say(line)
         for writer in self._writers:
             writer.send("write", dict(row))
 

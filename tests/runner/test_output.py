@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from olympus_obs.runner import output, script_values
+from olympus_obs.runner import job, output, script_values
 from tests.runner.records import MODEL, info_of, logged, output_of
 from tests.support import ENVIRONMENT, python
 
@@ -37,6 +37,14 @@ def test_values_are_logged_at_the_step_when_they_were_printed(run):
         "Epoch 2 val loss: 0.5",
         "gap of 3 points",
     ]
+
+
+def test_training_after_many_values_keeps_them(run, monkeypatch):
+    monkeypatch.setattr(job, "_MAX_WAITING", 2)
+    out = run(MODEL + "print(*['acc 0.5'] * 3, sep='\\n')\nfit(model, epochs=1)\nprint('acc 1.0')")[
+        1
+    ]
+    assert (logged("script_acc"), output_of()) == ([(0, 0.5)] * 3 + [(13, 1)], out)
 
 
 def test_bars_are_folded_and_each_value_counts_once(run):

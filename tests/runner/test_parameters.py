@@ -70,8 +70,8 @@ def test_constants_are_changed_as_an_edit_would(run):
 
 
 def test_a_constant_has_its_value_from_when_training_began(run):
-    run(MODEL + "RATE = 1\nRATE *= 2\nfit(model, epochs=1)\nRATE *= 2")
-    assert info_of()["parameters"] == {"RATE": 2}
+    run(MODEL + "RATE = 1\nRATE *= 2\nfit(model, epochs=1)\nRATE *= 2\nLATE = 3")
+    assert info_of()["parameters"] == {"RATE": 2, "LATE": 3}
 
 
 def test_a_traceback_keeps_its_lines(run):

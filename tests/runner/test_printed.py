@@ -76,6 +76,8 @@ loss:0.5,acc:0.25 => loss=0.5 acc=0.25
 Got 950 / 1000 correct (95.00) => correct=0.95
 Reached 97.5% accuracy => accuracy=97.5
 Precision: 0.8, Recall: 0.7, F1-score: 0.75, AUC: 1 => precision=0.8 recall=0.7 f1_score=0.75 auc=1
+|    ep_rew_mean     | 22.5     | => ep_rew_mean=22.5
+Training loss (for one batch) at step 200: 0.7 => training_loss=0.7
 step 7 | tok/sec: 1520.5 | loss 3.5 | grad norm 1.5 | mem 3.2GB => loss=3.5 grad_norm=1.5
 """
 NO_VALUES = """
@@ -98,6 +100,8 @@ loss_weight: 0.5
 kl_coef = 0.1
 max_grad_norm: 1.0
 precision: 16
+top_k=5 top_p=0.9
+Epochs: 10, Batch: 32, LR: 0.001
 Loss weights from content:  tensor([  0.0000,  22.9317])
 losses: [0.5, 0.4, 0.3]
 train/val loss: 0.3/0.4
