@@ -90,7 +90,7 @@ class Job:
         try:
             from .session import Session
 
-            observers = self._configured and self._configured.build
+            observers = self._configured.build if self._configured else None
             health = self._options.health
             self._session = Session(self.folder, self._begin, observers, health, self._ranks)
         except Exception as error:

@@ -49,7 +49,7 @@ class Launch:
         self.options, self.script = options, script or Script(options.command, options.stored)
         self.folder = checked_folder(options.folder or default_folder(self.script.name))
         options.folder, options.config = self.folder, options.config and options.config.absolute()
-        self._configured = options.config and ConfiguredObservers(options.config)
+        self._configured = ConfiguredObservers(options.config) if options.config else None
         self._ranks = launched_ranks()
         self.parameters = ScriptParameters(self.script, Changes(options.changes))
         self._streams = Streams(self._read, self._keep, self._failed)

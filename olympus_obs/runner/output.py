@@ -179,7 +179,7 @@ class Streams:
                     self._failed(error)
             return count
 
-        def flush() -> None:
+        def flush() -> None:  # It is here so that `write_to_buffer` knows this caller.
             flush_text()
 
         def write_to_buffer(data: Any, /) -> Any:
@@ -194,11 +194,10 @@ class Streams:
                     self._failed(error)
             return count
 
-        shadows = {"write": write, "flush": flush}, {"write": write_to_buffer}
-        for owner, methods in zip((stream, stream.buffer), shadows, strict=True):
-            vars(owner).update(methods)
-            for name in methods:
-                self._shadows.callback(vars(owner).pop, name, None)
+        vars(stream).update(write=write, flush=flush)
+        vars(stream.buffer).update(write=write_to_buffer)
+        for owner, name in ((stream, "write"), (stream, "flush"), (stream.buffer, "write")):
+            self._shadows.callback(vars(owner).pop, name, None)
 
     def finish(self) -> None:
         """Takes the lines that have no end yet."""

@@ -28,8 +28,10 @@ class PlainRecord(Logbook):
         name = self._folder.path.name
         self.begin()
         self.note_origin()
-        fields = {"name": name, "uid": None, "parameters": parameters, "modes": {}, "findings": []}
-        self.start(fields | {"resumes": [], "global_step": 0, "finished_epochs": 0}, ())
+        fields = {"name": name, "uid": None, "global_step": 0, "finished_epochs": 0}
+        self.start(
+            {**fields, "parameters": parameters, "modes": {}, "findings": [], "resumes": []}, ()
+        )
         self.say(f"run {printable(name)}")
 
     def reopen(self) -> None:

@@ -17,7 +17,7 @@ _SUMMARY_WRITER = {
     "SummaryWriter.add_scalars": ("self", "main_tag", "tag_scalar_dict"),
 }
 #: By module, the functions that log, each with its parameters up to the value. A tag precedes it.
-_LOGGING = {
+_LOGGING: dict[str, Mapping[str, tuple[str, ...]]] = {
     "torch.utils.tensorboard.writer": _SUMMARY_WRITER,
     "tensorboardX.writer": _SUMMARY_WRITER,
     "wandb.sdk.wandb_run": {"Run.log": ("self", "data")},
