@@ -137,6 +137,8 @@ class LossCall(NamedTuple):
     classes: int = 0
     #: Its `ignore_index`.
     ignored: int = IGNORED
+    #: The values that it gives unreduced, if its targets are classes.
+    items: int = 0
 
 
 class Sums(NamedTuple):

@@ -112,15 +112,17 @@ def _follow(node: Any) -> tuple[list[Number], Any, Term]:
     A factor of a `GradScaler` comes in a tuple.
     """
     factors: list[Number] = []
-    summed, items = False, None
+    # The outermost reduction says what the term is. It extends over inner ones of its kind.
+    summed, items, is_mixed = False, None, False
     while node is not None:
         note, kind = node.metadata.get(NOTE), kind_of(node)
         if type(note) is Term:
             if note.predictions is not None:  # The loop's own variable may keep the graph for long.
                 node.metadata[NOTE] = note._replace(predictions=None, targets=None)
-            if items is not None and not summed:  # A mean by hand covers the ignored targets too.
-                note = note._replace(weight=items)
-            return factors, None, note._replace(summed=True) if summed else note
+            if items is not None:  # A mean by hand covers the ignored targets too.
+                weight = note.weight if summed and not is_mixed else items
+                note = note._replace(summed=summed, weight=weight)
+            return factors, None, note
         if kind in _ADDING:
             return factors, node, Term(None, 1.0, summed, items)
         if kind in ("Mul", "Div"):
@@ -146,9 +148,10 @@ def _follow(node: Any) -> tuple[list[Number], Any, Term]:
             )
         elif kind in ("Mean", "Sum") or kind in PASSING:
             inner = node.next_functions[0][0]
-            if kind not in PASSING:
-                summed = summed or kind == "Sum"
-                items = math.prod(getattr(node, "_saved_self_sym_sizes", ()))
+            if kind not in PASSING and (shape := node._saved_self_sym_sizes):
+                is_mixed = is_mixed or (items is not None and summed != (kind == "Sum"))
+                if not is_mixed:
+                    summed, items = kind == "Sum", math.prod(shape)
         else:
             break
         node = inner

@@ -80,11 +80,11 @@ def weigh(kernel: Kernel, args: tuple[Any, ...]) -> tuple[LossCall, Tensor | Non
         elif kernel.by_row or (name == "kl_div" and reduction == "sum"):  # As for "batchmean".
             weight = rows = rows if len(shape) > 1 else 1
         return build(
-            LossCall, (next(_numbers), name, reduction, rows, weight, rows, 0, IGNORED)
+            LossCall, (next(_numbers), name, reduction, rows, weight, rows, 0, IGNORED, 0)
         ), None
     _, targets, class_weights, _, ignored = args[:5]
     classes = shape[1] if len(shape) > 1 else shape[0]
-    weight = number = weight // (classes or 1)
+    weight = number = items = weight // (classes or 1)
     if not targets.ndim < len(shape) > 1:
         return LossCall(next(_numbers), name, reduction, rows, weight, number), None
     is_short = targets.is_cpu and targets.ndim == 1 and rows <= _FEW_TARGETS
@@ -96,7 +96,7 @@ def weigh(kernel: Kernel, args: tuple[Any, ...]) -> tuple[LossCall, Tensor | Non
             weight = number_of((weights * counted).sum())
         if ignored != IGNORED:
             targets = targets.long().where(counted, IGNORED)
-    fields = next(_numbers), name, reduction, rows, weight, number, classes, ignored
+    fields = next(_numbers), name, reduction, rows, weight, number, classes, ignored, items
     return build(LossCall, fields), targets
 
 

@@ -44,6 +44,7 @@ class History:
         self.covered: int | range | None = None
         self._first: dict[str, Reading] = {}
         self._last_step_row = 0
+        self._last_epoch_row: int | None = None
         self._best_of_steps: dict[str, Reading | None] = {}
         self._best_of_others: dict[str, Reading | None] = {}
         self._table_rows = table_rows
@@ -74,13 +75,20 @@ class History:
     def add(self, rows: list[Row], groups: list[Columns]) -> None:
         """Takes in `rows`, of which `groups` are the columns."""
         self.global_step, self.epoch = rows[-1]["global_step"], rows[-1]["epoch"]
+        ends = [g.rows[-1]["global_step"] for g in groups if g.kind == "epoch"]
+        end = self._last_epoch_row = max(ends, default=self._last_epoch_row)
+        # A run's last few steps get their row after the epoch's, which says more.
+        latest = rows
+        if end == self.global_step:
+            latest = [row for row in rows if row["kind"] != "step" or row["global_step"] != end]
         for key in dict.fromkeys(key for group in groups for key in group.keys):
             if reading := _first_reading(reversed(rows), key):
-                self.last[key] = reading
+                said = _first_reading(reversed(latest), key) or self.last.get(key)
+                self.last[key] = said if said and said.place == reading.place else reading
                 if key not in self._first:
                     self._first[key] = _first_reading(rows, key) or reading
                     self.modes = script_modes([key]) | self.modes
-        self._cover(rows, groups)
+        self._cover(latest, groups)
         for group in groups:
             finished = group.rows[-1]["epoch"] - (group.kind != "epoch")
             self.finished_epochs = max(self.finished_epochs, finished)

@@ -7,7 +7,7 @@ follow a known pattern, the loss is the mean over all those batches together.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..probes.events import Formula, LossCall, Number, Term
@@ -32,8 +32,9 @@ class Mean(NamedTuple):
     weight: Number = None
     #: False if it is only the sum of what was sent backward, which may be a multiple of the loss.
     sure: bool = True
-    #: If it is one loss function's mean: 1, or the items of a sample if it is the mean for one.
-    scale: float | None = None
+    #: If it is one loss function's sum divided by something: by the call's "weight", as torch's
+    #: mean is, or by its "count", "rows" or "items", or by the batch's "size".
+    per: str | None = None
 
 
 def _is_one(number: float) -> bool:
@@ -72,13 +73,25 @@ def _rows(loss: Formula) -> int:
     return next((term.call.rows for term in loss.terms if term.call is not None), 0)
 
 
-def _counts(parts: Sequence[Part], losses: list[Formula]) -> Iterator[list[Number]]:
+def _counts(parts: Sequence[Part], losses: list[Formula]) -> dict[str, list[Number]]:
     """What each loss may be a sum over: a list for each way of counting that is known."""
     terms = [main_term(loss) or Term(None) for loss in losses]
-    ways: list[list[Number]] = [[term.weight for term in terms]] * (len(losses[0].terms) == 1)
-    ways += [[getattr(term.call, name, None) for term in terms] for name in ("count", "rows")]
-    ways.append([part.size or None for part in parts])
-    return (way for way in ways if all(count is not None for count in way))
+    ways = {"weight": [term.weight for term in terms]} if len(losses[0].terms) == 1 else {}
+    ways |= {name: [getattr(t.call, name, None) for t in terms] for name in ("count", "rows")}
+    ways["size"] = [part.size or None for part in parts]
+    return {name: way for name, way in ways.items() if all(each is not None for each in way)}
+
+
+def _per(loss: Formula, way: str = "weight") -> str | None:
+    """`Mean.per`, for a loss whose factors are all accounted for."""
+    term, *others = loss.terms
+    if others or (call := term.call) is None:
+        return None
+    if _is_plain(term.weight) and not term.summed and call.reduction == "none":
+        if term.weight == call.items:
+            return "items"
+        return way if _is_plain(call.weight) and term.weight == call.weight else None
+    return way if term.weight is call.weight else None
 
 
 def _is_summed(loss: Formula) -> bool:
@@ -92,10 +105,10 @@ def may_be_short(parts: Sequence[Part]) -> bool:
 
 
 class Accumulation:
-    """That of one optimizer. It remembers the usual share, by which it knows a short group."""
+    """That of one optimizer. It remembers the usual factor, by which it knows a short group."""
 
     def __init__(self) -> None:
-        self._share: float | None = None
+        self._usual: tuple[str, float] | None = None
         self._was_unsure = False
 
     def mean_of(self, parts: Sequence[Part], whole: bool = True) -> Mean | None:
@@ -114,16 +127,19 @@ class Accumulation:
         term, summed = main_term(loss) or Term(None), _is_summed(loss)
         weight = term.weight
         if len(loss.terms) == 1 and not (summed or loss.factors):
-            return Mean(loss.value, weight, True, term.call and 1.0)
+            return Mean(loss.value, weight, True, _per(loss))
         if mean := self._by_shares(parts, losses):
             return mean
         if summed and term.call is not None and not loss.factors:
-            return self._combined(losses, next(_counts(parts, losses)))
-        if summed and term.call is None and weight is None and len(loss.factors) == 1:
-            weight = None if loss.factors[0] is None else 1 / loss.factors[0]
-        is_whole = summed and len(loss.factors) == len(loss.terms) == 1 and term.call is not None
+            way, counts = next(iter(_counts(parts, losses).items()))
+            return _mean_of_means(parts, losses, counts, counts)._replace(per=_per(loss, way))
+        is_divided = summed and len(loss.factors) == 1 and loss.factors[0] is not None
+        if is_divided and term.call is None and weight is None:
+            weight = 1 / loss.factors[0]
+        # A divisor on a device cannot be compared. Where targets are classes, it is their count.
+        is_count = is_divided and not _is_plain(loss.factors[0]) and term.call and term.call.classes
         is_sure = not self._was_unsure and (whole or summed or not loss.factors)
-        return Mean(loss.value, weight, is_sure, 1.0 if is_whole else None)
+        return Mean(loss.value, weight, is_sure, _per(loss) if is_count else None)
 
     def _of_many(self, parts: Sequence[Part], losses: list[Formula]) -> Mean:
         if mean := self._by_shares(parts, losses):
@@ -134,78 +150,56 @@ class Accumulation:
         names = {tuple(term.call and term.call.name for term in loss.terms) for loss in losses}
         if len(names) > 1 or (share_a_batch(parts) and sum(rows) != parts[0].size):
             return Mean(sent, sure=False)
-        counts = next(_counts(parts, losses), None) if all(map(_is_summed, losses)) else None
+        ways = _counts(parts, losses) if all(map(_is_summed, losses)) else {}
+        way, counts = next(iter(ways.items()), ("weight", None))
         if counts is not None and all(_divisor_of(loss) is not None for loss in losses):
             # A count on a device cannot be compared, but the sums can be had without it.
             sums = total([loss.value / _divisor_of(loss) for loss in losses])
-            return Mean(sums / total(counts), total(counts), True, self._scale(losses, counts))
+            return Mean(sums / total(counts), total(counts), True, _per(losses[0], way))
         if self._was_unsure or not _are_undivided(losses):
             return Mean(sent, sure=False)
-        return self._combined(losses, counts or [1.0] * len(parts), counts, parts)
+        mean = _mean_of_means(parts, losses, counts or [1.0] * len(parts), counts)
+        return mean._replace(per=_per(losses[0], way))
 
     def _by_shares(self, parts: Sequence[Part], losses: list[Formula]) -> Mean | None:
         """It tries the outer factors, one more at a time, since the others may be the loss's."""
-        summed, ones = all(map(_is_summed, losses)), [1.0] * len(losses)
-        ways = [way for way in _counts(parts, losses) if all(map(_is_plain, way))] if summed else []
-        products = ones
-        for factors in zip(*(loss.factors for loss in losses), strict=False):
+        summed, products = all(map(_is_summed, losses)), [1.0] * len(losses)
+        ways = _counts(parts, losses) if summed else {"weight": products}
+        ways = {way: counts for way, counts in ways.items() if all(map(_is_plain, counts))}
+        by_level = zip(*(loss.factors for loss in losses), strict=False)
+        for level, factors in enumerate(by_level, 1):
             if not all(map(_is_plain, factors)):
                 break
             products = [a * b for a, b in zip(products, factors, strict=True)]
-            for counts in ways if summed else [ones]:
+            for way, counts in ways.items():
                 shares = [a * b for a, b in zip(products, counts, strict=True)]
-                is_short = sum(shares) < 1 and all(share == self._share for share in shares)
-                if len(shares) > 1 and _is_one(sum(shares)):
-                    self._share = shares[0] if min(shares) == max(shares) else None
+                is_short = sum(shares) < 1 and {(way, each) for each in products} == {self._usual}
+                if _is_one(sum(shares)) and (summed or len(shares) > 1):
+                    self._usual = (way, products[0]) if len(set(products)) == 1 else None
                 elif not (is_short or (summed and all(map(_is_one, shares)))):
                     continue
-                mean = self._combined(losses, shares, counts if summed else None, parts)
-                is_all = all(
-                    _is_one(math.prod(_plain(each.factors)) / product)
-                    for each, product in zip(losses, products, strict=True)
-                )
-                return mean if is_all else mean._replace(scale=None)
+                mean = _mean_of_means(parts, losses, shares, counts if summed else None)
+                is_all = level == len(losses[0].factors)
+                return mean._replace(per=_per(losses[0], way) if is_all else None)
         return None
 
-    def _combined(
-        self,
-        losses: list[Formula],
-        shares: list[Number],
-        counts: list[Number] | None = None,
-        parts: Sequence[Part] = (),
-    ) -> Mean:
-        """The mean of the parts' means. `counts` are what summed losses are sums over."""
-        if len(losses) == 1 and not parts:
-            counts = shares
-        terms = [main_term(loss) for loss in losses]
-        weights = counts or [term and term.weight for term in terms]
-        is_known = all(weight is not None for weight in weights)
-        if not is_known:
-            weights = [part.size for part in parts]
-            weights = weights if all(weights) else [1] * len(losses)
-        # A batch with no target has a mean of NaN, and no weight.
-        sums = [
-            loss.value * (weight / share)
-            if _is_plain(weight)
-            else _times(loss.value / share, weight)
-            for loss, share, weight in zip(losses, shares, weights, strict=True)
-            if not _is_plain(weight) or weight
-        ]
-        weight = total(weights)
-        value = total(sums) / weight if sums else math.nan
-        return Mean(value, weight if is_known else None, True, self._scale(losses, counts))
 
-    @staticmethod
-    def _scale(losses: list[Formula], counts: list[Number] | None) -> float | None:
-        term, *others = losses[0].terms
-        if others or term.call is None:
-            return None
-        is_known = counts and _is_plain(counts[0]) and _is_plain(term.weight) and counts[0]
-        return term.weight / counts[0] if counts and is_known else 1.0
-
-
-def _plain(factors: Sequence[Number]) -> list[float]:
-    return [factor if _is_plain(factor) else math.nan for factor in factors]
+def _mean_of_means(
+    parts: Sequence[Part], losses: list[Formula], shares: list[Number], counts: list[Number] | None
+) -> Mean:
+    """`counts` are what summed losses are sums over."""
+    weights = counts or [(term := main_term(loss)) and term.weight for loss in losses]
+    if not (is_known := all(weight is not None for weight in weights)):
+        weights = [part.size for part in parts]
+        weights = weights if all(weights) else [1] * len(losses)
+    # A batch with no target has a mean of NaN, and no weight.
+    sums = [
+        loss.value * (weight / share) if _is_plain(weight) else _times(loss.value / share, weight)
+        for loss, share, weight in zip(losses, shares, weights, strict=True)
+        if not _is_plain(weight) or weight
+    ]
+    weight = total(weights)
+    return Mean(total(sums) / weight if sums else math.nan, weight if is_known else None)
 
 
 def _times(mean: Number, weight: Number) -> Number:

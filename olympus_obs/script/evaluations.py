@@ -21,11 +21,20 @@ class _Tally:
         self.sums = event.sums or Sums(0.0, 0)
         #: The latest batch's sums for each of its samples.
         self.last = event.by_sample
+        self.rows, self.items = event.call.rows, event.call.items
 
     def add(self, event: LossCalled) -> None:
         assert event.sums is not None
         self.sums = Sums(*map(total, zip(self.sums, event.sums, strict=True)))
         self.last = event.by_sample
+        self.rows, self.items = self.rows + event.call.rows, self.items + event.call.items
+
+    def divisor(self, per: str | None, samples: int) -> float | None:
+        """What gives the training loss on its batches. None for the weight of torch's mean."""
+        if per == "weight" or (per == "items" and self.reduction != "none"):
+            return None
+        count = float(self.sums.count) if self.items else self.rows
+        return {"count": count, "rows": self.rows, "items": self.items}.get(per or "", samples)
 
 
 class Share(NamedTuple):
@@ -95,29 +104,30 @@ class Evaluation:
         }
         same = CLASS_LOSSES if objective.function in CLASS_LOSSES else (objective.function,)
         is_alone = sum(len(tallies) for name, tallies in found.items() if name in same) == 1
-        # For each value: its tally, where its total is among the sums, and a factor for that.
-        values: dict[str, tuple[_Tally, int, float]] = {}
+        # For each value: its tally, where its total is among the sums, and any other divisor.
+        values: dict[str, tuple[_Tally, int, float | None]] = {}
+        samples = 0 if self.pass_ is None else self.pass_.samples
         for name, tallies in found.items():
             for index, tally in enumerate(tallies):
-                if (
-                    name in same
-                    and is_alone
-                    and (objective.scale == 1 or tally.reduction != "mean")
-                ):
-                    values["loss"] = tally, 0, objective.scale
+                divisor = tally.divisor(objective.per, samples)
+                is_alike = divisor is None or (divisor and tally.reduction != "mean")
+                if name in same and is_alone and (is_alike or divisor == float(tally.sums.weight)):
+                    values["loss"] = tally, 0, divisor
                 else:
-                    values[name if len(tallies) == 1 else f"{name}_{index}"] = tally, 0, 1.0
+                    values[name if len(tallies) == 1 else f"{name}_{index}"] = tally, 0, None
         scored = [tally for tallies in found.values() for tally in tallies if tally.sums.count]
         if len(scored) == 1:
-            values["accuracy"] = scored[0], 2, 1.0
+            values["accuracy"] = scored[0], 2, None
         share, pass_ = Share({}), self.pass_
         if pass_ is not None and pass_.start.sharded and pass_.last_indices:
             first = pass_.first_indices or () if pass_.batches > 1 else ()
             share = Share({}, first, pass_.last_indices, {})
-        for name, (tally, at, scale) in values.items():
-            share.sums[name] = float(tally.sums[at]) * scale, float(tally.sums[at + 1])
+        for name, (tally, at, divisor) in values.items():
+            weight = float(tally.sums[at + 1])
+            share.sums[name] = float(tally.sums[at]), divisor or weight
             if share.last and tally.last is not None and len(tally.last) == len(share.last):
-                share.by_sample[name] = [(r[at] * scale, r[at + 1]) for r in tally.last.tolist()]
+                each = None if divisor in (None, weight) else (divisor or 0) / samples
+                share.by_sample[name] = [(r[at], each or r[at + 1]) for r in tally.last.tolist()]
         return share
 
 

@@ -257,8 +257,8 @@ class Interpreter:
         """The passes that feed the training under way, and the size of a batch that is new."""
         feed, scored = self.feed, Counter(self._evaluations.passes_of(calls))
         for pass_, number in scored.items():
-            if number > 1 and pass_.state not in OPEN:  # The loop adds up a whole pass's losses.
-                pass_.join_batches()
+            if number >= pass_.batches or (number > 1 and pass_.state not in OPEN):
+                pass_.join_batches()  # The loop has added their losses up.
         passes = feed.claim(list(scored))
         self.attention.evaluating, self.attention.samples = False, 0
         for pass_ in passes:

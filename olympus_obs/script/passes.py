@@ -120,7 +120,9 @@ class Feed:
             pass_.batch_size, pass_.first_indices = event.size, event.indices
         pass_.batches, pass_.samples = pass_.batches + 1, pass_.samples + event.size
         pass_.last_size, pass_.last_indices = event.size, event.indices
-        pass_.unused.append(event.size)
+        # Where the loop adds several batches' losses up, one backward pass uses them all.
+        is_added = self.awaits_backward and pass_ is self.latest and pass_.unused
+        pass_.unused.append(event.size + (pass_.unused.pop() if is_added else 0))
         pass_.rows += event.rows
         if not event.grad_enabled:
             pass_.note(Sign.NO_GRADIENTS)

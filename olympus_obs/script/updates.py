@@ -66,9 +66,9 @@ class Update(NamedTuple):
 class Objective(NamedTuple):
     """What training has shown of its loss, by which evaluations are named."""
 
-    #: The function whose mean is the whole loss, if one is, and the `Mean.scale` of that.
+    #: The function whose mean is the whole loss, if one is, and the `Mean.per` of that.
     function: str | None = None
-    scale: float = 1.0
+    per: str | None = None
 
 
 class Rounds:
@@ -210,8 +210,9 @@ class Rounds:
         losses, weight, classified = {}, size or 1, []
         if loss is not None:
             term = loss.terms[0]
-            is_plain = len(loss.terms) == 1 and not (loss.factors or term.summed or calls)
-            if not is_plain or term.call is None or self.objective != (term.call.name, 1.0):
+            if len(loss.terms) > 1 or loss.factors or calls or term.call is None:
+                return None
+            if term.call.reduction != "mean" or self.objective != (term.call.name, "weight"):
                 return None
             losses, weight = {"loss": loss.value}, term.weight
             size = size if passes else term.samples
@@ -278,10 +279,8 @@ class Rounds:
             for term in loss.terms:
                 if term.call is not None:
                     self.functions.add(function := term.call.name)
-            if self.several or not mean.sure or mean.scale is None:
-                self.objective = Objective()
-            elif self.objective != (function, mean.scale):
-                self.objective = Objective(function, mean.scale)
+            is_whole = mean.sure and mean.per is not None and not self.several
+            self.objective = Objective(function, mean.per) if is_whole else Objective()
         if not size and losses:
             size = max(map(_samples_shown, turns))
         classified = classified if len(self._classifiers) == 1 else []

@@ -8,7 +8,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, DistributedSampler, TensorDataset
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    Subset,
+    TensorDataset,
+)
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import olympus_obs as oo
@@ -269,3 +276,51 @@ def test_samples_that_pad_the_ranks_shares_count_once():
     cases = [(7, 2, False), (7, 1, True), (4, 8, True), (9, 2, False)]
     for found, right in on_ranks(3, evaluate_on_a_rank, cases)[0]:
         assert found == approx(right, rel=1e-5)
+
+
+PADDED = torch.randint(3, (96, 5), generator=torch.Generator().manual_seed(0))
+PADDED[:, 2:][~MASK] = -100
+
+
+def by_position(scores):
+    return scores[:, :, None] * torch.arange(5)
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "targets", "is_named"),
+    [
+        (lambda s, y: F.mse_loss(s, y, reduction="none").sum(1).mean(), X[:, :3], False),
+        (lambda s, y: F.mse_loss(s, y, reduction="sum") / (2 * len(y)), X[:, :3], False),
+        (lambda s, y: F.mse_loss(s, y, reduction="sum") / len(y), X[:, :3], True),
+        (lambda s, y: F.cross_entropy(by_position(s), y, reduction="sum") / len(y), PADDED, True),
+        (lambda s, y: F.cross_entropy(by_position(s), y, reduction="none").mean(), PADDED, True),
+        (lambda s, y: F.cross_entropy(by_position(s), y).mean(), PADDED, True),
+    ],
+)
+def test_a_loss_that_is_reduced_by_hand_keeps_its_scale(loss_fn, targets, is_named):
+    model, data = network(), TensorDataset(X, targets)
+
+    def train():
+        epoch(model, sgd(model, 0.0), DataLoader(Subset(data, range(50)), 16), loss_fn)
+        with torch.no_grad():
+            for x, y in DataLoader(Subset(data, range(50, 96)), 16):
+                loss_fn(model(x), y)
+
+    values = observed(train, oo.Loss())[0].value()
+    right = [loss_fn(model(X[part]), targets[part]).item() for part in (slice(50), slice(50, 96))]
+    assert values["loss"] == approx(right[0], rel=1e-5)
+    assert values.get("validation_loss") == (approx(right[1], rel=1e-5) if is_named else None)
+
+
+def test_batches_whose_losses_are_added_up_all_count():
+    optimizer = sgd(model := network())
+
+    def train():
+        losses = []
+        for x, y in loader(96):
+            losses.append(F.cross_entropy(model(x), y))
+            if len(losses) == 4:
+                update(optimizer, sum(losses))
+                losses = []
+
+    assert observed(train)[1].of("batch_size") == [32] * 3
