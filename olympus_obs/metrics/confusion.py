@@ -25,25 +25,6 @@ from .shapes import Pair, Pairing, pair_of
 _AVERAGES = ("macro", "micro", "weighted", "binary", "none", None)
 _MULTILABEL = (2, None)  # The kind of rows that have each sample's labels in turn.
 
-_ARGS = """
-
-    Args:
-        num_classes: The number of classes, or of labels.
-        average: {average}
-        ignore_index: Targets of this value do not count, nor do those that the loss left out.
-            With None, all count.
-        class_dim: The dimension of the scores that has the classes. By default it is the
-            one that the loss took, and else 1.
-        threshold: For one score a target: above this, it predicts 1.
-        multilabel: {multilabel}
-        keys: The context's items that are the predictions and the targets.
-        name: The name of the value, in place of "{name}".
-        window: "epoch", "global", or a number of the latest batches.
-
-    Example:
-        obs = oo.ObserverList(oo.{cls}(10))
-    """
-
 
 class Meetings(LabelCounter):
     """A tally of the codes that `metric` gives to a predicted label and its target."""
@@ -181,12 +162,18 @@ class _FromLabels(
 
 
 class ConfusionMatrix(_FromLabels):
-    __doc__ = "Counts, with a row for each target and a column for each prediction." + _ARGS.format(
-        average='Only "binary" has an effect: it stands for 2 classes.',
-        multilabel="A matrix cannot take several labels a sample, so this cannot be true.",
-        name="confusion_matrix",
-        cls="ConfusionMatrix",
-    )
+    """Counts, with a row for each target and a column for each prediction.
+
+    Args:
+        num_classes, ignore_index, class_dim, threshold, keys, window: As for `Precision`.
+        average: Only "binary" has an effect: it stands for 2 classes.
+        multilabel: A matrix cannot take several labels a sample, so this cannot be true.
+        name: The name of the value, in place of "confusion_matrix".
+
+    Example:
+        obs = oo.ObserverList(oo.ConfusionMatrix(10))
+    """
+
     default_name = "confusion_matrix"
 
     def empty(self) -> Meetings:
@@ -237,39 +224,74 @@ class _Ratio(_FromLabels):
         return float(each[occurs].mean())
 
 
-def _about(cls: str, name: str, meaning: str) -> str:
-    return meaning + _ARGS.format(
-        average='"macro", "micro", "weighted", "binary", or None for a list by class.',
-        multilabel="Whether each of the columns of targets (N, C) is a label of 0 or 1. By\n"
-        "            default that is so if there is a threshold and more than 2 classes.",
-        name=name,
-        cls=cls,
-    )
-
-
 class Precision(_Ratio):
-    __doc__ = _about(
-        "Precision", "precision", "Of the samples predicted to be of a class, the share that are."
-    )
+    """Of the samples predicted to be of a class, the share that are.
+
+    Args:
+        num_classes: The number of classes, or of labels.
+        average: "macro", "micro", "weighted", "binary", or None for a list by class.
+        ignore_index: Targets of this value do not count, nor do those that the loss left out.
+            With None, all count.
+        class_dim: The dimension of the scores that has the classes. By default it is the
+            one that the loss took, and else 1.
+        threshold: For one score a target: above this, it predicts 1.
+        multilabel: Whether each of the columns of targets (N, C) is a label of 0 or 1. By
+            default that is so if there is a threshold and more than 2 classes.
+        keys: The context's items that are the predictions and the targets.
+        name: The name of the value, in place of "precision".
+        window: "epoch", "global", or a number of the latest batches.
+
+    Example:
+        obs = oo.ObserverList(oo.Precision(10))
+    """
+
     default_name = "precision"
     ratio = staticmethod(lambda hits, actual, predicted: (hits, predicted))
 
 
 class Recall(_Ratio):
-    __doc__ = _about(
-        "Recall", "recall", "Of the samples of a class, the share that are predicted to be."
-    )
+    """Of the samples of a class, the share that are predicted to be.
+
+    Args:
+        num_classes, average, ignore_index, class_dim, threshold, multilabel, keys, window:
+            As for `Precision`.
+        name: The name of the value, in place of "recall".
+
+    Example:
+        obs = oo.ObserverList(oo.Recall(10))
+    """
+
     default_name = "recall"
     ratio = staticmethod(lambda hits, actual, predicted: (hits, actual))
 
 
 class F1(_Ratio):
-    __doc__ = _about("F1", "f1", "The harmonic mean of precision and recall.")
+    """The harmonic mean of precision and recall.
+
+    Args:
+        num_classes, average, ignore_index, class_dim, threshold, multilabel, keys, window:
+            As for `Precision`.
+        name: The name of the value, in place of "f1".
+
+    Example:
+        obs = oo.ObserverList(oo.F1(10))
+    """
+
     default_name = "f1"
     ratio = staticmethod(lambda hits, actual, predicted: (2 * hits, actual + predicted))
 
 
 class MeanIoU(_Ratio):
-    __doc__ = _about("MeanIoU", "mean_iou", "Intersection over union, or the Jaccard index.")
+    """Intersection over union, or the Jaccard index.
+
+    Args:
+        num_classes, average, ignore_index, class_dim, threshold, multilabel, keys, window:
+            As for `Precision`.
+        name: The name of the value, in place of "mean_iou".
+
+    Example:
+        obs = oo.ObserverList(oo.MeanIoU(10))
+    """
+
     default_name = "mean_iou"
     ratio = staticmethod(lambda hits, actual, predicted: (hits, actual + predicted - hits))

@@ -25,28 +25,6 @@ _ROUNDING = 1e-3
 # Beyond so many scores, a step row has the average precision once this share of the window is new.
 _MANY_SCORES, _NEW_SHARE = 100_000, 1 / 64
 
-_ARGS = """
-
-    One score a target is binary. Scores `(N, C, ...)` rank each class against the rest.
-
-    Args:
-        average: "macro", "weighted", "micro", or None for a list by class.
-        ignore_index: Targets of this value do not count, nor do those that the loss left out.
-            With None, all count.
-        class_dim: The dimension of the scores that has the classes. By default it is the
-            one that the loss took, and else 1.
-        softmax: Whether to turn scores for several classes into probabilities first. By default
-            that is done unless all scores in the window lie between 0 and 1.
-        multilabel: Whether each of the columns of targets `(N, C)` is a label of 0 or 1. If
-            False, all are ranked together. Such targets need one or the other.
-        keys: The context's items that are the predictions and the targets.
-        name: The name of the value, in place of "{name}".
-        window: "epoch", "global", or a number of the latest batches.
-
-    Example:
-        obs = oo.ObserverList(oo.{cls}())
-    """
-
 
 class Scored(Removable):
     """Scores `(M, C)`, and targets `(M,)` or, for several labels, `(M, C)`."""
@@ -197,17 +175,43 @@ class _Ranking(
 
 
 class AUROC(_Ranking):
-    __doc__ = "The chance that a positive outscores a negative, with a tie as half." + _ARGS.format(
-        name="auroc", cls="AUROC"
-    )
+    """The chance that a positive outscores a negative, with a tie as half.
+
+    One score a target is binary. Scores `(N, C, ...)` rank each class against the rest.
+
+    Args:
+        average: "macro", "weighted", "micro", or None for a list by class.
+        ignore_index: Targets of this value do not count, nor do those that the loss left out.
+            With None, all count.
+        class_dim: The dimension of the scores that has the classes. By default it is the
+            one that the loss took, and else 1.
+        softmax: Whether to turn scores for several classes into probabilities first. By default
+            that is done unless all scores in the window lie between 0 and 1.
+        multilabel: Whether each of the columns of targets `(N, C)` is a label of 0 or 1. If
+            False, all are ranked together. Such targets need one or the other.
+        keys: The context's items that are the predictions and the targets.
+        name: The name of the value, in place of "auroc".
+        window: "epoch", "global", or a number of the latest batches.
+
+    Example:
+        obs = oo.ObserverList(oo.AUROC())
+    """
+
     default_name = "auroc"
     area = Ranked.auroc
 
 
 class AveragePrecision(_Ranking):
-    __doc__ = "The mean precision, with each positive's score as the threshold." + _ARGS.format(
-        name="average_precision", cls="AveragePrecision"
-    )
+    """The mean precision, with each positive's score as the threshold.
+
+    Args:
+        average, ignore_index, class_dim, softmax, multilabel, keys, window: As for `AUROC`.
+        name: The name of the value, in place of "average_precision".
+
+    Example:
+        obs = oo.ObserverList(oo.AveragePrecision())
+    """
+
     default_name = "average_precision"
     area = Ranked.average_precision
 
