@@ -76,7 +76,11 @@ def test_each_updates_loss_is_the_trainers(tmp_path, options):
 
 def test_the_mean_loss_is_that_over_all_tokens(tmp_path):
     obs = oo.ObserverList(oo.Loss())
-    (trainer := trainer_for(tmp_path, obs, learning_rate=0.0, num_train_epochs=1)).train()
+    trainer = trainer_for(tmp_path, obs, learning_rate=0.0, num_train_epochs=1)
+    for module in trainer.model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    trainer.train()
     whole = tiny.collate(trainer.train_dataset)
     # For some models the Trainer counts each row's first label too, which nothing predicts.
     assert obs.clock.tokens in [(whole["labels"][:, first:] != -100).sum() for first in (0, 1)]
