@@ -4,6 +4,7 @@ from .accumulators.accumulator import Accumulator, ByName
 from .accumulators.samples import Samples
 from .accumulators.scalars import Last, Max, Mean, Median, Min, Moments, Sum, Total
 from .decisions.monitor import Monitor
+from .health.rule import Rule
 from .metrics.mergeable import MergeableMetric, series_of
 from .observers.batch import BadBatch, Batch
 from .observers.observer import schedule_of
@@ -23,6 +24,7 @@ __all__ = [
     "Min",
     "Moments",
     "Monitor",
+    "Rule",
     "RunView",
     "Samples",
     "Sum",

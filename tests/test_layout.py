@@ -23,7 +23,7 @@ ROWS = [
     {"observers"},
     {"metrics"},
     {"validation"},
-    {"decisions", "writers", "taps"},
+    {"decisions", "writers"},
     {"checkpoint", "health"},
     {"config", "task", "integrations", "extend"},
     {"runner"},

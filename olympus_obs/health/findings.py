@@ -1,12 +1,24 @@
-"""A finding, and the ways to make it known."""
+"""A finding, and the user's line that it points at."""
 
 from __future__ import annotations
 
+import os
+import sys
+import sysconfig
 import warnings
+from pathlib import Path
+from types import FrameType
 from typing import Any
 
+import torch
+
 from ..problems import ObserverWarning
-from .source import user_frames
+
+LIBRARIES = tuple(
+    str(folder) + os.sep
+    for folder in (Path(torch.__file__).parent.parent, sysconfig.get_path("stdlib"))
+)
+_NOT_THEIRS = (str(Path(__file__).parent.parent) + os.sep, "<frozen", *LIBRARIES)
 
 
 class Finding(dict[str, Any]):
@@ -25,7 +37,27 @@ class Unhealthy(RuntimeError):
     """A finding of `Health(strict=True)`."""
 
 
-def warn_of(finding: Finding) -> None:
-    """The warning points past torch, which has called the tap, to the user's line."""
-    _, level = next(user_frames(), (None, 1))
-    warnings.warn(f"{finding.code}: {finding.message}", ObserverWarning, stacklevel=level)
+def _user_frame(frame: FrameType | None) -> tuple[FrameType | None, int]:
+    """The innermost that is in no library, and its `stacklevel` as seen from `frame`."""
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THEIRS):
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
+def user_line() -> str:
+    """Such as " (train.py, line 31)". A rule of the user's own is no part of the loop."""
+    frame = start = sys._getframe()
+    while frame.f_back is not None:
+        if frame.f_code.co_qualname in ("Stream.emit", "Stream.run"):
+            start = frame
+            break
+        frame = frame.f_back
+    if (found := _user_frame(start)[0]) is None:
+        return ""
+    return f" ({found.f_code.co_filename.rpartition(os.sep)[2]}, line {found.f_lineno})"
+
+
+def warn_at_user_line(text: str) -> None:
+    """The warning points past torch, which has called the probe."""
+    warnings.warn(text, ObserverWarning, stacklevel=_user_frame(sys._getframe())[1])

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 from torch.nn import Module, MultiheadAttention, RNNBase
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from ..taps import private
-from ..taps.census import Census, parameters_of
+from ..probes import private
+from ..probes.census import Census, parameters_of
 
 
 def describe(parameters: Sequence[Tensor], census: Census) -> str:
@@ -40,7 +41,8 @@ def meant_to_stay(modules: list[Module], optimized: set[int]) -> set[int]:
     """
 
     def layout(module: Module) -> tuple[object, ...]:
-        return type(module), *((name, each.shape) for name, each in module.named_parameters())
+        named = module.named_parameters()
+        return type(module), *((name, is_lazy(each) or each.shape) for name, each in named)
 
     numbered = {id(c) for m in modules for name, c in m.named_children() if name.isdigit()}
     inner = {id(child) for module in modules for child in module.children()}
@@ -53,7 +55,7 @@ def meant_to_stay(modules: list[Module], optimized: set[int]) -> set[int]:
     return copies | {id(p) for m in modules if not m.training for p in m.parameters(recurse=False)}
 
 
-def _depends_on_mode(module: Module) -> bool:
+def depends_on_mode(module: Module) -> bool:
     if isinstance(module, private.BATCH_NORM):
         return bool(module.track_running_stats)
     if isinstance(module, RNNBase):
@@ -71,7 +73,6 @@ class Trained:
 
     def __init__(self, module: Module, trained: set[int]) -> None:
         self.name = type(module).__name__
-        self._parts = weakref.WeakSet(module.modules())
         # The mode of a wrapper says nothing of the model's, nor does that of a batch
         # normalization, which a loop may switch on alone to adapt its statistics.
         self._owners = [
@@ -80,12 +81,8 @@ class Trained:
             if not isinstance(part, private.BATCH_NORM)
             and not trained.isdisjoint(map(id, part.parameters(recurse=False)))
         ]
-        self._sensitive = [weakref.ref(part) for part in module.modules() if _depends_on_mode(part)]
-        self._counters = [ref for ref in self._sensitive if isinstance(ref(), private.BATCH_NORM)]
-        self.tracks_batches = bool(self._counters)
-
-    def __contains__(self, module: Module) -> bool:
-        return module in self._parts
+        self._sensitive = [weakref.ref(part) for part in module.modules() if depends_on_mode(part)]
+        self._norms = [ref for ref in self._sensitive if isinstance(ref(), private.BATCH_NORM)]
 
     def is_training(self) -> bool:
         return any(getattr(owner(), "training", True) for owner in self._owners)
@@ -97,16 +94,9 @@ class Trained:
         return not any(getattr(part(), "training", True) for part in self._sensitive)
 
     def has(self) -> str:
-        dropout = len(self._sensitive) > len(self._counters)
-        kinds = ["dropout"] * dropout + ["batch normalization"] * bool(self._counters)
+        dropout = len(self._sensitive) > len(self._norms)
+        kinds = ["dropout"] * dropout + ["batch normalization"] * bool(self._norms)
         return " and ".join(kinds)
-
-    def batches_tracked(self) -> int:
-        """A number that changes whenever its batch normalization runs in train mode."""
-        counter = (
-            getattr(self._counters[-1](), "num_batches_tracked", None) if self._counters else None
-        )
-        return 0 if counter is None or counter.is_inference() else private.version_of(counter)
 
 
 def trained_by(optimizer: Optimizer, census: Census) -> list[Trained]:

@@ -1,84 +1,43 @@
-"""`Health`: the checks, as an observer."""
+"""`Health`: the rules, as an observer."""
 
 from __future__ import annotations
 
+import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from ..observers.observer import Observer
+from ..probes.stream import Deliberate
 from ..registry import suggestion
-from ..taps import patches
-from ..taps.loop import Deliberate
-from .check import Check, Examination
-from .data import DataBound, SameOrder
-from .findings import Finding, Unhealthy, warn_of
-from .finite import NotFinite
-from .gradients import NotCleared, NotClearedByHand, WithoutGradient
-from .losses import Diverging, WrongLossInput
-from .modes import EvaluatingInTrainMode, TrainingInEvalMode
-from .replicas import Replicas
-from .schedulers import NotStepped
-from .weights import NoBackward, Weights
+from .examination import Examination
+from .findings import Finding, Unhealthy, warn_at_user_line
+from .rule import Rule
+from .rules import RULES
 
-_CHECKS: tuple[type[Check], ...] = (
-    NotCleared,
-    NotClearedByHand,
-    NoBackward,
-    Weights,
-    WithoutGradient,
-    TrainingInEvalMode,
-    EvaluatingInTrainMode,
-    WrongLossInput,
-    SameOrder,
-    Replicas,
-    NotStepped,
-    Diverging,
-    NotFinite,
-    DataBound,
-)
-CODES = tuple(dict.fromkeys(code for check in _CHECKS for code in check.codes))
+CODES = tuple(dict.fromkeys(rule.code for rule in RULES))
+_RANKS_MEET = 20  # Every so many updates.
 
 
-class _Watch:
-    """The checks of one run. The taps hold them, so they must not hold the `Health`."""
-
-    def __init__(self, health: Health) -> None:
-        observers = health.observers
-        record = partial(_record, weakref.ref(health))
-        self.examination = examination = Examination(observers.clock, observers.ranks.size, record)
-        examination.found.update(health.ignore, (finding.code for finding in health.findings))
-        kinds = [kind for kind in _CHECKS if not set(health.ignore).issuperset(kind.codes)]
-        shared = observers.ranks.size > 1
-        self.checks = [kind(examination) for kind in kinds if shared or kind is not Replicas]
-        self.by_batch = [c for c in self.checks if type(c).batch_ended is not Check.batch_ended]
-        self.identity = observers.run.identity
-        self._removal: Any = None
-
-    def start(self, health: Health) -> None:
-        self.stop()
-        listeners = (self.examination, *self.checks)
-        self.examination.loop = patches.listen(*listeners, timer=health.observers.clock.timer)
-        self._removal = weakref.finalize(health, patches.stop_listening, *listeners)
-
-    def stop(self) -> None:
-        if self._removal is not None:
-            self._removal()
-
-    def call(self, function: Any, *args: Any) -> None:
-        patches.guarded(self.examination.loop, function, *args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # A copy of a list watches nothing until it is run.
-
-
-def _record(reference: weakref.ref[Health], code: str, message: str, step: int) -> None:
+def _pass_on(reference: weakref.ref[Health], method: str, *args: Any) -> None:
     if (health := reference()) is not None:
         try:
-            health.note(Finding(code, message, step))
+            getattr(health, method)(*args)
         except Exception as error:  # From `strict`, or a filter that makes warnings errors.
             raise Deliberate(error) from None
+
+
+def _checked(rules: Any) -> tuple[Rule | type[Rule], ...]:
+    if not isinstance(rules, Iterable) or isinstance(rules, str):
+        raise TypeError(f"Health: rules is a list of rules, not {rules!r}.")
+    for rule in (rules := tuple(rules)):
+        kind = rule if isinstance(rule, type) else type(rule)
+        if not issubclass(kind, Rule):
+            raise TypeError(f"Health: a rule is a subclass of oo.extend.Rule, and {rule!r} is not.")
+        if not isinstance(code := getattr(rule, "code", None), str) or not code:
+            raise TypeError(f'Health: {kind.__name__} needs a code, as in code = "rate-too-high".')
+    return rules
 
 
 class Health(
@@ -92,6 +51,8 @@ class Health(
     Args:
         ignore: The codes of findings not to look for.
         strict: If true, a finding raises a `RuntimeError`.
+        rules: Rules of your own, beside the built-in ones: subclasses of `extend.Rule`, or
+            instances of them.
 
     Example:
         oo.ObserverList(oo.Loss(), oo.Health(ignore=["data-bound"]))
@@ -99,37 +60,75 @@ class Health(
 
     priority = 50  # Ahead of the Logger and the Checkpointer, which store what it found.
 
-    def __init__(self, *, ignore: Iterable[str] = (), strict: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        ignore: Iterable[str] = (),
+        strict: bool = False,
+        rules: Iterable[Rule | type[Rule]] = (),
+    ) -> None:
         super().__init__()
         if not isinstance(ignore, Iterable):
             raise TypeError(f"Health: ignore is a list of codes, not {ignore!r}.")
         if not isinstance(strict, bool):
             raise TypeError(f"Health: strict must be True or False, not {strict!r}.")
+        self.rules = _checked(rules)
         self.ignore = (ignore,) if isinstance(ignore, str) else tuple(sorted(ignore, key=str))
+        codes = (*CODES, *(rule.code for rule in self.rules))
         for code in self.ignore:
-            if code not in CODES:
-                raise ValueError(f"Health has no finding {code!r}. {suggestion(code, CODES)}")
+            if code not in codes:
+                raise ValueError(f"Health has no finding {code!r}. {suggestion(code, codes)}")
         self.strict = strict
         self.state.findings = ()
-        self._watch: _Watch | None = None
+        self._examination: Examination | None = None
+        #: The `identity` of the run that is examined, and what was found before it began.
+        self._run: object = None
+        self._early: list[tuple[str, str, int]] = []
 
     @property
     def findings(self) -> list[Finding]:
         """What was found in this run, each with `code`, `message` and `global_step`."""
         return [Finding(*fields) for fields in self.state.findings]
 
-    def note(self, finding: Finding) -> None:
-        """Keeps a finding, and makes it known."""
-        self.state.findings = (*self.state.findings, tuple(finding.values()))
+    def watch(self, timer: Callable[[], float] = time.perf_counter) -> None:
+        """Watches the calling thread from now on, even if the list's run has yet to begin.
+
+        Call it before the model is built and loaded, to have that checked too.
+
+        Args:
+            timer: Gives the time in seconds.
+        """
+        if self._examination is None:
+            rules = [rule() if isinstance(rule, type) else rule for rule in (*RULES, *self.rules)]
+            own, self._run = weakref.ref(self), None
+            record, complain = partial(_pass_on, own, "_note"), partial(_pass_on, own, "tell")
+            self._examination = Examination(rules, record, complain)
+            self._examination.leave_out(self.ignore)
+            weakref.finalize(self, _disconnect, weakref.ref(self._examination))
+        self._examination.connect(timer)
+
+    def unwatch(self) -> None:
+        """Takes the probes out, until `watch` or the list's loop puts them back."""
+        if self._examination is not None:
+            self._examination.disconnect()
+
+    def tell(self, text: str) -> None:
+        """Warns of a finding, or of a rule that has failed. A subclass may send it elsewhere.
+
+        Args:
+            text: What the user is to read.
+        """
+        warn_at_user_line(text)
+
+    def _note(self, code: str, message: str, step: int) -> None:
+        if self._run is None:
+            return self._early.append((code, message, step))
+        self.state.findings = (*self.state.findings, (code, message, step))
         self._post()
         if self.strict:
-            raise Unhealthy(f"{finding.code}: {finding.message}")
+            raise Unhealthy(f"{code}: {message}")
         if self.observers.ranks.rank == 0:
-            self.tell(finding)
-
-    def tell(self, finding: Finding) -> None:
-        """Warns of a finding. A subclass may send it elsewhere."""
-        warn_of(finding)
+            self.tell(f"{code}: {message}")
 
     def _post(self) -> None:
         self.observers.annotate(findings=[dict(finding) for finding in self.findings])
@@ -138,43 +137,70 @@ class Health(
         self.state.findings = ()
 
     def on_enter_loop(self, task: Any) -> None:
-        if self._watch is None or self._watch.identity is not self.observers.run.identity:
-            self.on_leave_loop(task)
-            self._watch = _Watch(self)
+        observers = self.observers
+        is_early = self._examination is not None and self._run is None
+        if not is_early and self._run is not observers.run.identity:
+            self.unwatch()
+            self._examination = None
+        if not is_early:
+            self.watch(observers.clock.timer)
+        if (examination := self._examination) is not None and self._run is None:
+            self._run, examination.clock = observers.run.identity, observers.clock
+            facts, known = examination.facts, {finding.code for finding in self.findings}
+            facts.step, facts.ranks = observers.clock.global_step + 1, observers.ranks.size
+            facts.is_resumed = facts.step > 1
+            examination.leave_out(known)
             self._post()
-        self._watch.start(self)
+            while self._early:
+                if (fields := self._early.pop(0))[0] not in known:
+                    self._note(*fields)
 
     def on_leave_loop(self, task: Any) -> None:
-        if self._watch is not None:
-            self._watch.stop()
+        if self._run is not None:
+            self.unwatch()
+
+    def on_start_epoch(self, task: Any, epoch: int) -> None:
+        if self._examination is not None:
+            self._examination.facts.has_wrapped_epochs = True
 
     def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
-        if self._watch is not None:
-            for check in self._watch.by_batch:
-                self._watch.call(check.batch_ended, self.observers)
+        if (examination := self._examination) is None:
+            return
+        if examination.is_close:
+            examination.connection.call(examination.tell, "batch_ended", self.observers)
+        if examination.facts.ranks > 1:
+            observers = self.observers
+            if not observers.clock.global_step % _RANKS_MEET and not observers.run.accumulating:
+                examination.connection.call(examination.meet_ranks, observers)
 
     def on_values_merged(self, task: Any) -> None:
-        if self._watch is not None:
-            self._watch.call(self._watch.examination.read)
+        if self._examination is not None and self._examination.facts.unread:
+            self._examination.connection.call(self._examination.facts.read_device)
 
     def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
-        self.on_values_merged(task)
-        self._share("Health's findings of an epoch")
+        if (examination := self._examination) is not None:
+            examination.connection.call(examination.epoch_ended, "list")
+            self.on_values_merged(task)
+            self._share(examination, "Health's findings of an epoch")
 
     def on_end_train(self, task: Any, step: int | None = None) -> None:
-        self.on_values_merged(task)
-        if self._watch is not None:
-            for check in self._watch.checks:
-                self._watch.call(check.run_ends, self.observers)
-        self._share("Health's last findings")
+        if (examination := self._examination) is not None:
+            examination.connection.call(examination.end_run)
+            if self.observers.run.shared:
+                examination.connection.call(examination.meet_ranks, self.observers, True)
+            self._share(examination, "Health's last findings")
 
-    def _share(self, point: str) -> None:
+    def _share(self, examination: Examination, point: str) -> None:
         """The first rank speaks and writes for all, so it takes over what the others found."""
-        if not self.observers.run.shared or self._watch is None:
+        if not self.observers.run.shared:
             return
-        found = self._watch.examination.found
         for rank, findings in enumerate(self.observers.ranks.gather(point, self.state.findings)):
             for code, message, step in findings:
-                if code not in found:
-                    found.add(code)
-                    self.note(Finding(code, f"On rank {rank}: {message}", step))
+                if code not in examination.facts.found:
+                    examination.leave_out([code])
+                    self._note(code, f"On rank {rank}: {message}", step)
+
+
+def _disconnect(reference: weakref.ref[Examination]) -> None:
+    if (examination := reference()) is not None:
+        examination.disconnect()

@@ -133,6 +133,7 @@ def _started(stream: Stream, roots: Any, gradients: Any, inputs: Any) -> Backwar
     weight, reach = witness.weight(), None
     if attention.closely or weight is None or not weight.requires_grad:
         reach = reach_of([node for each in roots if (node := getattr(each, "grad_fn", None))])
+        reach = Reach(*reach[:2], tuple(ref(each) for each in roots if isinstance(each, Tensor)))
     if isinstance(inputs, Tensor | list | tuple):
         if _is_for_an_input([inputs] if isinstance(inputs, Tensor) else inputs, witness.census):
             return None

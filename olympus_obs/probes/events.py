@@ -108,6 +108,15 @@ class PassEnded(NamedTuple):
     time: float
 
 
+class WorkersDrew(NamedTuple):
+    """Each worker of a loader has made its first batch. Only forked workers tell of it."""
+
+    dataset: ref[Any] | None
+    #: For each worker and generator that it drew from: the generator's number, and hashes of its
+    #: states before and after. The latter is 0 for a generator that cannot be seeded anew.
+    draws: tuple[tuple[tuple[int, int, int], ...], ...]
+
+
 # Forward passes and losses
 
 
@@ -118,6 +127,34 @@ class ModuleCalled(NamedTuple):
     #: The ids of its own parameters, without those of its children.
     parameters: tuple[int, ...]
     inputs: tuple[ref[Any], ...] = ()
+
+
+class ModelRan(NamedTuple):
+    """A call of a module that is inside no other has ended. None comes in a compiled program."""
+
+    #: A `calls.ModelCall`, which lives until the handlers have returned.
+    call: ref[Any]
+
+
+class InferenceBegins(NamedTuple):
+    """Some steps after the last time, the loop has called `eval()` or switched gradients off."""
+
+
+class StateTaken(NamedTuple):
+    """A module's `state_dict()` has returned."""
+
+    #: The first of its tensors.
+    tensor: ref[Any]
+
+
+class StateLoaded(NamedTuple):
+    module: ref[Any]
+    #: The tensors of the dict, by their keys.
+    given: dict[str, ref[Any]]
+    #: Whether the module took those very tensors, and did not copy their values.
+    assigned: bool
+    missing: tuple[str, ...]
+    unexpected: tuple[str, ...]
 
 
 class LossCall(NamedTuple):
@@ -167,6 +204,9 @@ class LossCalled(NamedTuple):
     by_sample: Array = None
     input: ref[Any] | None = None
     target: ref[Any] | None = None
+    result: ref[Any] | None = None
+    #: When looking closely: whether it was given weights of any kind, or smoothed its labels.
+    is_weighted: bool = False
 
 
 # Backward passes
@@ -209,6 +249,8 @@ class Reach(NamedTuple):
     #: The tensors that get gradients, by their ids, from the nearest to the loss.
     leaves: dict[int, ref[Any]]
     calls: tuple[LossCall, ...] = ()
+    #: The tensors that are sent backward.
+    roots: tuple[ref[Any], ...] = ()
 
 
 class BackwardStarted(NamedTuple):
@@ -289,6 +331,19 @@ class WeightsMoved(NamedTuple):
     #: The optimizer that has those weights, if one does, with its rates at that backward pass.
     optimizer: OptimizerInfo | None = None
     rates: tuple[Rate, ...] = ()
+
+
+class GradientsClipped(NamedTuple):
+    #: The ids of the tensors whose gradients they are.
+    parameters: frozenset[int]
+    limit: float
+
+
+class PlateauStepped(NamedTuple):
+    """A `ReduceLROnPlateau` has been given a value."""
+
+    scheduler: ref[Any]
+    value: float
 
 
 class GroupEnding(NamedTuple):

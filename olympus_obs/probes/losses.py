@@ -171,7 +171,9 @@ def _called(
         )
         if not (attention.evaluating or in_eval_mode):
             unused = False, False, False, None, None, None
-            return build(LossCalled, (call, stream.timer(), True, *unused, weak, ref(args[1])))
+            tensors = weak, ref(args[1]), ref(result)
+            is_weighted = attention.closely and _is_weighted(kernel, args)
+            return build(LossCalled, (call, stream.timer(), True, *unused, *tensors, is_weighted))
     earlier = None if node is not None or stream.graph_input is None else stream.graph_input()
     samples = attention.samples
     return LossCalled(
@@ -186,7 +188,14 @@ def _called(
         _by_sample(kernel, original, args, targets, samples) if samples else None,
         weak,
         ref(args[1]),
+        ref(result),
+        _is_weighted(kernel, args),
     )
+
+
+def _is_weighted(kernel: Kernel, args: tuple[Any, ...]) -> bool:
+    smooths = kernel.name == "cross_entropy" and any(args[5:])
+    return smooths or not {Tensor, torch.nn.Parameter}.isdisjoint(map(type, args[2:]))
 
 
 def _probe_kernel(original: Function, kernel: Kernel) -> Function:

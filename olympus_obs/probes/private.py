@@ -24,6 +24,8 @@ graph_task: Callable[[], int] = C._current_graph_task_id
 CUDA = vars(torch.cuda)
 
 BATCH_NORM: Any = torch.nn.modules.batchnorm._BatchNorm
+NORM: Any = torch.nn.modules.batchnorm._NormBase
+DROPOUT: Any = torch.nn.modules.dropout._DropoutNd
 
 
 def never_compile(*functions: Callable[..., Any]) -> None:
@@ -60,3 +62,13 @@ def is_local(tensor: Tensor) -> bool:
 def allows_uneven_ranks(module: Any) -> bool:
     """Whether a `DistributedDataParallel` is inside `Join`."""
     return bool(getattr(vars(module).get("_join_config"), "enable", False))
+
+
+def had_scheduler(optimizer: Any) -> bool:
+    """A scheduler leaves this mark on its optimizer, even if the scheduler itself is gone."""
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+def has_unscaled(scaler: Any) -> bool:
+    """Whether a `GradScaler` has unscaled any gradients since its last `update`."""
+    return any(each["stage"].name != "READY" for each in scaler._per_optimizer_states.values())

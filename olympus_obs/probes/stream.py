@@ -70,6 +70,7 @@ class Stream:
         self.hashed: set[object] = set()
         self.step_depth = self.steps = self.packed_until = 0
         self.loader_setup = 0.0
+        self.switched: dict[str, int] = {}
 
     def set_subscribers(self, subscribers: tuple[Subscriber, ...]) -> None:
         handlers: dict[type, tuple[Callable[[Any], object], ...]] = {}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from . import backward, events, forward, graph, loaders, losses, optimizers
+from . import backward, calls, events, forward, graph, loaders, losses, optimizers, states, tuning, workers
 from .events import Detail
 from .patching import Installer
 from .stream import LOCAL, ON_NEW_THREAD, Handlers, Stream
@@ -28,6 +28,13 @@ _INSTALLERS: dict[type, tuple[Installer, ...]] = {
     events.WeightsMoved: (backward.install, *_STEPS),
     events.StepStarted: _STEPS,
     events.StepEnded: _STEPS,
+    events.ModelRan: (calls.install,),
+    events.InferenceBegins: (calls.install_switches, *_STEPS),
+    events.StateTaken: (states.install,),
+    events.StateLoaded: (states.install,),
+    events.GradientsClipped: (tuning.install_clipping,),
+    events.PlateauStepped: (tuning.install_plateau,),
+    events.WorkersDrew: (workers.install,),
     events.GroupEnding: (optimizers.install_group_end,),
 }
 

@@ -24,7 +24,7 @@ from .messages import refuse
 
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 #: Where the frames are that the script did not ask for. A call that it makes to a list stays.
-_HIDDEN = tuple(f"{_PACKAGE}{folder}{os.sep}" for folder in ("probes", "taps", "runner", "cli"))
+_HIDDEN = tuple(f"{_PACKAGE}{folder}{os.sep}" for folder in ("probes", "runner", "cli"))
 _HIDDEN += (f"{_PACKAGE}__main__",)
 
 

@@ -1,0 +1,314 @@
+"""One run under one `Health`: it gathers the facts from the probes, and tells the rules."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..listening import Connection, listen
+from ..observers.host import Host
+from ..observers.view import Clock
+from ..probes import events, private
+from ..probes.census import parameters_of
+from ..probes.stream import Handlers
+from ..probes.subscribing import Subscription
+from ..ranks import IN_PASSING
+from ..script.accumulation import Part
+from ..script.listener import Listener
+from .facts import Facts
+from .inferences import Inferences
+from .records import BackwardPass, SeenLoss
+from .rule import HOOKS, Rule
+from .tensors import is_readable
+
+_MOST_TRAINED = 100_000
+_MOST_AWAITED = 64
+_STAMPED = 8  # So many values of one weight show whether it was changed through `.data`.
+
+
+class Examination(Listener):
+    """The probes hold it, so `record` and `complain` must not hold the `Health`."""
+
+    connection: Connection
+
+    def __init__(
+        self,
+        rules: Iterable[Rule],
+        record: Callable[[str, str, int], None],
+        complain: Callable[[str], None],
+    ) -> None:
+        self.facts, self._record, self._complain = Facts(), record, complain
+        self.clock: Clock | None = None
+        self.is_close = False
+        self._rules, self._inferences = list(rules), Inferences(self.facts)
+        self._subscriptions: dict[str, Subscription] = {}
+        self._optimizers: set[int] = set()
+        self._epochs = {"interpreter": 0, "list": 0}
+        self._epoch_began = 0
+        #: One trained weight, and what it was after the latest step.
+        self._weight: Callable[[], Any] = type(None)
+        self._stamp: tuple[int, Any] = (0, None)
+        self._is_plain = self._has_started = False
+        for rule in self._rules:
+            rule.join(self.facts, self)
+        self._plan()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A copy of a list watches nothing until it is run.
+
+    # Rules
+
+    def _plan(self) -> None:
+        self._rules = [rule for rule in self._rules if rule.code not in self.facts.found]
+        self._hooks = {
+            name: [r for r in self._rules if getattr(type(r), name) is not getattr(Rule, name)]
+            for name in HOOKS
+        }
+
+    def tell(self, name: str, *args: Any) -> None:
+        for rule in self._hooks[name]:
+            try:
+                getattr(rule, name)(*args)
+            except Exception as error:
+                self._switch_off(rule, error)
+
+    def guarded(self, rule: Rule, function: Callable[..., object], *args: Any) -> Any:
+        try:
+            return function(*args)
+        except Exception as error:
+            return self._switch_off(rule, error)
+
+    def _switch_off(self, rule: Rule, error: Exception) -> None:
+        if any(each is rule for each in self._rules):
+            self.stop(rule)
+            name = type(error).__name__
+            self._complain(f"Health no longer looks for {rule.code}, after {name}: {error}.")
+
+    def stop(self, rule: Rule) -> None:
+        self._rules = [each for each in self._rules if each is not rule]
+        self._plan()
+
+    def leave_out(self, codes: Iterable[str]) -> None:
+        self.facts.found.update(codes)
+        self._plan()
+
+    def report(self, rule: Rule, message: str, step: int | None) -> None:
+        if rule.code not in self.facts.found:
+            self.leave_out([rule.code])
+            self._record(rule.code, message, self.facts.step if step is None else step)
+
+    # Probes
+
+    def connect(self, timer: Callable[[], float]) -> None:
+        """To the calling thread's loop."""
+        self.disconnect()
+        self.connection = listen(self, timer)
+        self.facts.follow(self.connection.interpreter)
+        always: Handlers = {
+            events.StepStarted: self._step_started,
+            events.StepEnded: self._step_ended,
+            events.PassStarted: self._pass_started,
+            events.InferenceBegins: self._inference_begins,
+            events.StateTaken: lambda event: self.tell("state_taken", event),
+            events.StateLoaded: self._state_loaded,
+            events.PlateauStepped: lambda event: self.tell("plateau_stepped", event),
+            events.WorkersDrew: lambda event: self.tell("workers_drew", event),
+        }
+        # Ahead of the interpreter, which ends the update, and with it maybe the close look.
+        self._subscriptions["always"] = Subscription(always, self.failed, first=True)
+        if not self._has_started:
+            self._has_started = True
+            self.connection.call(self.tell, "start")
+        self.look_changed(self.connection.interpreter.looks.closely)
+
+    def disconnect(self) -> None:
+        self.is_close = False
+        while self._subscriptions:
+            self._subscriptions.popitem()[1].close()
+        if hasattr(self, "connection"):
+            self.connection.remove(self)
+
+    def failed(self, error: Exception) -> None:
+        self.disconnect()
+        self._complain(f"Health has stopped, after {type(error).__name__}: {error}.")
+
+    def _follow(self, name: str, handlers: Handlers, wanted: bool) -> None:
+        if wanted and name not in self._subscriptions:
+            self._subscriptions[name] = Subscription(handlers, self.failed)
+        elif not wanted and name in self._subscriptions:
+            self._subscriptions.pop(name).close()
+
+    def look_changed(self, closely: bool) -> None:
+        self.is_close = closely
+        handlers: Handlers = {
+            events.BatchFetched: self._batch_fetched,
+            events.LossCalled: self._loss_called,
+            events.BackwardEnded: lambda event: self.tell("backward_ended"),
+            events.GradientsClipped: lambda event: self.tell("gradients_clipped", event),
+        }
+        self._follow("close", handlers, closely)
+        self._follow_model()
+        if closely:
+            self.tell("look_started")
+        else:
+            self._end_round()
+
+    def _follow_model(self) -> None:
+        """Not before training, since the script may yet compile its model."""
+        wanted = self.is_close and bool(self.facts.trained) and not private.has_compiled()
+        self._follow("model", {events.ModelRan: self._model_ran}, wanted)
+
+    # Data and forward passes
+
+    def _pass_started(self, event: events.PassStarted) -> None:
+        self.facts.interpreter.looks.look()
+
+    def _inference_begins(self, event: events.InferenceBegins) -> None:
+        if self._inferences.is_due:
+            self.facts.interpreter.looks.look(1)
+        elif not self.is_close:
+            self._inferences.rounds += 1
+
+    def _batch_fetched(self, event: events.BatchFetched) -> None:
+        pass_ = self.facts.interpreter.feed.latest
+        if pass_ is not None and (batch := self._inferences.note_batch(event, pass_)) is not None:
+            self.tell("batch_fetched", batch)
+
+    def _model_ran(self, event: events.ModelRan) -> None:
+        if (forward := self._inferences.note_call(event.call())) is not None:  # type: ignore[arg-type]
+            self.tell("forward_ended", forward)
+
+    def _loss_called(self, event: events.LossCalled) -> None:
+        given, target, result = (each and each() for each in event[-4:-1])
+        if (inference := self._inferences.latest) is not None:
+            inference.has_loss = True
+        if isinstance(target, Tensor) and private.is_local(target):
+            del self.facts.awaited[:-_MOST_AWAITED]
+            loss = SeenLoss(event.call, given, target, result, event.is_weighted, inference)
+            self.tell("loss_called", loss)
+
+    def _end_round(self, in_eval_mode: bool = False) -> list[Any]:
+        inferences, inputs = self._inferences.end_round(in_eval_mode)
+        if inferences:
+            self.tell("inferred", inferences)
+        return inputs
+
+    # Backward passes and steps
+
+    def _count_step(self) -> None:
+        counter = self.clock or self.facts.interpreter
+        self.facts.step = counter.global_step + 1
+
+    def backward_started(self, event: events.BackwardStarted, part: Part) -> None:
+        facts, reach = self.facts, event.reach
+        inputs = self._end_round(event.in_eval_mode)
+        self._count_step()
+        self._check_stamp()
+        if reach is None:  # The look began only with this pass.
+            return
+        if not facts.trained:
+            facts.take_census(self.connection.stream.witness.census)
+        self._note_trained(reach.leaves)
+        facts.only_loss = reach.calls[0] if len(reach.calls) == 1 else None
+        backward = BackwardPass(
+            [root for reference in reach.roots if (root := reference()) is not None],
+            [leaf for reference in reach.leaves.values() if (leaf := reference()) is not None],
+            event.loss,
+            reach.calls,
+            inputs,
+            part.passes[0] if part.passes else None,
+            bool(part.size),
+            bool(event.cleared and facts.interpreter.rounds.discarded),
+        )
+        awaited, facts.awaited = facts.awaited, []
+        numbers = {call.number for call in reach.calls}
+        for number, action in awaited:
+            if number in numbers:
+                action(backward)
+        self.tell("backward_started", backward)
+
+    def _note_trained(self, ids: Iterable[int]) -> None:
+        if len(self.facts.trained) > _MOST_TRAINED:
+            self.facts.trained.clear()
+        self.facts.trained.update(ids)
+        self._follow_model()
+
+    def _step_started(self, event: events.StepStarted) -> None:
+        if event.optimizer.number not in self._optimizers:
+            self._meet(event.optimizer)
+        elif self.is_close or self.facts.ranks > 1:
+            self._check_stamp()
+            self._count_step()
+
+    def _meet(self, info: events.OptimizerInfo) -> None:
+        facts, witness = self.facts, self.connection.stream.witness
+        optimizer: Optimizer = info.reference()  # type: ignore[assignment,misc]
+        self._optimizers.add(info.number)
+        weakref.finalize(optimizer, self._optimizers.discard, info.number)
+        facts.interpreter.looks.look()
+        self._count_step()
+        self._check_stamp()
+        facts.take_census(witness and witness.census, optimizer)
+        self._note_trained(info.parameters)
+        self._inferences.rounds = 0
+        weights = (each for each in parameters_of(optimizer) if each.requires_grad)
+        if (weight := next(filter(is_readable, weights), None)) is not None:
+            self._weight, self._stamp = weakref.ref(weight), (0, None)
+            self._is_plain = weight.is_cpu and weight.is_contiguous() and not facts.is_sharded()
+        self.tell("optimizer_found", optimizer)
+
+    def _step_ended(self, event: events.StepEnded) -> None:
+        if (weight := self._weight()) is not None:
+            values = self._is_plain and weight.is_cpu and weight.data.ravel()[:_STAMPED].tolist()
+            self._stamp = weight._version, values
+        if event.skipped:
+            return
+        self.facts.steps += 1
+        if self.is_close:
+            self.facts.scaler = event.scaler
+            self.tell("step_ended", event.optimizer.reference())  # type: ignore[misc]
+
+    def _check_stamp(self) -> None:
+        """Between two steps, only a load or a new start changes the weights."""
+        if (weight := self._weight()) is not None and self._stamp[1] is not None:
+            values = self._is_plain and weight.is_cpu and weight.data.ravel()[:_STAMPED].tolist()
+            self.facts.restarts += self._stamp != (weight._version, values)
+            self._stamp = weight._version, values
+
+    def _state_loaded(self, event: events.StateLoaded) -> None:
+        module: Any = event.module()
+        missing = set(event.missing)
+        filled = {id(each): each for name, each in module.named_parameters() if name not in missing}
+        self.facts.loaded.update(filled)
+        self.tell("state_loaded", event)
+
+    # Epochs and the end
+
+    def epoch_ended(self, counter: str = "interpreter") -> None:
+        """The list and the interpreter may both tell of one epoch, or either alone."""
+        facts = self.facts
+        self._epochs[counter] += 1
+        if self._epochs[counter] > facts.epochs:
+            facts.epochs += 1
+            facts.epoch_length = max(facts.epoch_length, facts.updates - self._epoch_began)
+            self._epoch_began = facts.updates
+            self.tell("epoch_ended")
+            facts.interpreter.looks.look()
+
+    def meet_ranks(self, observers: Host, at_end: bool = False) -> None:
+        """A rule may have stopped on one rank alone, so the ranks meet whatever rules are left."""
+        step, rules = observers.clock.global_step, self._hooks["share"]
+        own = {rule.code: self.guarded(rule, rule.share, step, at_end) for rule in rules}
+        shares = observers.ranks.gather("Health's last look" if at_end else IN_PASSING, own)
+        for rule in self._hooks["compare"]:
+            self.guarded(rule, rule.compare, [each.get(rule.code) for each in shares], at_end)
+
+    def end_run(self) -> None:
+        self._end_round()
+        self.facts.read_device()
+        self.tell("run_ended")
+        self.facts.read_device()

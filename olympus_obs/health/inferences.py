@@ -1,0 +1,110 @@
+"""Telling the forward passes that train from those that do not."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ..probes.calls import ModelCall, first_tensor
+from ..probes.datasets import row_hashes
+from ..probes.events import BatchFetched
+from ..script.passes import OPEN, TRAINS, Pass
+from .facts import Facts
+from .records import ForwardPass, Inference, Inputs, LoadedBatch
+from .tensors import is_readable
+
+#: So many rows and forward passes of an inference are looked at.
+MOST_ROWS, _MOST_FORWARDS = 2048, 64
+_MOST_OPEN = 16
+# A model's first few rounds of inference are looked at, and after that one in so many.
+_ROUNDS = 8
+
+
+class Inferences:
+    """Those since the last backward pass, which together are a round."""
+
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+        self._open: dict[Pass | None, Inference] = {}
+        self._rows: dict[Inference, int] = {}
+        self._unclaimed: list[tuple[Inputs, Inference | None]] = []
+        self._batch: LoadedBatch | None = None
+        self._sources: set[object] = set()
+        self.latest: Inference | None = None
+        self.rounds = 0
+
+    @property
+    def is_due(self) -> bool:
+        return self.rounds < _ROUNDS or not self.rounds % _ROUNDS
+
+    def note_batch(self, event: BatchFetched, pass_: Pass) -> LoadedBatch | None:
+        if pass_.state not in TRAINS:
+            if pass_.source not in self._sources and len(self._sources) < _MOST_OPEN**2:
+                self._sources.add(pass_.source)
+                self.rounds = 0
+            if pass_.samples - event.size >= MOST_ROWS or pass_.batches > _MOST_FORWARDS:
+                self._batch = None
+                return None
+        found = [reference() for reference in event.tensors]
+        tensors = [t for t in found if t is not None and t.shape[0] == event.size]
+        rows = labels = ()  # type: tuple[int, ...]
+        if tensors:
+            largest, smallest = max(tensors, key=Tensor.numel), min(tensors, key=Tensor.numel)
+            rows = row_hashes(largest[:MOST_ROWS])
+            if pass_.state not in TRAINS and smallest.numel() < largest.numel():
+                labels = row_hashes(smallest[:MOST_ROWS])
+        waited = event.ended - event.began
+        self._batch = LoadedBatch(pass_, pass_.batches - 1, event.indices, rows, labels, waited)
+        return self._batch
+
+    def note_call(self, call: ModelCall) -> ForwardPass | None:
+        """None for one of an inference that has been seen enough of."""
+        facts, pass_ = self._facts, self._facts.interpreter.feed.latest
+        given, output = first_tensor((call.args, call.kwargs)), first_tensor(call.output)
+        has_graph = output is not None and output.requires_grad
+        pass_ = pass_ if pass_ is not None and pass_.state in OPEN else None
+        apart = None if pass_ is None or pass_.state in TRAINS else pass_
+        inference = None
+        if (apart or not has_graph or not call.model.training) and self._is_trained(call):
+            if (inference := self._open.get(apart)) is None:
+                if len(self._open) == _MOST_OPEN:
+                    return None
+                inference = self._open[apart] = Inference(apart, facts.step, facts.line())
+            inference.has_graph = inference.has_graph or has_graph
+            is_enough = self._rows.get(inference, 0) >= MOST_ROWS or not (self.is_due or has_graph)
+            inference.is_cut_short |= is_enough or len(inference.inputs) == _MOST_FORWARDS
+        self.latest = inference
+        if inference is not None and inference.is_cut_short:
+            return None
+        inputs = None
+        if given is not None and given.ndim and given.grad_fn is None and is_readable(given):
+            batch = self._batch if self._batch and self._batch.pass_ is pass_ else None
+            rows = row_hashes(given[:MOST_ROWS]) or (batch.rows if batch else ())
+            inputs = Inputs(tuple(given.shape), rows, batch)
+            if inference is not None:
+                inference.inputs.append(inputs)
+                self._rows[inference] = self._rows.get(inference, 0) + len(given)
+            if has_graph and len(self._unclaimed) < _MOST_FORWARDS:
+                self._unclaimed.append((inputs, inference))
+        return ForwardPass(call, given, output, inputs, inference)
+
+    def _is_trained(self, call: ModelCall) -> bool:
+        for layer in call.layers:
+            if not self._facts.trained.isdisjoint(map(id, layer._parameters.values())):
+                return True
+        return False
+
+    def end_round(self, trains_in_eval_mode: bool) -> tuple[list[Inference], list[Inputs]]:
+        """The inferences, and the inputs of the forward passes that turn out to train."""
+        found = []
+        for each in self._open.values():
+            is_loose = each.pass_ is None
+            if not (each.has_graph and trains_in_eval_mode if is_loose else _trains(each.pass_)):
+                found.append(each)
+        inputs = [each for each, inference in self._unclaimed if inference not in found]
+        was_due, self.rounds = self.is_due, self.rounds + bool(found)
+        self._open, self._rows, self._unclaimed, self.latest = {}, {}, [], None
+        return found if was_due else [], inputs
+
+
+def _trains(pass_: Pass | None) -> bool:
+    return pass_ is not None and pass_.state in TRAINS

@@ -1,0 +1,182 @@
+"""Outputs that depend on what they must not. These rules run the model, in eval mode."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ...probes.dry_run import DryRun, Sequenced
+from ..records import BackwardPass, ForwardPass, SeenLoss
+from ..rule import Rule
+
+# An output has moved if it did so by this share of the outputs' spread. Rounding does less.
+_MOVED, _MOVED_IN_HALF_PRECISION = 2e-4, 5e-2
+
+
+def _threshold(model: torch.nn.Module) -> float:
+    is_half = any(each.itemsize < 4 for each in model.parameters())
+    return _MOVED_IN_HALF_PRECISION if is_half else _MOVED
+
+
+class _Trying(Rule):
+    """It keeps the first forward pass of an early update until the step, when the graph is gone."""
+
+    #: The first update may have weights of 0, and a later one has had its chance.
+    first_update, last_update = 2, 4
+
+    def start(self) -> None:
+        self._run: DryRun | None = None
+
+    def forward_ended(self, forward: ForwardPass) -> None:
+        trains = forward.output is not None and forward.output.requires_grad
+        if self.facts.updates > self.last_update or self.facts.has_rivals:
+            self._run = None
+            self.stop()
+        elif self.facts.updates >= self.first_update and trains and forward.inputs:
+            self._run, self._inputs = DryRun(forward.call), forward.inputs
+            self._name, self._line = type(forward.call.model).__name__, self.facts.line()
+            self._threshold = _threshold(forward.call.model)
+
+    def step_ended(self, optimizer: Optimizer) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            self.stop()
+            self.try_model(run)
+
+    def try_model(self, run: DryRun) -> None:
+        raise NotImplementedError
+
+
+def _is_graph(tensor: Tensor, rows: int) -> bool:
+    """Whether it may say which rows are linked, as an adjacency matrix or a list of edges."""
+    is_edges = tensor.ndim == 2 and 2 in tensor.shape and not tensor.is_floating_point()
+    return tensor.shape == (rows, rows) or tensor.layout != torch.strided or is_edges
+
+
+class BatchMixed(_Trying):
+    """In eval mode, one sample's output depends on another sample. Not reported: batch
+    normalization, scores of all pairs, and rows that may be the items of one set, sequence or graph.
+    """
+
+    code = "batch-mixed"
+    least_rows = 3
+
+    def try_model(self, run: DryRun) -> None:
+        given, batch = run.tensors[0], self._inputs.batch
+        rows = len(given)
+        if rows < self.least_rows or any(_is_graph(each, rows) for each in run.tensors[1:]):
+            return
+        other = given.clone()
+        other[0] = given[rows // 2] if not given.is_floating_point() else 1.5 * given[rows // 2]
+        if (moved := run.change(given, other)) is None or not moved.ndim:
+            return
+        if moved.shape[:2] == (rows, rows) or len(moved) not in (rows, rows * given.shape[1:2].numel()):
+            return
+        along = [each for each in run.sequenced if each.length == rows]
+        is_loaded = batch is not None and batch.pass_.last_size == rows
+        is_sequence = given.ndim > 2 or (given.ndim == 2 and not given.is_floating_point())
+        if is_sequence and given.shape[1] == rows:  # Either axis may be the batch's.
+            is_loaded = batch is not None and bool(batch.rows) and batch.rows == self._inputs.rows
+            is_loaded = is_loaded and batch is not None and bool(batch.indices)
+            if len(moved) != rows or moved.shape[1:2] == (rows,):
+                return
+        keeps_time = len(moved) != rows or (is_sequence and moved.shape[:2] == given.shape[:2])
+        if along and all(each.batch == 1 for each in along):  # It takes the rows for one sequence.
+            shuffles = is_loaded and batch is not None and batch.pass_.start.shuffles
+            are_samples = shuffles and not (along[0].batch_first and "Attention" in along[0].layer)
+        elif along:
+            are_samples = is_loaded or not keeps_time
+        else:
+            has_time = given.ndim == 3 and given.shape[1] not in (1, rows)
+            are_samples = is_loaded or (has_time and not keeps_time and len(run.tensors) == 1)
+        if are_samples and (moved.reshape(rows, -1)[1:] > self._threshold).any():
+            self.report(
+                f"In eval mode, {self._name}{self._line} gives other outputs for the rest of a "
+                f"batch when only its first sample changes. {_cause(along)}"
+            )
+
+
+def _cause(along: list[Sequenced]) -> str:
+    if not along:
+        return (
+            "Look for a softmax, mean or attention over dimension 0, or a view() or reshape() that "
+            "stands where a permute() belongs."
+        )
+    fix = "Give it a (batch, time, features) input" if along[0].batch_first else "Set batch_first=True"
+    return f"Its {along[0].layer} runs along the batch, as if that were time. {fix}."
+
+
+class FutureLeak(_Trying):
+    """A model whose targets are its inputs shifted by one has an output that depends on a later
+    input. Not reported: a model that fills in masked tokens, and a prefix that the loss leaves out.
+    """
+
+    code = "future-leak"
+    #: The share of targets that must be the next input, and that may be the present one.
+    shifted, unshifted, least_targets = 0.9, 0.8, 8
+
+    def start(self) -> None:
+        super().start()
+        self._targets: tuple[Tensor, int] | None = None
+
+    def loss_called(self, loss: SeenLoss) -> None:
+        if self.facts.updates >= self.first_update and loss.target.numel() <= 2**20:
+            targets = loss.target.detach().clone(), loss.call.ignored
+            self.if_trained(loss, lambda backward: self._keep(targets, backward))
+
+    def _keep(self, targets: tuple[Tensor, int], backward: BackwardPass) -> None:
+        self._targets = targets
+
+    def try_model(self, run: DryRun) -> None:
+        (targets, ignored), self._targets = self._targets or (None, 0), None
+        for given in run.tensors if targets is not None else ():
+            for axis in (1, 0) if given.ndim >= 2 and given.layout == torch.strided else ():
+                if (counted := self._counted(given, targets, ignored, axis)) is not None:
+                    return self._try(run, given, axis, counted)
+
+    def _counted(self, given: Tensor, targets: Any, ignored: int, axis: int) -> list[int] | None:
+        """The places of the first sequence whose target is the next input, if most targets are."""
+        shape, length = list(given.shape), given.shape[axis]
+        shape[axis] -= targets.numel() != given.numel()
+        if torch.Size(shape).numel() != targets.numel() or length < 4:
+            return None
+        inputs, targets = given.movedim(axis, 1), targets.reshape(shape).movedim(axis, 1)
+        targets = targets[:, : length - 1].to(inputs.device)
+
+        def equal(other: Tensor) -> Tensor:
+            return (targets == other).reshape(*targets.shape[:2], -1).all(2)
+
+        is_next, is_present = equal(inputs[:, 1:]), equal(inputs[:, :-1])
+        counts = ~equal(torch.full_like(targets, ignored)) if given.ndim == 2 else is_next | True
+        number = int(counts.sum())
+        if number < self.least_targets or (is_next & counts).sum() < self.shifted * number:
+            return None
+        if (is_present & counts).sum() > self.unshifted * number:
+            return None
+        return (is_next & counts & ~is_present)[0].nonzero().flatten().tolist()
+
+    def _try(self, run: DryRun, given: Tensor, axis: int, counted: list[int]) -> None:
+        if not counted:
+            return
+        place, other = counted[len(counted) // 2] + 1, given.clone()
+        sequence = other.movedim(axis, 1)[0]
+        sequence[place:] = sequence[place - 1 : -1].clone()
+        if (moved := run.change(given, other)) is None:
+            return
+        leading, layouts = given.shape[:2], []
+        if moved.shape[:2] == leading or (moved.ndim and len(moved) == leading.numel()):
+            layouts.append(moved.reshape(*leading, -1))
+        if moved.ndim == 3 and axis == 1 and (len(moved), moved.shape[2]) == leading:
+            layouts.append(moved.transpose(1, 2))  # The classes come before the time.
+        earlier = [at for at in counted if at < place]
+        peaks = [each.movedim(axis, 1)[0, earlier].max() for each in layouts]
+        if peaks and min(peaks) > self._threshold:
+            self.report(
+                f"{self._name}{self._line} is trained to predict the next token, but its output "
+                f"before position {place} changes with the tokens from there on. So it can read "
+                "its target, and the loss is too good. Give each attention a causal mask, pad "
+                "convolutions only on the left, and use no bidirectional layer."
+            )

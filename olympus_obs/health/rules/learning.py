@@ -1,0 +1,262 @@
+"""What the course of the loss shows: it runs away, is no number, or never falls."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from ...probes.census import parameters_of
+from ..records import BackwardPass, SeenLoss
+from ..rule import Rule
+from ..tensors import is_finite
+
+
+class Diverging(Rule):
+    """The loss stayed far above its start for 20 steps: 3 times for a mean cross-entropy, which
+    must also be 2.5 above a blind guess; 20 times for another of torch's losses over one dataset;
+    1,000 times for a sum or a formula over one; and else, or after a resume, 100,000 times. Not
+    reported: spikes, the losses of a GAN, and a loss that is maximized or can be negative.
+    """
+
+    code = "diverging"
+    starting, steps, beyond_chance = 3, 20, 2.5
+    # In a sound run, a term of a sum may be switched on late, and a loss whose targets move, as in
+    # reinforcement learning, grows a lot.
+    for_classes, for_one_function, for_a_sum, for_moving_targets = 3, 20, 1000, 100_000
+
+    def start(self) -> None:
+        self._step, self._optimizers = 0, 0
+        self._start_anew()
+
+    def _start_anew(self) -> None:
+        #: The highest of the first few losses, or None if the loss can be below 0.
+        self._start: float | None = 0.0
+        self._count = self._left_at = 0
+        self._above: list[float] = []
+        self._sources: set[object] = {None} if self.facts.is_resumed else set()
+
+    def optimizer_found(self, optimizer: Optimizer) -> None:
+        if self._optimizers:
+            self.read([], self._start_anew)
+        self._optimizers += 1
+        if any(group.get("maximize") for group in optimizer.param_groups):
+            self.stop()
+
+    def backward_started(self, backward: BackwardPass) -> None:
+        loss, facts, pass_ = backward.loss, self.facts, backward.pass_
+        if loss is None or loss.value is None or facts.step == self._step or facts.has_rivals:
+            return
+        self._step = facts.step
+        if len(self._sources) < 2:
+            self._sources.add(pass_.source if pass_ and pass_.start.length else None)
+        call = loss.terms[0].call if len(loss.terms) == 1 else None
+        factor, least = self.for_moving_targets, 0.0
+        if call is not None and call.classes and call.reduction == "mean":
+            factor, least = self.for_classes, math.log(call.classes) + self.beyond_chance
+            for each in loss.factors:
+                least *= each if isinstance(each, int | float) else math.inf
+        elif len(self._sources) == 1 and None not in self._sources:
+            factor = self.for_a_sum if call is None else self.for_one_function
+        self.read([loss.value], partial(self._judge, factor, least, facts.step))
+
+    def _judge(self, factor: int, least: float, step: int, loss: float) -> None:
+        if self._start is None or not math.isfinite(loss):
+            return
+        self._count += 1
+        if loss < 0:
+            self._start = None
+        elif self._count == 1 or (self._count <= self.starting and loss < self._start * factor):
+            self._start = max(self._start, loss)
+        elif loss <= max(self._start * factor, least) or not self._start:
+            del self._above[-2:]  # One batch that goes well does not end a divergence.
+        else:
+            self._left_at = self._left_at if self._above else step
+            self._above.append(loss)
+            self.facts.look_closely(self.starting)
+            if len(self._above) == self.steps:
+                self.report(
+                    f"The loss began at {self._start:.3g}, and has been far above that since step "
+                    f"{self._left_at}, around {statistics.median(self._above):.3g}. Lower the "
+                    "learning rate, warm it up, or clip the gradients.",
+                    step,
+                )
+
+
+class NotFinite(Rule):
+    """The loss or the weights are NaN or infinite. Not reported: a mask of `-inf`, and a brief
+    overflow behind a `GradScaler`.
+    """
+
+    code = "not-finite"
+    overflows, early_epochs = 10, 3
+
+    def start(self) -> None:
+        #: Those that were finite when first seen. They soon show in the loss, so they are seldom
+        #: looked at.
+        self._weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        #: Of the losses in a row that were not finite: how many, and where the first one was.
+        self._count, self._first, self._line = 0, 0, ""
+        self._seen = 0
+        self._loss: tuple[Any, Any] | None = None
+
+    def optimizer_found(self, optimizer: Optimizer) -> None:
+        self._meet(each for each in parameters_of(optimizer) if each.requires_grad)
+
+    def _meet(self, tensors: Iterable[Tensor]) -> None:
+        new = [each for each in tensors if id(each) not in self._weights and not is_lazy(each)]
+        self.read(list(map(is_finite, new)), partial(self._keep, list(map(weakref.ref, new))))
+
+    def _keep(self, references: list[weakref.ref[Tensor]], *flags: float) -> None:
+        for reference, flag in zip(references, flags, strict=True):
+            if flag and (weight := reference()) is not None:
+                self._weights[id(weight)] = weight
+
+    def backward_started(self, backward: BackwardPass) -> None:
+        step, loss = self.facts.step, backward.loss
+        if not self._seen:
+            self._meet(backward.leaves)
+        follows_unseen, self._seen, self._loss = step > self._seen + 1, step, None
+        if loss is None or loss.value is None:
+            return
+        if isinstance(loss.value, float):
+            if math.isfinite(loss.value):
+                self._count = 0
+                return
+            if not self._count and not follows_unseen:
+                self._look()  # The weights may be the cause, which the coming step would hide.
+        when = "by" if follows_unseen and step > 1 else "at"
+        self._loss = loss.value, partial(self._judge, step, when, self.facts.line(), loss.scaled)
+
+    def backward_ended(self) -> None:
+        if self._loss is not None:
+            (value, judge), self._loss = self._loss, None
+            self.read([value], judge)
+
+    def _judge(self, step: int, when: str, line: str, scaled: bool, loss: float) -> None:
+        self._count = 0 if math.isfinite(loss) else self._count + 1
+        if self._count == 1:
+            self._first, self._line = step, f"{when} step {step}{line}"
+        if self._count:
+            self.facts.look_closely()
+        if self._count != (self.overflows if scaled else 1):
+            return
+        # A loss on a device is read late, when the gradients are those of another step.
+        weights = list(self._weights.values()) if step == self.facts.step else []
+        bad = [each for each in weights if each.grad is not None and not is_finite(each.grad)]
+        # The graph was walked from the loss, so the first is the nearest to it.
+        clue = f", and so is the gradient of {self.facts.describe(bad[:1])}" if bad else ""
+        self.report(
+            f"The loss is {loss} {self._line}{clue}. Look for inputs that are not finite, a log or "
+            "a division that meets 0, or a learning rate that is too high.",
+            self._first,
+        )
+
+    def epoch_ended(self) -> None:
+        if self.facts.epochs <= self.early_epochs:
+            self._look()
+
+    def run_ended(self) -> None:
+        self._look()
+
+    def _look(self) -> None:
+        weights = dict(self._weights)
+        judge = partial(self._judge_weights, list(weights), self.facts.step)
+        self.read(list(map(is_finite, weights.values())), judge)
+
+    def _judge_weights(self, keys: list[int], step: int, *flags: float) -> None:
+        found = (self._weights.get(key) for key, flag in zip(keys, flags, strict=True) if not flag)
+        if bad := [each for each in found if each is not None]:
+            self.report(
+                f"By step {step}, an update has put NaN or infinity into "
+                f"{self.facts.describe(bad)}, though its loss was finite. Look for a "
+                "gradient that is not, as that of a square root or a norm at 0, and add a small "
+                "number there. Or lower the learning rate.",
+                step,
+            )
+
+
+class NotLearning(Rule):
+    """After 100 updates and four epochs or more, a classifier's loss is still above 97% of the
+    entropy of its labels. A model may start slowly, so this comes at the run's end, or after 2,000
+    updates. Not reported: the losses of a GAN, and weighted losses of uneven classes.
+    """
+
+    code = "not-learning"
+    share, epochs, updates, updates_in_a_long_run = 0.97, 4, 100, 2000
+    most_labels, most_losses = 1024, 2048
+
+    def start(self) -> None:
+        self._labels: Counter[float] = Counter()
+        #: Each loss that was looked at, with its update and its labels' number.
+        self._losses: list[tuple[int, float, int]] = []
+        self._first = self.facts.updates, self.facts.epochs
+        self._has_learned = self._is_weighted = False
+        self._trained: set[int] = set()
+
+    def optimizer_found(self, optimizer: Optimizer) -> None:
+        own = set(map(id, parameters_of(optimizer)))
+        if self._trained and self._trained.isdisjoint(own):
+            self.read([], self.start)
+        self._trained = own
+
+    def loss_called(self, loss: SeenLoss) -> None:
+        call, targets = loss.call, loss.target
+        is_binary = call.name.startswith("binary_cross") and targets.numel() == call.rows
+        if (call.classes > 1 or is_binary) and call.reduction != "none" and not self._has_learned:
+            value = loss.result.detach() / (call.weight if call.reduction == "sum" else 1)
+            labels = targets.detach().flatten()[:: targets.numel() // self.most_labels | 1].clone()
+            line = self.facts.line() if len(self._losses) < 2 else self._line
+            self._line, self._is_weighted = line, loss.is_weighted
+            self.if_trained(loss, partial(self._look, value, labels, call.ignored))
+
+    def _look(self, value: Tensor, labels: Tensor, ignored: int, backward: BackwardPass) -> None:
+        if len(backward.calls) == 1 and not self.facts.has_rivals:
+            self.read([value, labels], partial(self._add, self.facts.updates, ignored))
+
+    def _add(self, update: int, ignored: int, value: float, labels: list[float]) -> None:
+        labels = [each for each in labels if each != ignored]
+        if any(each % 1 for each in labels[:8]):  # They are probabilities, and no classes.
+            self._has_learned = True
+        elif labels and math.isfinite(value):
+            self._labels.update(labels)
+            self._losses.append((update, value, len(labels)))
+            if len(self._losses) == self.most_losses:
+                del self._losses[::2]
+            if not len(self._losses) % 16:
+                self._judge(self.updates_in_a_long_run)
+
+    def run_ended(self) -> None:
+        if self._losses and not self._has_learned:
+            self._judge(self.updates, at_end=True)
+
+    def _judge(self, least_updates: int, at_end: bool = False) -> None:
+        facts, total = self.facts, self._labels.total()
+        entropy = -sum(n / total * math.log(n / total) for n in self._labels.values())
+        updates, epochs = facts.updates - self._first[0], facts.epochs - self._first[1]
+        since = self._losses[-1][0] - updates // 3
+        late = [each for each in self._losses if each[0] >= since]
+        late = late if len(late) >= 8 else self._losses[-8:]
+        loss = sum(value * count for _, value, count in late) / sum(each[2] for each in late)
+        # Too few labels for their classes understate the entropy.
+        if total < 10 * len(self._labels) or entropy < 0.1:
+            return
+        self._has_learned = loss < 0.8 * entropy
+        is_even = entropy >= 0.95 * math.log(len(self._labels))
+        is_long = updates >= least_updates and (epochs >= self.epochs or not facts.has_epochs)
+        is_level = at_end or loss >= 0.995 * entropy
+        if is_long and is_level and loss >= self.share * entropy and (is_even or not self._is_weighted):
+            self.report(
+                f"After {updates} updates the loss{self._line} is {loss:.3g}, and a blind guess at "
+                f"these labels gets {entropy:.3g}. Check that inputs and labels still belong "
+                "together, that the weights do not all start equal, and that the learning rate is "
+                "neither far too high nor far too low."
+            )

@@ -1,0 +1,110 @@
+"""State dicts whose loading does nothing."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from ...probes.events import StateLoaded, StateTaken
+from ..records import BackwardPass
+from ..rule import Rule
+from ..tensors import is_readable
+
+
+class BestNotCopied(Rule):
+    """A state dict that was taken before further training is loaded, and it shares its storage with
+    the trained model. Not reported: one that is taken, edited and loaded back at once.
+    """
+
+    code = "best-weights-not-copied"
+    share, most_remembered = 0.9, 64
+
+    def start(self) -> None:
+        #: Of each state dict that may be alive: its first tensor, the updates before it, whether
+        #: it took the place of an older one, and where it was taken.
+        self._taken: list[tuple[weakref.ref[Tensor], int, bool, str]] = []
+
+    def state_taken(self, event: StateTaken) -> None:
+        now, tensor = self.facts.updates, event.tensor()
+        alive = [each for each in self._taken[-self.most_remembered :] if each[0]() is not None]
+        replaces = any(when < now and _is_shared(old(), tensor) for old, when, _, _ in alive)
+        self._taken = [*alive, (event.tensor, now, replaces, self.facts.line())]
+
+    def state_loaded(self, event: StateLoaded) -> None:
+        module: Any = event.module()
+        facts, given = self.facts, {key: each() for key, each in event.given.items()}
+        if event.assigned or not facts.updates:
+            return
+        own = [(name, p) for name, p in module.named_parameters() if id(p) in facts.trained]
+        shared = sum(_is_shared(given.get(name), each) for name, each in own)
+        is_own = bool(own) and shared >= self.share * len(own)
+        taken = [each for each in self._taken if any(each[0]() is t for t in given.values())]
+        _, when, replaces, line = (taken or self._taken or [(None, -1, False, "")])[-1]
+        is_old = when < facts.updates
+        # Another model may follow the trained one through one view that is taken for good.
+        if (is_old or (taken and replaces)) if is_own else (taken and is_old and replaces):
+            self.report(
+                f"load_state_dict(){facts.line()} gets a state dict that shares its storage with "
+                "the trained model, so it holds the latest weights, and not those from when it "
+                f"was taken{line}. Keep copy.deepcopy(model.state_dict()) instead."
+            )
+
+
+def _is_shared(one: Tensor | None, other: Tensor | None) -> bool:
+    if one is None or other is None or not (is_readable(one) and is_readable(other)):
+        return False
+    return one.data_ptr() == other.data_ptr() and one.device == other.device
+
+
+class NotLoaded(Rule):
+    """A load with `strict=False` matched nothing, or little of both the model and the state dict,
+    or left most of the model's weights behind under other names. Not reported: a backbone or an
+    adapter that is loaded whole, and a load that a better one follows.
+    """
+
+    code = "weights-not-loaded"
+    little, renamed = 0.1, 0.5
+
+    def start(self) -> None:
+        #: By the module's id: a finding, which waits for training to go on, and its parameters.
+        self._waiting: dict[int, tuple[str, set[int]]] = {}
+
+    def state_loaded(self, event: StateLoaded) -> None:
+        module: Any = event.module()
+        own = {name: each for name, each in module.named_parameters() if not is_lazy(each)}
+        missing = [name for name in event.missing if name in own]
+        given = {key: t for key, each in event.given.items() if (t := each()) is not None}
+        unused = [given[key] for key in event.unexpected if key in given]
+        whole = sum(each.numel() for each in own.values())
+        matched = whole - sum(own[name].numel() for name in missing)
+        alike = Counter(own[name].shape for name in missing) & Counter(t.shape for t in unused)
+        is_renamed = sum(shape.numel() * n for shape, n in alike.items()) >= self.renamed * whole
+        is_little = matched < self.little * whole and 2 * len(unused) > len(given)
+        if not missing or not (is_renamed or is_little or len(unused) == len(given)):
+            ids = set(map(id, own.values()))
+            self._waiting = {key: each for key, each in self._waiting.items() if not each[1] & ids}
+            return
+        keys = "The state dict is empty"
+        if event.unexpected:
+            keys = f"The state dict has {event.unexpected[0]!r}"
+        elif given:
+            keys = f"The state dict has only {len(given)} keys"
+        message = (
+            f"load_state_dict(strict=False){self.facts.line()} filled {len(own) - len(missing)} of "
+            f"the {len(own)} parameters of {type(module).__name__}, and the others stay as they "
+            f"were. {keys}, and the model wants {missing[0]!r}. Make the keys match, and check "
+            "the missing_keys that the call returns."
+        )
+        self._waiting[id(module)] = message, set(map(id, own.values()))
+
+    def backward_started(self, backward: BackwardPass) -> None:
+        if self._waiting:
+            self.run_ended()
+
+    def run_ended(self) -> None:
+        for message, _ in self._waiting.values():
+            self.report(message)

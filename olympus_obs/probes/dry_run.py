@@ -1,0 +1,276 @@
+"""Running a model once more, in eval mode, so that nothing in the program can tell.
+
+Writes to its tensors are refused before they happen. Python objects that its code can reach are
+put back. A model whose code can reach anything else, such as a file or a hook, is not run.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import enum
+import functools
+import random
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import SimpleNamespace as Namespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from . import private
+from .calls import ModelCall, first_tensor
+
+_MOST_OBJECTS = 50_000
+_CONSTANTS = (int, float, complex, str, bytes, range, slice, type(None), enum.Enum, np.number)
+_TORCHS = (torch.dtype, torch.device, torch.memory_format)
+#: Libraries whose functions change nothing but tensors and the global generators.
+_PURE = {"torch", "math", "numpy", "random", "einops", "operator", "_operator", "itertools"}
+_PURE |= {"functools", "collections", "typing", "copy", "builtins"}
+_IMPURE = {"print", "open", "input", "breakpoint", "exec", "eval", "globals", "save", "distributed"}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+
+
+class _Unsafe(Exception):
+    pass
+
+
+class Sequenced(NamedTuple):
+    """What a recurrent layer or an attention of torch's took its input for."""
+
+    layer: str
+    batch_first: bool
+    length: int
+    batch: int
+
+
+def _is_pure(thing: Any) -> bool:
+    name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__ or "torch"
+    return name.partition(".")[0] in _PURE and not name.startswith("torch.distributed")
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _refill(container: Any, copy: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(copy)
+
+
+def _put_back(container: Any, copy: Any) -> None:
+    """Only if it has changed, since another thread may be reading it."""
+    parts = (dict.keys, dict.values) if isinstance(container, dict) else (iter,)
+    if any(list(map(id, part(container))) != list(map(id, part(copy))) for part in parts):
+        _refill(container, copy)
+
+
+class _Reachable:
+    """All that a model's forward pass can get at. `undo` puts it back as it is now."""
+
+    def __init__(self, model: nn.Module, undo: ExitStack) -> None:
+        self.storages: set[int] = set()
+        self.modules: list[nn.Module] = []
+        self._undo, self._names = undo, {"forward", "__call__"}
+        self._seen: dict[int, Any] = {}
+        self._scopes: list[Any] = []
+        self._open: list[Any] = [model]
+        while self._open:
+            while self._open:
+                if id(thing := self._open.pop()) not in self._seen:
+                    self._seen[id(thing)] = thing
+                    self._visit(thing)
+                if len(self._seen) > _MOST_OBJECTS:
+                    raise _Unsafe
+            # Of a class or of a module of the user's, only what some code has named.
+            named = (scope[name] for scope in self._scopes for name in self._names & scope.keys())
+            self._open = [each for each in named if id(each) not in self._seen]
+
+    def _keep(self, container: Any) -> None:
+        copy = dict(container) if isinstance(container, dict) else container.copy()
+        self._undo.callback(_put_back, container, copy)
+
+    def _visit(self, thing: Any) -> None:
+        if isinstance(thing, _CONSTANTS + _TORCHS):
+            return
+        if isinstance(thing, Tensor):
+            if type(thing) not in (Tensor, nn.Parameter) or thing.layout != torch.strided:
+                raise _Unsafe
+            self.storages.add(thing.untyped_storage().data_ptr())
+            self._undo.callback(_keep_data, thing, thing.data)
+        elif isinstance(thing, tuple | frozenset):
+            self._open += thing
+        elif type(thing) in (list, set, dict, OrderedDict):
+            self._keep(thing)
+            self._open += thing.values() if isinstance(thing, dict) else thing
+        elif isinstance(thing, nn.Module):
+            self._visit_module(thing)
+        elif isinstance(thing, ModuleType | type | FunctionType | BuiltinFunctionType):
+            self._visit_code(thing)
+        elif isinstance(thing, MethodType):
+            self._open += thing.__self__, thing.__func__
+        elif isinstance(thing, functools.partial):
+            self._open += thing.func, thing.args, thing.keywords
+        elif isinstance(thing, staticmethod | classmethod | property):
+            self._open.append(thing.fget if isinstance(thing, property) else thing.__func__)
+        elif isinstance(thing, Namespace | argparse.Namespace):
+            self._open.append(vars(thing))
+        elif dataclasses.is_dataclass(thing) or type(thing).__bases__ == (object,):
+            self._open += vars(thing), type(thing)
+        else:
+            raise _Unsafe
+
+    def _visit_module(self, module: nn.Module) -> None:
+        is_wrapper = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+        own = vars(module)
+        if is_wrapper or isinstance(module, torch.jit.ScriptModule) or any(map(own.get, _HOOKS)):
+            raise _Unsafe
+        self.modules.append(module)
+        self._keep(own)
+        self._open.append(type(module))
+        for name, each in own.items():
+            if not name.endswith(("_hooks", "_with_kwargs", "_called", "_flat_weight_refs")):
+                self._open.append(each)
+
+    def _visit_code(self, thing: Any) -> None:
+        if isinstance(thing, BuiltinFunctionType):
+            owner = thing.__self__
+            self._open += [] if owner is None or isinstance(owner, type) else [owner]
+        elif isinstance(thing, FunctionType) and hasattr(thing, "__wrapped__") and _is_ours(thing):
+            self._open.append(thing.__wrapped__)
+        elif _is_pure(thing):
+            return
+        elif isinstance(thing, FunctionType):
+            if not _IMPURE.isdisjoint(names := _names_in(thing.__code__)):
+                raise _Unsafe
+            self._names |= names
+            self._open += thing.__defaults__ or ()
+            for name in names & thing.__globals__.keys():
+                self._open.append(value := thing.__globals__[name])
+                self._undo.callback(thing.__globals__.__setitem__, name, value)
+            for cell in thing.__closure__ or ():
+                self._open.append(cell.cell_contents)
+                self._undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
+        else:
+            self._scopes.append(scope := dict(vars(thing)))
+            self._open += getattr(thing, "__bases__", ())
+            self._undo.callback(_keep_attributes, thing, scope)
+
+
+def _is_ours(function: FunctionType) -> bool:
+    """A probe, or a decorator of torch's such as `no_grad`."""
+    return function.__globals__["__name__"].partition(".")[0] in ("torch", "olympus_obs")
+
+
+def _keep_data(tensor: Tensor, data: Tensor) -> None:
+    if tensor.data_ptr() != data.data_ptr():
+        tensor.data = data
+
+
+def _keep_attributes(owner: Any, scope: dict[str, Any]) -> None:
+    for name, value in scope.items():
+        if vars(owner).get(name) is not value:
+            setattr(owner, name, value)
+
+
+class _ReadOnly(TorchDispatchMode):
+    def __init__(self, storages: set[int]) -> None:
+        super().__init__()
+        self._storages = storages - {0}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, arguments = kwargs or {}, func._schema.arguments
+        given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
+        # Batch normalization writes its statistics, though its schema does not say so.
+        if func.namespace != "aten" or ("batch_norm" in func.__name__ and given.get("training")):
+            raise _Unsafe
+        for argument in arguments:
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                for tensor in tree_leaves(given.get(argument.name)):
+                    if tensor is not None and tensor.untyped_storage().data_ptr() in self._storages:
+                        raise _Unsafe
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def _same_random_numbers(device: torch.device) -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    devices = [] if device.type == "cpu" else [device]
+    try:
+        with torch.random.fork_rng(devices, device_type=device.type):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+class DryRun:
+    """A call of a model, kept so that it can be made again with one of its tensors changed."""
+
+    def __init__(self, call: ModelCall) -> None:
+        is_wrapped = isinstance(call.model, nn.parallel.DistributedDataParallel)
+        self._model: Any = call.model.module if is_wrapped else call.model
+        self._arguments = tree_map_only(Tensor, Tensor.detach, (call.args, call.kwargs))
+        #: The tensors among its arguments.
+        self.tensors = [each for each in tree_leaves(self._arguments) if isinstance(each, Tensor)]
+        self.sequenced: list[Sequenced] = []
+
+    def change(self, tensor: Tensor, other: Tensor) -> Tensor | None:
+        """How far each value of the output moves if `other` stands for `tensor`, as a share of the
+        output's spread. None if the model cannot safely be run.
+        """
+        hooks = vars(nn.modules.module)
+        if private.has_compiled() or any(hooks[f"_global{name}"] for name in _HOOKS):
+            return None
+        try:
+            before, after = self._run(tensor, tensor), self._run(tensor, other)
+            return after.sub_(before).abs_().div_(before.std()).nan_to_num_(0, 0, 0)
+        except Exception:  # The model's own code may fail in eval mode, or without autocast.
+            return None
+
+    def _run(self, tensor: Tensor, given: Tensor) -> Tensor:
+        def replaced(each: Tensor) -> Tensor:
+            return (given if each is tensor else each).clone()
+
+        args, kwargs = tree_map_only(Tensor, replaced, self._arguments)
+        if not all(isinstance(each, (Tensor, *_CONSTANTS)) for each in tree_leaves((args, kwargs))):
+            raise _Unsafe
+        with ExitStack() as undo:
+            reachable, self.sequenced = _Reachable(self._model, undo), []
+            for module in reachable.modules:
+                module.training = False
+                if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
+                    vars(module)["forward"] = self._noting(module)
+            # `catch_warnings` would make Python forget which warnings it has shown.
+            filters: Any = warnings.filters
+            filters.insert(0, ignoring := ("ignore", None, Warning, None, 0))
+            undo.callback(filters.remove, ignoring)
+            undo.enter_context(_same_random_numbers(tensor.device))
+            undo.enter_context(torch.autocast(tensor.device.type, enabled=False))
+            undo.enter_context(torch.no_grad())
+            with _ReadOnly(reachable.storages):
+                output = first_tensor(self._model(*args, **kwargs))
+            if output is None or output.untyped_storage().data_ptr() in reachable.storages:
+                raise _Unsafe
+            return output.float()
+
+    def _noting(self, module: Any) -> Callable[..., Any]:
+        forward = module.forward
+
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            if isinstance(given := next(iter((*args, *kwargs.values()))), Tensor):
+                shape: Sequence[int] = given.shape[:2] if given.ndim == 3 else (len(given), 1)
+                length, batch = shape[::-1] if module.batch_first and given.ndim == 3 else shape
+                name = type(module).__name__
+                self.sequenced.append(Sequenced(name, module.batch_first, length, batch))
+            return forward(*args, **kwargs)
+
+        return noted
