@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -55,6 +56,8 @@ class Facts:
         self.only_loss: LossCall | None = None
         #: The `GradScaler` of the latest step that was looked at, held weakly.
         self.scaler: Callable[[], Any] | None = None
+        #: The step of the latest inference with no loader, even if no rule was told of it.
+        self.inferred_at = -math.inf
         self.ranks, self.is_resumed, self.has_wrapped_epochs = 1, False, False
         self._earlier = (0, 0)
         self._census: Census | None = None

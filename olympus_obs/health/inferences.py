@@ -69,6 +69,8 @@ class Inferences:
                 if len(self._open) == _MOST_OPEN:
                     return None
                 inference = self._open[apart] = Inference(apart, facts.step, facts.line())
+                if apart is None:
+                    inference.gap, facts.inferred_at = facts.step - facts.inferred_at, facts.step
             inference.has_graph = inference.has_graph or has_graph
             is_enough = self._rows.get(inference, 0) >= MOST_ROWS or not (self.is_due or has_graph)
             inference.is_cut_short |= is_enough or len(inference.inputs) == _MOST_FORWARDS

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -45,6 +46,8 @@ class Inference:
     pass_: Pass | None
     step: int
     line: str
+    #: With no loader: the updates since the last such inference that was seen.
+    gap: float = math.inf
     #: Of its first forward passes, and whether there were more.
     inputs: list[Inputs] = field(default_factory=list)
     is_cut_short: bool = False

@@ -8,7 +8,19 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from . import backward, calls, events, forward, graph, loaders, losses, optimizers, states, tuning, workers
+from . import (
+    backward,
+    calls,
+    events,
+    forward,
+    graph,
+    loaders,
+    losses,
+    optimizers,
+    states,
+    tuning,
+    workers,
+)
 from .events import Detail
 from .patching import Installer
 from .stream import LOCAL, ON_NEW_THREAD, Handlers, Stream

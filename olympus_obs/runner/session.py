@@ -48,8 +48,8 @@ _MOST_WAITING = 10_000
 class _SaidHealth(Health):
     """A script's own filters would hide a warning, or turn it into an error."""
 
-    def tell(self, finding: Finding) -> None:
-        remark(f"{finding.code}: {finding.message}")
+    def tell(self, text: str) -> None:
+        remark(text)
 
 
 class _ScriptValues(Observer):
@@ -110,6 +110,9 @@ class Session(Driver):
         self._thread = threading.current_thread()
         self._undo = ExitStack()
         self.connect(time.perf_counter)
+        if self._health is not None:  # A load or a batch may come before the list does.
+            self._health.watch()
+            self._undo.callback(self._health.unwatch)
         self._undo.enter_context(in_every_thread(self._scout))
 
     # Threads
@@ -130,6 +133,8 @@ class Session(Driver):
         self.disconnect()
         self._thread = threading.current_thread()
         self.connect(time.perf_counter)
+        if self._health is not None and (not self.has_begun or self._health in self.obs):
+            self._health.watch()
         self._begin_if_alone()
 
     # The list
@@ -152,6 +157,8 @@ class Session(Driver):
             each for each in own if each is not None and not _is_replaced(each, given, names)
         ]
         observers += [each for each in given if self._health or type(each) is not Health]
+        if self._health is not None and self._health not in observers:
+            self._health.unwatch()
         group = False if census is None else self._group(census)
         is_first = not (
             dist.get_rank() if _world_size() > 1 else self._ranks.are_spawned and self._ranks.rank

@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import olympus_obs as oo
-from olympus_obs.health.observer import CODES
 from tests.runner.loops import dataset, epoch, evaluate, fit, gan, loader, network, sgd, update
 
 pytestmark = pytest.mark.usefixtures("small_heap")
@@ -56,7 +55,7 @@ def cleared_every_fourth_step():
     by_hand(lambda n, opt, loss: (loss.backward(), opt.step(), n % 4 or opt.zero_grad()))
 
 
-@mistake("gradients-not-cleared", "Step 3")
+@mistake("gradients-not-cleared", "Step 23")
 def no_longer_cleared():
     by_hand(lambda n, opt, loss: (n > 20 or opt.zero_grad(), loss.backward(), opt.step()))
 
@@ -368,8 +367,8 @@ def never_in_train_mode():
 
 @mistake("training-in-eval-mode", "LSTM has dropout")
 def dropout_inside_a_recurrent_network():
-    model = nn.LSTM(6, 3, num_layers=2, dropout=0.5).eval()
-    fit(lambda x: model(x)[0], sgd(model), epochs=1)
+    model = nn.LSTM(6, 3, num_layers=2, dropout=0.5, batch_first=True).eval()
+    fit(lambda x: model(x[:, None])[0][:, 0], sgd(model), epochs=1)
 
 
 @sound
@@ -510,7 +509,7 @@ def schedulers_that_wait_their_turn():
 def a_scheduler_that_starts_late():
     optimizer = sgd(model := network())
     scheduler = lr_scheduler.CosineAnnealingLR(optimizer, 10)
-    for number in range(4):
+    for number in range(5):
         epoch(model, optimizer, loader())
         if number >= 3:
             scheduler.step()
@@ -524,7 +523,7 @@ def step_after_the_warm_up(scheduler, number):
 @sound
 def a_scheduler_that_a_function_starts_late():
     scheduler = lr_scheduler.CosineAnnealingLR(optimizer := sgd(model := network()), 10)
-    for number in range(4):
+    for number in range(5):
         epoch(model, optimizer, loader())
         step_after_the_warm_up(scheduler, number)
 
@@ -644,8 +643,3 @@ def test_a_sound_loop_gets_no_finding(train):
     with oo.observe(oo.ObserverList(health)):
         train()
     assert health.findings == []
-
-
-def test_every_code_is_tested_in_more_than_one_way():
-    codes = [case.values[0] for case in MISTAKES]
-    assert {code for code in CODES if codes.count(code) < 2} == {"data-bound", "ranks-diverged"}

@@ -1,8 +1,22 @@
 """The built-in rules. They use only what a user's rule may."""
 
 from ..rule import Rule
-from . import data, dependence, gradients, graphs, inputs, learning, loading, losses, modes
-from . import optimizers, parameters, replicas, schedules, updates
+from . import (
+    data,
+    dependence,
+    gradients,
+    graphs,
+    inputs,
+    learning,
+    loading,
+    losses,
+    modes,
+    optimizers,
+    parameters,
+    replicas,
+    schedules,
+    updates,
+)
 
 RULES: tuple[type[Rule], ...] = (
     gradients.NotCleared,

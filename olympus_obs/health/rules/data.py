@@ -33,7 +33,9 @@ class SameOrder(Rule):
         self._suspect: Pass | None = None
 
     def optimizer_found(self, optimizer: Optimizer) -> None:
-        self._orders = {key: (*each[:2], []) for key, each in self._orders.items() if each[0].uses <= 1}
+        self._orders = {
+            key: (*each[:2], []) for key, each in self._orders.items() if each[0].uses <= 1
+        }
         self._suspect = None
 
     def batch_fetched(self, batch: LoadedBatch) -> None:
@@ -66,8 +68,8 @@ class SameOrder(Rule):
 
 
 class SortedLabels(Rule):
-    """All through an epoch, each class came in one run. Not reported: a loader that shuffles, batches
-    that are sorted only within, the losses of a GAN, and labels of a sequence that come back.
+    """All through an epoch, each class came in one run. Not reported: a loader that shuffles,
+    batches that are sorted only within, the losses of a GAN, and labels that come back.
     """
 
     code = "sorted-labels"
@@ -123,7 +125,9 @@ class SortedLabels(Rule):
         is_long = sum(counts) >= max(60, self.run * len(counts))
         is_spread = max(counts) <= self.largest_share * sum(counts) or len(counts) > 2
         if is_long and is_spread and len(self._updates) >= self.updates:
-            fix = "Give the DataLoader shuffle=True" if self._pass else "Shuffle the rows each epoch"
+            fix = (
+                "Give the DataLoader shuffle=True" if self._pass else "Shuffle the rows each epoch"
+            )
             self.report(
                 f"The labels of the loss{self._line} came sorted by class, one after the other of "
                 f"{len(counts)} classes, so each step unlearns the classes before. {fix}."
@@ -237,7 +241,12 @@ class DataBound(Rule):
 
     def batch_ended(self, observers: Host) -> None:
         timing, clock, before = observers.run.timing, observers.clock, self._readings
-        now = self._readings = clock.batches, timing.began - timing.paused, timing.data, self._loaded
+        now = self._readings = (
+            clock.batches,
+            timing.began - timing.paused,
+            timing.data,
+            self._loaded,
+        )
         self._is_short = clock.batches < 2 * self.batches
         # An epoch's first batch waits for workers to start, and follows whatever the loop did.
         if before is None or clock.batch == 1 or now[0] != before[0] + 1:

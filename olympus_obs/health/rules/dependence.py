@@ -58,7 +58,7 @@ def _is_graph(tensor: Tensor, rows: int) -> bool:
 
 class BatchMixed(_Trying):
     """In eval mode, one sample's output depends on another sample. Not reported: batch
-    normalization, scores of all pairs, and rows that may be the items of one set, sequence or graph.
+    normalization, scores of all pairs, and rows that may belong to one set, sequence or graph.
     """
 
     code = "batch-mixed"
@@ -73,7 +73,10 @@ class BatchMixed(_Trying):
         other[0] = given[rows // 2] if not given.is_floating_point() else 1.5 * given[rows // 2]
         if (moved := run.change(given, other)) is None or not moved.ndim:
             return
-        if moved.shape[:2] == (rows, rows) or len(moved) not in (rows, rows * given.shape[1:2].numel()):
+        if moved.shape[:2] == (rows, rows) or len(moved) not in (
+            rows,
+            rows * given.shape[1:2].numel(),
+        ):
             return
         along = [each for each in run.sequenced if each.length == rows]
         is_loaded = batch is not None and batch.pass_.last_size == rows
@@ -105,7 +108,11 @@ def _cause(along: list[Sequenced]) -> str:
             "Look for a softmax, mean or attention over dimension 0, or a view() or reshape() that "
             "stands where a permute() belongs."
         )
-    fix = "Give it a (batch, time, features) input" if along[0].batch_first else "Set batch_first=True"
+    fix = (
+        "Give it a (batch, time, features) input"
+        if along[0].batch_first
+        else "Set batch_first=True"
+    )
     return f"Its {along[0].layer} runs along the batch, as if that were time. {fix}."
 
 

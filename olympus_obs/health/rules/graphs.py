@@ -100,7 +100,11 @@ class GraphKept(Rule):
             )
 
     def _kept_evaluations(self) -> bool:
-        alive = {m.update for m in self._marks if m.marker() and m.inference and m.inference in self._evaluations}
+        alive = {
+            m.update
+            for m in self._marks
+            if m.marker() and m.inference and m.inference in self._evaluations
+        }
         return len(alive) >= self.evaluations
 
     def _is_confirmed(self, is_true: Callable[[], bool]) -> bool:

@@ -117,9 +117,9 @@ class DataLeak(Rule):
                 if key not in self._evaluated and len(self._evaluated) < _MOST_SETS:
                     found = _Evaluated(rows, pass_ and pass_.source, inference, size, 0, is_scored)
                     found.share, self._evaluated[key] = self._share_of(found), found
-                    if (exact := self._by_indices(found)) and self.share <= exact <= 1 - self.share:
-                        if self._is_small(found) and len(self._sources) == 1:
-                            self.report(*self._describe(found))
+                    is_partial = self.share <= (self._by_indices(found) or 0) <= 1 - self.share
+                    if is_partial and self._is_small(found) and len(self._sources) == 1:
+                        self.report(*self._describe(found))
 
     def _by_indices(self, found: _Evaluated) -> float | None:
         """The exact share, if it is a part of the very dataset that is trained on."""
@@ -136,7 +136,11 @@ class DataLeak(Rule):
         if (exact := self._by_indices(found)) is not None:
             return exact
         hits = len(found.rows & self._trained)
-        if hits < min(8, len(found.rows) / 4) or not hits or not (self._is_varied or self._is_fresh):
+        if (
+            hits < min(8, len(found.rows) / 4)
+            or not hits
+            or not (self._is_varied or self._is_fresh)
+        ):
             return 0.0
         if not self._is_varied:
             return hits / len(found.rows) * (hits >= 2 * self.share * len(found.rows))
@@ -171,8 +175,8 @@ class DataLeak(Rule):
         share = "All" if found.share > 0.9 else f"About {found.share:.0%}"
         message = (
             f"{share} of the {found.size} rows that were evaluated after step {inference.step}"
-            f"{inference.line} had been trained on, so that score is too good. Split the data once, "
-            "before any copying, keep the parts apart, and build a new model for each fold."
+            f"{inference.line} had been trained on, so that score is too good. Split the data "
+            "once, before any copying, keep the parts apart, and build a new model for each fold."
         )
         return message, inference.step
 
@@ -204,15 +208,20 @@ class RandomEvaluation(Rule):
 
     def forward_ended(self, forward: ForwardPass) -> None:
         inference, given = forward.inference, forward.input
-        if inference is not None and inference.pass_ is None and given is not None:
-            if len(inference.inputs) == 1 and forward.inputs and given.is_cpu:
-                self._values[inference] = sample_of(given, 32, 64)
+        if inference is None or inference.pass_ is not None or len(inference.inputs) != 1:
+            return
+        if forward.inputs and given is not None and given.is_cpu:
+            self._values[inference] = sample_of(given, 32, 64)
 
     def loss_called(self, loss: SeenLoss) -> None:
         inference, targets = loss.inference, loss.target
         if inference is not None and inference.pass_ is None and len(inference.inputs) == 1:
             is_label = targets.ndim and targets.numel() == inference.inputs[0].shape[0]
-            if is_label and targets.is_cpu and len(set(labels := targets.flatten()[:2048].tolist())) > 1:
+            if (
+                is_label
+                and targets.is_cpu
+                and len(set(labels := targets.flatten()[:2048].tolist())) > 1
+            ):
                 self._labels[inference] = labels
 
     def inferred(self, inferences: list[Inference]) -> None:
@@ -245,7 +254,9 @@ class RandomEvaluation(Rule):
         before, self._looks[key] = self._looks.get(key), look
         if before is None or before.shapes != look.shapes or before.step == look.step:
             return
-        pairs = [(each, before.samples[i]) for i, each in look.samples.items() if i in before.samples]
+        pairs = [
+            (each, before.samples[i]) for i, each in look.samples.items() if i in before.samples
+        ]
         if len(pairs) < self.least_rows:
             return
         changed = sum(now[0] != then[0] for now, then in pairs) / len(pairs)
@@ -255,7 +266,9 @@ class RandomEvaluation(Rule):
             is_pattern = is_same and (labels == sorted(labels) or _is_periodic(labels))  # type: ignore[type-var]
             is_alike = _likeness(look.values, before.values) >= self.likeness and not is_same
             is_same = (is_same or is_alike) and not is_pattern
-        self._streaks[key] = self._streaks.get(key, 0) + 1 if is_same and changed >= self.share else 0
+        self._streaks[key] = (
+            self._streaks.get(key, 0) + 1 if is_same and changed >= self.share else 0
+        )
         if self._streaks[key] >= times:
             self.report(
                 f"{changed:.0%} of the held-out samples{inference.line} were other inputs after "
@@ -340,7 +353,11 @@ class InputScale(Rule):
         if not given.is_floating_point() or not is_readable(given) or given.ndim < 2:
             return
         if trains and not self._asked:
-            self._layer, self._shape, self._line = weakref.ref(layer), given.shape[1:], self.facts.line()
+            self._layer, self._shape, self._line = (
+                weakref.ref(layer),
+                given.shape[1:],
+                self.facts.line(),
+            )
             self._is_normalized = any(isinstance(each, _NORMS) for each in call.model.modules())
         if self._layer() is not layer or given.shape[1:] != self._shape:
             return
@@ -349,7 +366,11 @@ class InputScale(Rule):
         if trains and (inference is None or not self._asked or not inference.inputs[1:]):
             self._asked += 1
             weight = next(layer.parameters())
-            gain = torch.linalg.vector_norm(weight.detach()) / len(weight) ** 0.5 if is_readable(weight) else 1.0
+            gain = (
+                torch.linalg.vector_norm(weight.detach()) / len(weight) ** 0.5
+                if is_readable(weight)
+                else 1.0
+            )
             self.read([*moments, gain], self._add_training)
         elif inference is not None and len(inference.inputs) <= 4 * self.batches:
             batches = self._held_out.setdefault(inference, [])
@@ -365,8 +386,8 @@ class InputScale(Rule):
         if is_large or (0 < scale.size < self.smallest and scale.size * gain < 2 * self.smallest):
             self.report(
                 f"The model's inputs{self._line} have a mean of {scale.mean:.3g} and a spread of "
-                f"{scale.spread:.3g}, and no layer normalizes them. Its initial weights suit values "
-                "of about 1. Standardize the inputs, or divide pixels by 255 once."
+                f"{scale.spread:.3g}, and no layer normalizes them. Its initial weights suit "
+                "values of about 1. Standardize the inputs, or divide pixels by 255 once."
             )
 
     def inferred(self, inferences: list[Inference]) -> None:

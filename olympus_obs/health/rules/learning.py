@@ -185,14 +185,15 @@ class NotFinite(Rule):
 
 
 class NotLearning(Rule):
-    """After 100 updates and four epochs or more, a classifier's loss is still above 97% of the
+    """After 110 updates and four epochs or more, a classifier's loss is still above 97% of the
     entropy of its labels. A model may start slowly, so this comes at the run's end, or after 2,000
     updates. Not reported: the losses of a GAN, and weighted losses of uneven classes.
     """
 
     code = "not-learning"
-    share, epochs, updates, updates_in_a_long_run = 0.97, 4, 100, 2000
+    share, epochs, updates, updates_in_a_long_run = 0.97, 4, 110, 2000
     most_labels, most_losses = 1024, 2048
+    _line = ""
 
     def start(self) -> None:
         self._labels: Counter[float] = Counter()
@@ -200,13 +201,9 @@ class NotLearning(Rule):
         self._losses: list[tuple[int, float, int]] = []
         self._first = self.facts.updates, self.facts.epochs
         self._has_learned = self._is_weighted = False
-        self._trained: set[int] = set()
 
     def optimizer_found(self, optimizer: Optimizer) -> None:
-        own = set(map(id, parameters_of(optimizer)))
-        if self._trained and self._trained.isdisjoint(own):
-            self.read([], self.start)
-        self._trained = own
+        self.read([], self.start)
 
     def loss_called(self, loss: SeenLoss) -> None:
         call, targets = loss.call, loss.target
@@ -214,8 +211,7 @@ class NotLearning(Rule):
         if (call.classes > 1 or is_binary) and call.reduction != "none" and not self._has_learned:
             value = loss.result.detach() / (call.weight if call.reduction == "sum" else 1)
             labels = targets.detach().flatten()[:: targets.numel() // self.most_labels | 1].clone()
-            line = self.facts.line() if len(self._losses) < 2 else self._line
-            self._line, self._is_weighted = line, loss.is_weighted
+            self._line, self._is_weighted = self._line or self.facts.line(), loss.is_weighted
             self.if_trained(loss, partial(self._look, value, labels, call.ignored))
 
     def _look(self, value: Tensor, labels: Tensor, ignored: int, backward: BackwardPass) -> None:
@@ -253,7 +249,12 @@ class NotLearning(Rule):
         is_even = entropy >= 0.95 * math.log(len(self._labels))
         is_long = updates >= least_updates and (epochs >= self.epochs or not facts.has_epochs)
         is_level = at_end or loss >= 0.995 * entropy
-        if is_long and is_level and loss >= self.share * entropy and (is_even or not self._is_weighted):
+        if (
+            is_long
+            and is_level
+            and loss >= self.share * entropy
+            and (is_even or not self._is_weighted)
+        ):
             self.report(
                 f"After {updates} updates the loss{self._line} is {loss:.3g}, and a blind guess at "
                 f"these labels gets {entropy:.3g}. Check that inputs and labels still belong "

@@ -79,7 +79,9 @@ class WrongLossInput(Rule):
 
 
 def _unexpanded(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(size if step else 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tuple(
+        size if step else 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
 
 
 def _shape_of(node: Any, output: int = 0) -> tuple[int, ...]:
@@ -164,7 +166,9 @@ class PaddingInLoss(Rule):
             shape = targets.shape if targets.ndim > 1 else shape_before_flattening(loss.input)[:-1]
             if targets.numel() <= self.most_targets:
                 line = self.facts.line()
-                self.if_trained(loss, partial(self._look, call.ignored, targets.clone(), shape, line))
+                self.if_trained(
+                    loss, partial(self._look, call.ignored, targets.clone(), shape, line)
+                )
 
     def backward_started(self, backward: BackwardPass) -> None:
         self._tokens, self._passes = None, self._passes + 1

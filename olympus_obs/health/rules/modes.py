@@ -59,6 +59,7 @@ class EvaluatingInTrainMode(Rule):
         #: The latest inference with no loader; and its finding, while another may follow soon.
         self._loose: Inference | None = None
         self._waiting: tuple[str, int] | None = None
+        self._trained_on: tuple[int, ...] = ()
 
     def forward_ended(self, forward: ForwardPass) -> None:
         if forward.inference is None or forward.inference in self._suspects:
@@ -97,7 +98,7 @@ class EvaluatingInTrainMode(Rule):
         facts, earlier = self.facts, self._loose
         for inference in inferences:
             if inference.pass_ is None:
-                self._loose, self._waiting = inference, None
+                self._loose = inference
             suspect = self._suspects.get(inference)
             if suspect is None or facts.has_rivals or not inference.inputs:
                 continue
@@ -111,24 +112,30 @@ class EvaluatingInTrainMode(Rule):
                 if is_whole and (inference.has_loss or facts.is_held_out(inference.pass_)):
                     self.report(suspect.message, inference.step)
             elif self._is_evaluation(inference):
-                if earlier is None or inference.step - earlier.step >= self.gap:
+                if inference.gap >= self.gap:
                     self._waiting = suspect.message, inference.step
-                    facts.look_closely(self.gap)
-                elif _is_same_data(inference, earlier) and not facts.has_epochs:
+                    facts.look_closely(self.gap + 1)
+                elif earlier and _is_same_data(inference, earlier) and not facts.has_epochs:
                     self.report(suspect.message, inference.step)
 
     def _is_evaluation(self, inference: Inference) -> bool:
         is_aside = any(each.batch and each.batch.rows == each.rows for each in inference.inputs)
+        if self._trained_on and inference.inputs[0].rows == self._trained_on:
+            is_aside = self.facts.has_epochs or not inference.has_loss
         is_large = inference.inputs[0].shape[0] >= self.rows
         is_scored = inference.has_loss and len(inference.inputs) >= self.rows
         return not is_aside and (is_large or is_scored) and bool(self.facts.steps)
 
     def backward_started(self, backward: BackwardPass) -> None:
+        self._trained_on = backward.inputs[0].rows if backward.inputs else ()
         if self._waiting is not None and self.facts.step - self._waiting[1] >= self.gap:
-            self.report(*self._waiting)
+            self.run_ended()
+
+    def look_started(self) -> None:
+        self._waiting = None
 
     def run_ended(self) -> None:
-        if self._waiting is not None:
+        if self._waiting is not None and self._waiting[1] == self.facts.inferred_at:
             self.report(*self._waiting)
 
 
@@ -146,7 +153,11 @@ def _is_sampled(inference: Inference, inferences: list[Inference]) -> bool:
         return sum(each.shape == first.shape for each in everything) >= 3
     rows = [row for each in everything for row in each.rows]
     is_often = min(map(rows.count, first.rows[:4])) >= 3
-    same_source = [e for e in inferences if e.pass_ and inference.pass_ and e.pass_.source == inference.pass_.source]
+    same_source = [
+        e
+        for e in inferences
+        if e.pass_ and inference.pass_ and e.pass_.source == inference.pass_.source
+    ]
     # Large batches may have been all that was seen of it.
     is_unseen = inference.is_cut_short and len(inference.inputs) < 3 and inference.pass_ is None
     return is_often or len(same_source) >= 3 or is_unseen

@@ -7,7 +7,7 @@ from collections import deque
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.optim import Adagrad, LBFGS, Optimizer
+from torch.optim import LBFGS, Adagrad, Optimizer
 
 from ...probes.census import parameters_of
 from ..rule import Rule
@@ -40,7 +40,9 @@ class Recreated(Rule):
 
     def optimizer_found(self, optimizer: Optimizer) -> None:
         facts, parameters = self.facts, parameters_of(optimizer)
-        self._births = {key: each for key, each in self._births.items() if each[-1].weight() is not None}
+        self._births = {
+            key: each for key, each in self._births.items() if each[-1].weight() is not None
+        }
         if not parameters or isinstance(optimizer, LBFGS):
             return
         births = self._births.setdefault(id(parameters[0]), deque(maxlen=self.times + 2))

@@ -96,9 +96,9 @@ class NotStepped(Rule):
         for entry in self._unstepped:
             by_steps = not facts.has_epochs and facts.step - entry.step + 1 >= self.steps
             is_latest = hasattr(self, "_latest") and self._latest[0] is entry
-            if is_latest and not entry.has_moved():
-                if by_steps or facts.epochs - entry.epochs >= self.epochs:
-                    self._report(entry)
+            is_long = by_steps or facts.epochs - entry.epochs >= self.epochs
+            if is_latest and is_long and not entry.has_moved():
+                self._report(entry)
 
     def _report(self, entry: _Unstepped) -> None:
         when = "each optimizer.step()" if entry.by_step else "each epoch or update, as it counts"
@@ -206,7 +206,7 @@ class WrongPace(Rule):
         if updates >= self.least_updates and (ticks or course.changes):
             if ticks >= updates - 1 or (not ticks and course.changes >= self.least_updates / 2):
                 self._judge_fast(course)
-            elif 4 * ticks <= updates:
+            elif 0 < 4 * ticks <= updates:
                 self._judge_slow(course, at_end=False)
 
     def run_ended(self) -> None:

@@ -47,7 +47,7 @@ class NoUpdate(Rule):
         self._reached: set[int] = set()
         self._held: set[int] = set()
         self._ever_moved = self._has_inputs = self._has_weights = self._is_scaled = False
-        self._had_gradients, self._had_loss = True, False
+        self._had_gradients, self._had_loss, self._has_no_rate = True, False, False
         self._step_line = self._backward_line = ""
 
     def optimizer_found(self, optimizer: Optimizer) -> None:
@@ -73,6 +73,9 @@ class NoUpdate(Rule):
         self._look()
 
     def step_ended(self, optimizer: Optimizer) -> None:
+        if self._mover is None:
+            rates = [group.get("lr") for each in self._optimizers for group in each.param_groups]
+            self._has_no_rate = all(isinstance(rate, int | float) and not rate for rate in rates)
         if self._is_looking and self._mover is None:
             self._had_gradients = any(each.grad is not None for each in parameters_of(optimizer))
             self._step_line, self._is_looking = self.facts.line(), False
@@ -132,8 +135,7 @@ class NoUpdate(Rule):
         if not self._had_gradients:
             return self._why_no_gradients()
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
-        rates = [group.get("lr") for group in groups]
-        if groups and all(isinstance(rate, int | float) and not rate for rate in rates):
+        if self._has_no_rate:
             # A warm-up by epochs spends all of the first at 0.
             scheduled = self.facts.has_epochs or any("initial_lr" in group for group in groups)
             if scheduled and not (two_epochs or never):
