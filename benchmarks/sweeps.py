@@ -99,20 +99,19 @@ def flat(args):
 
 def kills(args):
     """A trial counts as finished once its own run.json says so, whatever the sweep knew of it."""
-    rng, totals, spans = random.Random(0), Counter(), {}
+    rng, totals = random.Random(args.seed), Counter()
     kinds = ["--vary x=0.1,0.2,0.3,0.4,0.5,0.6", "--vary x=0..1.0 --trials 6 --prune"]
-    for round_ in range(-len(kinds), args.rounds):
+    for round_ in range(args.rounds):
         options = kinds[round_ % len(kinds)] + " --minimize script_loss --jobs 2"
         os.mkdir(folder := f"round{round_}")
         with chdir(folder):
             Path("train.py").write_text(PRINTS.format(pause=0.1))
-            if round_ < 0:
-                spans[options] = timed(sweep("s", options))
-                continue
+            Path("starts").touch()
             with subprocess.Popen(sweep("s", options), stdout=subprocess.DEVNULL) as process:
-                while not Path("s").exists():
-                    time.sleep(0.01)
-                time.sleep(rng.uniform(0, 0.8 * spans[options]))
+                started = rng.randrange(7)
+                while process.poll() is None and Path("starts").read_text().count("\n") < started:
+                    time.sleep(0.02)
+                time.sleep(rng.uniform(0, 0.5))
                 totals["killed before their end"] += process.poll() is None
                 process.kill()
             infos = [json.loads(path.read_text()) for path in Path("s").glob("trial-*/run.json")]
@@ -175,6 +174,7 @@ def main():
     )
     parser.add_argument("--grid", action="store_true", help="flat: a grid, and no search")
     parser.add_argument("--rounds", type=int, default=20, help="of kills")
+    parser.add_argument("--seed", type=int, default=0, help="of the moments of kills")
     parser.add_argument("--images", type=int, default=3000, help="to train on, in prune")
     parser.add_argument("--data", type=Path, default="/usr/share/datasets/fashion-mnist")
     args = parser.parse_args()
