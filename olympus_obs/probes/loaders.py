@@ -11,7 +11,6 @@ from typing import Any
 from weakref import ref
 
 import torch
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils import data
 
@@ -24,7 +23,7 @@ from .stream import LOCAL, Stream
 _SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _ATTRIBUTE = "_olympus_obs_pass"
 _MOST_AHEAD = 1024
-_HASHED_ROWS = 1024
+_HASHED_ROWS, _HASHED_TENSORS = 1024, 4
 _MOST_SOURCES = 256
 _numbers = count()
 
@@ -120,8 +119,8 @@ def _fetched(stream: Stream, iterator: Any, batch: Any, began: float) -> BatchFe
     size = size or (tensors[0].shape[0] if tensors else 0)
     rows: tuple[int, ...] = ()
     if progress.unhashed > 0:
-        by_sample = [each for each in tensors if each.shape[0] == size]
-        rows = row_hashes(max(by_sample, key=Tensor.numel)) if by_sample else ()
+        by_sample = [each for each in tensors if each.shape[0] == size][:_HASHED_TENSORS]
+        rows = tuple(map(hash, zip(*filter(None, map(row_hashes, by_sample)), strict=True)))
         progress.unhashed -= size or _HASHED_ROWS
     weak = tuple(map(ref, tensors))
     return BatchFetched(progress.number, size, began, ended, grad_enabled, indices, rows, weak)

@@ -26,7 +26,8 @@ class OpenEvaluations:
         if pass_.state not in OPEN and not _is_owed(pass_, evaluation, call):
             return None
         if evaluation is None:
-            evaluation = self.by_key[pass_] = Evaluation(pass_, event.place, step)
+            evaluation = self._continued_by(pass_) or Evaluation(pass_, event.place, step)
+            self.by_key[pass_], pass_.was_evaluated = evaluation, True
         is_new = evaluation.fetched < pass_.batches
         if is_new or (pass_.state not in OPEN and not evaluation.has_room_for(call.name)):
             evaluation.start_batch()
@@ -38,13 +39,23 @@ class OpenEvaluations:
             pass_.note(Sign.NO_GRADIENTS)
         return evaluation
 
+    def _continued_by(self, pass_: Pass) -> Evaluation | None:
+        """A loop may take a few batches at a time from a loader that it starts again and again."""
+        for earlier, evaluation in self.by_key.items():
+            if isinstance(earlier, Pass) and evaluation.goes_on and earlier.source == pass_.source:
+                evaluation.pass_, evaluation.fetched = pass_, 0
+                return self.by_key.pop(earlier)
+        return None
+
     def add_to_site(self, event: LossCalled, step: int, batch_size: int) -> Evaluation | None:
         """`batch_size` is that of the batch which training is at, if it is at one of a loader's."""
         place, (latest_input, evaluation) = event.place, self._latest
         if evaluation is None or event.input is None or event.input is not latest_input:
             if (evaluation := self.by_key.get(site := place and place.site)) is None:
-                # The loop takes a second loss of its training batch, to print it.
-                is_aside = event.call.rows == batch_size and not self._loops_of(event)
+                # The loop takes more losses of its training batch, to print them or for an attack.
+                is_aside = event.call.rows == batch_size and (
+                    event.has_graph or not self._loops_of(event)
+                )
                 if is_aside or len(self.by_key) > _MOST_OPEN:
                     return None
                 evaluation = self.by_key[site] = Evaluation(None, place, step)
@@ -61,7 +72,8 @@ class OpenEvaluations:
         if evaluation.pass_ is not None or evaluation.batches == 1:
             return False
         first, second, *others = evaluation.rows
-        return not others or first != second or self._loops_of(evaluation) > 1
+        may_be_three = evaluation.batches == 3 and others == [first]
+        return not others or first != second or may_be_three or self._loops_of(evaluation) > 1
 
     def passes_of(self, calls: Iterable[LossCall | None]) -> list[Pass]:
         """Those that gave the batches of these calls, once for each call."""

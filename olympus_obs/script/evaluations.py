@@ -63,7 +63,10 @@ class Evaluation:
         #: Its calls and the batches that they were of, and the pass's batches at the latest call.
         self.calls = self.batches = self.fetched = 0
         #: Whether the loop reads a batch ahead, so that one is left when the loader has ended.
-        self.lags = pass_ is not None and pass_.batches == 2
+        self.lags = pass_ is not None and pass_.batches == 2 and not pass_.was_evaluated
+        #: Whether it goes on with a pass that an earlier one began, and so may outlast that pass.
+        self.goes_on = pass_ is not None and pass_.was_evaluated
+        self._samples = 0
         #: The rows of its first three batches.
         self.rows: list[int] = []
         self._tallies: dict[str, list[_Tally]] = {}
@@ -71,6 +74,7 @@ class Evaluation:
 
     def start_batch(self) -> None:
         self.batches, self._in_batch = self.batches + 1, {}
+        self._samples += 0 if self.pass_ is None else self.pass_.last_size
 
     def add(self, event: LossCalled) -> None:
         self.calls += 1
@@ -106,7 +110,7 @@ class Evaluation:
         is_alone = sum(len(tallies) for name, tallies in found.items() if name in same) == 1
         # For each value: its tally, where its total is among the sums, and any other divisor.
         values: dict[str, tuple[_Tally, int, float | None]] = {}
-        samples = 0 if self.pass_ is None else self.pass_.samples
+        samples = self._samples if self.pass_ is None or self.goes_on else self.pass_.samples
         for name, tallies in found.items():
             for index, tally in enumerate(tallies):
                 divisor = tally.divisor(objective.per, samples)

@@ -98,7 +98,7 @@ class Interpreter:
             gap = sheet.take(event.began)
             sheet.idle += gap if feed.epoch is None or feed.epoch.is_complete else 0.0
             self.looks.look()
-            self._finish_evaluations(_is_over)
+            self._finish_evaluations(self._is_over)
             if not event.grad_enabled or (self.backwards and pass_.source != feed.source):
                 self._watch_model(True)
         sheet.add_to_pass(pass_, event.ended)
@@ -112,19 +112,20 @@ class Interpreter:
             if self.rounds.turns and not pass_.unused:
                 self._close()
             self._end_epoch_if_used_up()
-        elif pass_.state not in TRAINS:
+        elif pass_.state in TRAINS:
+            self._end_epoch_if_used_up()
+        else:
             if pass_ is self.feed.latest:
                 self.timesheet.add_to_pass(pass_, event.time)
             if (evaluation := self._evaluations.by_key.get(pass_)) is not None:
                 self.feed.fresh = [each for each in self.feed.fresh if each is not pass_]
                 if not (evaluation.lags and event.exhausted):
-                    self._finish_evaluations(_is_over)
+                    self._finish_evaluations(self._is_over)
 
     def _end_epoch_if_used_up(self) -> None:
         """A loop may read ahead, or step only once its loader has run out."""
-        epoch, rounds = self.feed.epoch, self.rounds
-        is_used_up = epoch is not None and epoch.state is TRAINED and not epoch.unused
-        if is_used_up and not rounds.turns and not (rounds.parts and rounds.slots):
+        rounds = self.rounds
+        if self.feed.is_used_up() and not rounds.turns and not (rounds.parts and rounds.slots):
             self._end_epoch()
 
     def _end_epoch(self) -> None:
@@ -169,8 +170,22 @@ class Interpreter:
                 evaluation.parameters |= self._ran
             self._watch_model(False)
 
+    def _is_over(self, evaluation: Evaluation) -> bool:
+        """Some wait for the next backward pass. That may use one with a graph; and the trained
+        model, if it is evaluated too, has the first claim to the plain name.
+        """
+        pass_ = evaluation.pass_
+        if (
+            evaluation.has_graph
+            or evaluation.goes_on
+            or (pass_ is not None and pass_.state in OPEN)
+        ):
+            return False
+        return self.rounds.model_of(evaluation.parameters) is not None
+
     def _finish_evaluations(self, is_over: Callable[[Evaluation], bool] | None = None) -> None:
-        for evaluation in self._evaluations.take(is_over) if self._evaluations.by_key else ():
+        taken = self._evaluations.take(is_over) if self._evaluations.by_key else []
+        for evaluation in sorted(taken, key=lambda e: self.rounds.model_of(e.parameters) is None):
             pass_ = evaluation.pass_
             if pass_ is not None:
                 self.timesheet.settle(pass_)
@@ -190,7 +205,7 @@ class Interpreter:
         self._release_held()
         if self._evaluations.may_mix_splits(evaluation):
             self.blends += 1
-        elif name := self.splits.name(evaluation, self.rounds.trains(evaluation.parameters)):
+        elif name := self.splits.name(evaluation, self.rounds.model_of(evaluation.parameters)):
             evaluation.name = name
             self._tell("evaluated", evaluation)
 
@@ -266,9 +281,12 @@ class Interpreter:
         starts = bool(passes) and feed.starts_an_epoch(passes[0])
         if starts and feed.epoch is not None and feed.epoch.is_complete:
             self._end_epoch()
-        # In eval mode, the losses with graphs were those of this very pass.
-        if self.in_eval_mode:
-            self._evaluations.take(lambda each: each.pass_ is None and each.has_graph)
+        # With no loader, losses with graphs may be this very pass's, or those of an attack.
+        self._evaluations.take(
+            lambda each: (
+                each.pass_ is None and each.has_graph and (self.in_eval_mode or each.batches > 1)
+            )
+        )
         self._finish_evaluations()
         self.timesheet.settle()
         if starts:
@@ -302,6 +320,9 @@ class Interpreter:
     def _meet(self, optimizer: events.OptimizerInfo) -> None:
         replaced = self.rounds.meet(optimizer)
         self.looks.look()
+        absent = self.rounds.closed - self.rounds.slots[optimizer.number].update
+        if self.rounds.turns and self.rounds.closed and absent > 1:
+            self._close()  # It begins a new phase, and takes no turn in this update.
         is_alone = len(self.rounds.slots) == 1 or self.rounds.several
         if replaced and is_alone and replaced.parameters.isdisjoint(optimizer.parameters):
             # A new model, as for a new fold, has not seen what the last one was trained on.
@@ -385,10 +406,3 @@ class Interpreter:
         self.timesheet.settle()
         if self.feed.is_epoch_whole():
             self._end_epoch()
-
-
-def _is_over(evaluation: Evaluation) -> bool:
-    """With a graph, it has to wait for the next backward pass, which may use it."""
-    return not evaluation.has_graph and (
-        evaluation.pass_ is None or evaluation.pass_.state not in OPEN
-    )

@@ -67,8 +67,8 @@ class Pass:
         self.rows: list[int] = []
         #: The sizes of the batches that training has yet to use. A loop may read some ahead.
         self.unused: deque[int] = deque(maxlen=_MOST_AHEAD)
-        #: The backward passes that it has fed.
-        self.uses = 0
+        #: The backward passes that it has fed, and whether an evaluation has had a batch of it.
+        self.uses, self.was_evaluated = 0, False
         #: What the sampler gave for its first batch, and for its latest.
         self.first_indices: list[Any] | None = None
         self.last_indices: list[Any] | None = None
@@ -94,6 +94,8 @@ class Feed:
         self.epoch: Pass | None = None
         #: The passes that have given a batch since the last loss or backward pass, the latest last.
         self.fresh: list[Pass] = []
+        #: The passes that fed the latest backward pass beside the epoch's, as in a `zip`.
+        self.companions: list[Pass] = []
         #: The data of the latest epoch, and the batches of the latest that is over.
         self.source: Source | None = None
         self.length: int | None = None
@@ -170,8 +172,15 @@ class Feed:
         feeding = list(dict.fromkeys(feeding + scored))
         if not feeding and self.epoch is not None:
             return [self.epoch]
-        # A loop may take a new pass for each batch, as in `next(iter(loader))`.
+        # A loop may take a new pass for each batch, as in `next(iter(loader))`. Or it may evaluate
+        # between reading its first batch and training on it.
         feeding = feeding or [each for each in fresh if each.state is GLANCED][-1:]
+        if not feeding and self.source is None:
+            feeding = [
+                each
+                for each in self._open.values()
+                if each.state is UNKNOWN and each.unused and not each.was_evaluated
+            ][-1:]
         for each in feeding:
             each.note(Sign.TRAINED_ON)
         epoch = self.epoch
@@ -181,7 +190,20 @@ class Feed:
             if not outer.uses:
                 self.epoch = epoch = outer
                 self.source, outer.unused = outer.source, deque(outer.unused, maxlen=1)
-        return sorted(feeding, key=lambda each: (each is not epoch, each.source != self.source))
+        elif epoch is not None and epoch.state is TRAINED and set(feeding) <= set(self.companions):
+            # The loop goes on with the others alone, so this one was only being cycled through.
+            self.epoch = epoch = feeding[0]
+            self.source = epoch.source
+        feeding.sort(key=lambda each: (each is not epoch, each.source != self.source))
+        self.companions = feeding[1:]
+        return feeding
+
+    def is_used_up(self) -> bool:
+        """Whether the epoch's pass has ended and been trained on, and no other takes its place."""
+        epoch = self.epoch
+        if epoch is None or epoch.state is not TRAINED or epoch.unused:
+            return False
+        return not any(each.state is TRAINING for each in self.companions)
 
     def _is_no_peek(self, pass_: Pass, latest: Pass) -> bool:
         """Scripts take a batch to look at, and then train on others."""

@@ -112,10 +112,19 @@ class Rounds:
         self.slots = {info.number: Slot(info) for info in found.optimizers} | self.slots
         self._unused = found.unused
 
-    def trains(self, parameters: set[int]) -> bool:
-        """Whether any of these is trained. True if nothing is known of them."""
-        held = (slot.optimizer.parameters for slot in self.slots.values() if slot.optimizer)
-        return not parameters or not all(map(parameters.isdisjoint, (self._leaves, *held)))
+    def model_of(self, parameters: set[int]) -> int | None:
+        """The number of the trained model that these belong to, or None if they are not trained.
+
+        Where nothing is known of them, or there is only one loss, that number is 0.
+        """
+        owners = [
+            slot.number or 0
+            for slot in self.slots.values()
+            if slot.optimizer and not parameters.isdisjoint(slot.optimizer.parameters)
+        ]
+        if owners:
+            return min(owners) if self.several else 0
+        return 0 if not parameters or not parameters.isdisjoint(self._leaves) else None
 
     def add(self, part: Part) -> None:
         if self.closure_passes is not None:
@@ -180,6 +189,8 @@ class Rounds:
         if old is not None and old is not optimizer:
             self.slots.pop(old.number, None)
             self._replaced.append(old.number)
+            if slot.number in self._leaders and len(self._leaders) > 1:
+                self._leaders.remove(slot.number)  # Its return is a new phase.
         self.slots[optimizer.number] = slot
         return None if old is optimizer else old
 
@@ -247,10 +258,9 @@ class Rounds:
             if slot.number is None and not self.closed and slot.optimizer is not None:
                 # A new one for other weights is yet to take its turn, as a generator's is.
                 is_apart = all(map(slot.optimizer.parameters.isdisjoint, stepped))
-                self.several |= bool(stepped) and is_apart and number in self._unused
-            if (self.closed - slot.update > _IDLE and stepped and slot.number is not None) or (
-                slot.number is None and stepped and number not in self._unused
-            ):
+                self.several |= self.has_stepped and is_apart and number in self._unused
+            is_left_over = slot.number is None and number not in self._unused
+            if stepped and (is_left_over or self.closed - slot.update > _IDLE):
                 del self.slots[number]
 
     def describe(self, turns: list[Turn]) -> Update:

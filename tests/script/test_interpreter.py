@@ -1,6 +1,7 @@
 """The interpreter alone, on recorded sequences of events."""
 
 import random
+from itertools import cycle
 
 import pytest
 
@@ -108,7 +109,7 @@ def test_training_in_eval_mode_is_no_evaluation():
         ((4, 4, 2), "a", True),
         ((4, 4, 4, 4), "ab", False),
         ((8, 2), "a", False),
-        ((2, 5, 9), "a", False),
+        ((4, 4, 4), "a", False),
     ],
     ids=["batches", "splits of batches", "two splits", "three splits"],
 )
@@ -179,3 +180,60 @@ def test_the_usual_update_is_what_the_general_path_gives(seed, monkeypatch):
     tuned = told()
     monkeypatch.setattr("olympus_obs.script.updates.Rounds.usual_update", lambda *_: None)
     assert tuned == told()
+
+
+def test_two_trained_models_do_not_share_a_name_and_another_gets_it_only_if_it_is_free():
+    second = optimizer(1, 3, 4, 5)
+    loop = Recording(FIRST, second)
+
+    def evaluate(data, *parameters):
+        for size in loop.batches(data, (4,), grad=False):
+            loop.send(events.ModuleCalled(None, parameters))
+            loop.loss(2.0, size, graph=False)
+
+    for _ in loop.batches("training", (4,)):
+        loop.update(1.0)
+        loop.update(1.0, info=second)
+    for data, parameter in (("a", 9), ("a", 1), ("a", 3), ("b", 9)):
+        evaluate(data, parameter)
+    names = ["validation", "validation_model2", "validation_model3", "validation2"]
+    assert loop.end()[2:] == [{f"{name}_mse_loss": 2.0} for name in names]
+
+
+def test_an_evaluation_may_span_the_restart_of_its_loader():
+    loop = Recording(FIRST)
+    held_out = (size for _ in range(2) for size in loop.batches("held out", (4, 4, 4), False))
+    for _ in loop.batches("training", (4, 4)):
+        loop.update(1.0)
+        for value in (2.0, 4.0):
+            loop.loss(value, next(held_out), graph=False)
+    assert [each for each in loop.end() if each not in (ONE, "epoch")] == [
+        {"validation_loss": 3.0}
+    ] * 2
+
+
+def test_a_loader_that_is_cycled_beside_a_longer_one_gives_no_epochs():
+    loop = Recording(FIRST)
+    for _ in range(2):
+        for _ in zip(
+            cycle(loop.batches("few", (4, 4))), loop.batches("many", [4] * 5), strict=False
+        ):
+            loop.update(1.0)
+    assert loop.end() == ([ONE] * 5 + ["epoch"]) * 2
+
+
+def test_an_attack_in_eval_mode_is_no_evaluation():
+    loop = Recording(FIRST)
+    for size in loop.batches("training", (4, 4, 4)):
+        for _ in range(5):
+            loop.loss(9.0, size, eval_mode=True, loops="a")
+        loop.update(1.0)
+    assert loop.end() == [ONE] * 3 + ["epoch"]
+
+
+def test_phases_that_come_back_to_the_first_weights_have_one_loss():
+    loop = Recording(FIRST)
+    for info in (FIRST, optimizer(1, 3), optimizer(2, 1, 2, 3)):
+        for _ in range(3):
+            loop.update(1.0, info=info)
+    assert loop.end() == [ONE] * 9
