@@ -45,7 +45,7 @@ class Change(NamedTuple):
     in_force: str
 
 
-class Comparison(NamedTuple):
+class _Differences(NamedTuple):
     found: dict[str, Change]
     #: The names among those that make the script another experiment.
     refused: list[str]
@@ -152,7 +152,7 @@ class ScriptChanges:
             self.say(observers)
         return edits
 
-    def _compare(self, contents: Mapping[str, Any], observers: Host) -> Comparison:
+    def _compare(self, contents: Mapping[str, Any], observers: Host) -> _Differences:
         saved, script = contents["settings"], self._script
         parameters = changes_between(saved["parameters"], script["parameters"])
         found, edits = self._compare_objects(contents)
@@ -183,7 +183,7 @@ class ScriptChanges:
         expected = [name for name in found if is_named(name, self._may_change)]
         expected += incidental if self._on_change is None else ()
         refused = [name for name in refused if name not in expected]
-        return Comparison(found, refused, expected, edits, anew)
+        return _Differences(found, refused, expected, edits, anew)
 
     def _progress(self, saved: Mapping[str, Any], observers: Host) -> tuple[bool, bool, Pairs]:
         """Whether the saved run was over, whether this script goes further, and by which change."""
