@@ -80,6 +80,7 @@ class Launch:
 
     def run_script(self, name: str) -> None:
         script = self.script
+        self._stack.callback(script.forget)
         script.become_main(name)
         path = Path(script.path) if os.path.isabs(script.path) else None
         masked(self.options.changes)  # Its secrets may recur in the source and the output.

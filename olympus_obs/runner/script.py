@@ -108,6 +108,10 @@ class Script:
     def _compile(self, text: bytes | ast.Module, flags: int = 0) -> Any:
         return compile(text, self.path, "exec", flags, dont_inherit=True)
 
+    def forget(self) -> None:
+        """Its variables live as long as its module does, and no longer."""
+        self._fields = {}
+
     def constants(self) -> dict[str, Any]:
         return self._constants.values(self._fields)
 
