@@ -5,7 +5,7 @@ import json
 import os
 import re
 import runpy
-import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,19 +17,21 @@ import torch
 
 import olympus_obs as oo
 from tests.jobs import killed_at, resumes_of
-from tests.support import ENVIRONMENT, ROOT, python, untimed_log
-from tests.views.sample_runs import write_pair
+from tests.ranks import on_ranks
+from tests.support import ENVIRONMENT, ROOT, untimed_log
+from tests.warm import shell
 
 EXAMPLES = ROOT / "docs/examples"
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-
-# What the README's reader has already.
-README_SETUP = """
-import torch, torch.nn.functional as F
-model = torch.nn.Linear(4, 3)
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
-loader = validation_loader = [(torch.randn(8, 4), torch.randint(3, (8,)))]
+# The model, loaders and functions from which all examples go on.
+SHARED = BLOCK.search((ROOT / "docs/loops.md").read_text())[2].rpartition("\nobs = ")[0]
+SEEDS = """
+for lr in (0.1, 0.5):
+    for seed in range(2):
+        validation = oo.Validation(held_out, loss_fn=F.cross_entropy)
+        observers = oo.Loss(), validation, oo.Logger(f"runs/lr{lr}-seed{seed}")
+        train(oo.ObserverList(*observers, task=model, parameters={"lr": lr, "seed": seed}))
 """
 
 
@@ -46,23 +48,18 @@ def folder(tmp_path, monkeypatch):
     ids=lambda page: page.name,
 )
 def test_a_pages_code_runs(page, folder):
-    script = [
-        "from olympus_obs.cli.main import main as _command",
-        README_SETUP * (page == PAGES[0]),
-    ]
-    if page.name == "command-line.md":
-        write_pair(folder / "runs")
+    shutil.copy(EXAMPLES / "plain.py", "train.py")
+    script, commands = [SHARED, SEEDS * (page.name == "results.md")], ["python page.py"]
     for language, code in BLOCK.findall(page.read_text()):
         if file := re.match(r"# file: (\S+)", code):
-            script.append(f"open({file[1]!r}, 'w').write({code!r})")
+            (folder / file[1]).write_text(code)
         elif language == "python":
             script.append(code)
-        for line in re.findall(
-            r"^olympus-obs (?!watch)([^|>\n]*)", code * (language == "sh"), re.M
-        ):
-            script.append(f"assert not _command({shlex.split(line, comments=True)})")
+        elif language == "sh" and code.startswith("olympus-obs"):
+            commands.append(code)
     (folder / "page.py").write_text("\n".join(script))
-    assert "ObserverWarning" not in python("page.py", cwd=folder).stderr
+    status, output = shell("\n".join(commands), folder)
+    assert status == 0 and "ObserverWarning" not in output, output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -73,6 +70,14 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
+def test_the_table_of_findings_has_every_code():
+    page = (ROOT / "docs/health.md").read_text()
+    rules = "".join(path.read_text() for path in ROOT.glob("olympus_obs/health/rules/*.py"))
+    codes = set(re.findall(r'^    code = "(.*)"', rules, re.MULTILINE))
+    assert set(re.findall(r"^\| `([a-z-]+)` ", page, re.MULTILINE)) == codes
+    assert f"{len(codes)} such mistakes" in PAGES[0].read_text()
 
 
 def run_example(name, *args):
@@ -138,34 +143,32 @@ def test_searches(folder, capsys, name, status):
     assert status in printed
 
 
+def train_unbroken(rank, directory):
+    sys.path.append(str(EXAMPLES))
+    import ddp
+
+    sys.argv = ["ddp.py", "--folder", str(directory), "--epochs", "12"]
+    ddp.join_process_group = ddp.dist.destroy_process_group = lambda: None
+    ddp.main()
+
+
 def test_torchrun_restarts_a_job_whose_rank_was_killed(folder):
-    def start(name):
-        options = [
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            "--nproc-per-node=2",
-            "--max-restarts=1",
-        ]
-        command = [sys.executable, "-m", "torch.distributed.run", *options, EXAMPLES / "ddp.py"]
-        command += ["--folder", name, "--epochs", "12"]
-        return subprocess.Popen(command, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True)
-
-    def finish(job):
-        try:
-            errors = job.communicate(timeout=150)[1]
-        finally:
-            job.terminate()
-        assert job.returncode == 0, errors
-        return errors
-
-    job, deadline = start("killed"), time.monotonic() + 120
-    while not any(folder.glob("killed/checkpoints/*epoch[2-9]*.pt")):
-        assert job.poll() is None and time.monotonic() < deadline
-        time.sleep(0.01)
-    ranks = subprocess.check_output(["pgrep", "-P", str(job.pid)]).split()
-    os.kill(int(ranks[-1]), signal.SIGKILL)
-    errors = finish(job)
+    options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
+    command = [sys.executable, "-m", "torch.distributed.run", *options, EXAMPLES / "ddp.py"]
+    command += ["--folder", "killed", "--epochs", "12"]
+    job = subprocess.Popen(command, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True)
+    try:
+        deadline = time.monotonic() + 120
+        while not any(folder.glob("killed/checkpoints/*epoch[2-9]*.pt")):
+            assert job.poll() is None and time.monotonic() < deadline
+            time.sleep(0.01)
+        ranks = subprocess.check_output(["pgrep", "-P", str(job.pid)]).split()
+        os.kill(int(ranks[-1]), signal.SIGKILL)
+        errors = job.communicate(timeout=150)[1]
+    finally:
+        job.terminate()
+    assert job.returncode == 0, errors
     assert ("Resuming after" in errors, "ObserverWarning" in errors) == (True, False)
-    finish(start("whole"))
+    on_ranks(2, train_unbroken, folder / "whole")
     assert final_state(folder / "killed") == final_state(folder / "whole")
     assert json.loads((folder / "killed/run.json").read_text())["status"] == "complete"

@@ -60,8 +60,6 @@ def main():
             optimizer.step()
             obs.record(loss=loss, predictions=logits)
     obs.report()
-    print()
-    obs.report_costs()
 
 
 if __name__ == "__main__":

@@ -14,13 +14,17 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 parser = argparse.ArgumentParser()
 parser.add_argument("--epochs", type=int, default=3)
 parser.add_argument("--lr", type=float, default=0.005)
+parser.add_argument("--hidden", type=int, default=128)
+parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
 
-torch.manual_seed(0)
+torch.manual_seed(args.seed)
 pixels, labels = load_digits(return_X_y=True)
 digits = TensorDataset(torch.tensor(pixels, dtype=torch.float32) / 16, torch.tensor(labels))
 training, validation = random_split(digits, [0.8, 0.2])
-model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.2), nn.Linear(128, 10))
+model = nn.Sequential(
+    nn.Linear(64, args.hidden), nn.ReLU(), nn.Dropout(0.2), nn.Linear(args.hidden, 10)
+)
 optimizer = torch.optim.Adam(model.parameters(), args.lr)
 
 for epoch in range(1, args.epochs + 1):

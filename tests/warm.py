@@ -1,0 +1,120 @@
+"""A shell in which `python` and `olympus-obs` start at once, for the commands of the docs.
+
+Each is a small client of a server that has imported torch. The server forks, and the child takes
+the client's arguments, folder, environment and streams. So do the trials of a sweep.
+"""
+
+import atexit
+import contextlib
+import functools
+import json
+import os
+import runpy
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+CLIENT = [sys.executable, "-I", "-S", __file__, "client"]
+
+
+@functools.cache
+def _address():
+    from tests.support import ENVIRONMENT
+
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    with socket.create_server(address := f"{folder}/server", family=socket.AF_UNIX) as listener:
+        server = subprocess.Popen(
+            [sys.executable, "-P", "-u", __file__, "server", str(listener.fileno())],
+            env=ENVIRONMENT,
+            stdin=subprocess.PIPE,
+            pass_fds=[listener.fileno()],
+        )
+    atexit.register(server.communicate)
+    return address
+
+
+def shell(commands, cwd):
+    """The status of bash on these `commands`, and all that they wrote."""
+    from tests.support import ENVIRONMENT
+
+    script = f"""set -e
+        python() {{ {shlex.join([*CLIENT, _address()])} "$@"; }}
+        olympus-obs() {{ python -m olympus_obs "$@"; }}
+        {commands}"""
+    done = subprocess.run(
+        ["bash", "-c", script],
+        cwd=cwd,
+        env=ENVIRONMENT,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=300,
+    )
+    return done.returncode, done.stdout
+
+
+def client(address, *arguments):
+    with socket.socket(socket.AF_UNIX) as server:
+        server.connect(address)
+        socket.send_fds(server, [b"."], [0, 1, 2])
+        server.sendall(json.dumps([arguments, os.getcwd(), dict(os.environ)]).encode() + b"\n")
+        sys.exit(server.recv(1)[0])
+
+
+def server(descriptor):
+    import gc
+    import multiprocessing
+    import select
+
+    import matplotlib.figure  # noqa: F401
+    import sklearn.datasets  # noqa: F401
+    import torch._dynamo  # noqa: F401
+
+    from olympus_obs.sweep import trial
+
+    listener = socket.socket(fileno=int(descriptor))
+    trial.PROGRAM[:] = [*CLIENT, listener.getsockname(), "-m", "olympus_obs"]
+    gc.freeze()  # Or each child would go through all of that, and so copy it, to collect garbage.
+    while listener in select.select([listener, sys.stdin], [], [])[0]:
+        with listener.accept()[0] as connection:
+            if not os.fork():
+                child = multiprocessing.get_context("fork").Process(target=run, args=[connection])
+                child.start()
+                child.join()
+                status = child.exitcode if child.exitcode >= 0 else 128 - child.exitcode
+                with contextlib.suppress(BrokenPipeError):
+                    connection.send(bytes([status]))
+                os._exit(0)
+
+
+def run(connection):
+    def end_with_the_client():
+        connection.recv(1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    for number, descriptor in enumerate(socket.recv_fds(connection, 1, 3)[1]):
+        os.dup2(descriptor, number)
+    arguments, folder, environment = json.loads(connection.makefile().readline())
+    threading.Thread(target=end_with_the_client, daemon=True).start()
+    os.chdir(folder)
+    os.environ.update(environment)
+    if arguments[0] == "-m":
+        sys.argv = arguments[1:]
+        sys.path.insert(0, folder)
+        runpy.run_module(arguments[1], run_name="__main__")
+    else:
+        sys.argv = arguments
+        sys.path.insert(0, str(Path(arguments[0]).absolute().parent))
+        runpy.run_path(arguments[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    {"client": client, "server": server}[sys.argv[1]](*sys.argv[2:])
