@@ -34,6 +34,8 @@ def _address():
             [sys.executable, "-P", "-u", __file__, "server", str(listener.fileno())],
             env=ENVIRONMENT,
             stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,  # Its children keep Python's streams, which must not seek.
+            stderr=subprocess.STDOUT,
             pass_fds=[listener.fileno()],
         )
     atexit.register(server.communicate)
