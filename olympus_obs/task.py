@@ -95,6 +95,10 @@ class Task:
 
         Where a process group is up, the model is trained with DistributedDataParallel.
 
+        The list has `Loss` and `Progress`, and with a `log_dir`, `Logger` and `Checkpointer`.
+        Batches go to the model's device, and `x` may be a dict or a tuple of tensors. The penalty
+        is recorded as `regularization`, and is no part of `loss`.
+
         Args:
             loader: The training batches.
             optimizer: Stepped once a batch.

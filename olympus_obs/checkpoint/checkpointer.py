@@ -44,6 +44,35 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
     as under `LambdaLR` or a cosine, takes the value that the new schedule has at that step. If a
     decision's value or validation set has changed, its best score and its patience start anew.
 
+    Models are saved without the prefixes of DDP and `torch.compile`, so plain, wrapped and sharded
+    ones load each other's files. In a dict or list among `objects`, dicts, lists and trainable
+    tensors are restored in place, and other tensors are replaced. Models and optimizers need names
+    of their own. A resume refuses a checkpoint that lacks one of the objects. At the first save, a
+    warning names the optimizers, schedulers, scalers and parameters in use that `objects` lacks. If
+    the loop builds a new optimizer, the old one is still saved, so add a group to that instead.
+
+    After a resume in mid-epoch, the epoch's code before `batches()` runs again, with the draws,
+    parameters and groups that it had the first time, and the objects are then loaded once more. The
+    same holds for the code between two loops on one list, except that a group which it adds is
+    already there. After a change of the batch size, a plain `DataLoader` over an indexed dataset
+    goes on at the same sample, and any other loader warns.
+
+    With a path for `resume`, another run is left untouched, and its best checkpoints are copied.
+    This folder's old or later checkpoints go to `previous/`. Once the run has saved, the same
+    command goes on from its own newest file.
+
+    A parameter or running statistic that has ceased to be finite makes a `NaNGuard` raise before
+    anything is written. Without one, only the newest such file stays.
+
+    Signals are caught only in the main thread, until the run ends. A handler that you had installed
+    runs after the save. A second signal within 10 s is ignored. A signal to all of a job's
+    processes also kills the loader's workers; `batches()` then saves the last step, unless an
+    update is half done.
+
+    With `trainable_only`, each save reads the frozen parameters for a checksum, and those that the
+    loop moves are kept. To load a checkpoint from before the base was trained, build the model
+    afresh.
+
     Args:
         directory: The run's folder. It may be the `Logger`'s.
         objects: By name, anything with `state_dict` and `load_state_dict`, random generators,

@@ -48,6 +48,19 @@ def load_config(
 
     It needs the extra `config`.
 
+    Mappings merge key by key, and a list replaces the one before. Overrides may be `sizes=[64,32]`,
+    `observers.2.patience=5` or `observers[2].patience=5`. Any key is allowed inside a list, and
+    below a default of `{}` or None.
+
+    Numbers are always decimal, and times and dates are text. `yes`, `no`, `on` and `off` are flags,
+    and `null` is None, unless the setting is text. `${sgd.lr}` is another key's value after all
+    overrides, `${.lr}` that of a key beside it, and `???` one that a later layer must give. YAML's
+    anchors and merges work.
+
+    The file may be in UTF-8, UTF-16 or UTF-32. Characters that only look right, such as no-break
+    spaces or curly quotes, get an error or a warning. Tags, resolvers, repeated keys and circles of
+    references are refused, and so is a file over 1 MB, 50 levels or 100,000 expanded nodes.
+
     Args:
         path: A YAML file, or a JSON file if it ends in `.json`. None for no file.
         overrides: Texts such as `"sgd.lr=0.1"`, as in `sys.argv[1:]`. Each keeps the type of the

@@ -28,6 +28,11 @@ class Monitor(Observer, every={"epoch": 1}, same_on_ranks=("monitor",)):
     A value that no validation or `publish` gives is looked at on this observer's schedule. On
     several ranks, all get rank 0's score, so that they decide alike.
 
+    By default that is at each epoch's end. A value that is not finite is never the best. The last
+    validation of a run that was stopped in mid-epoch counts for no decision, since an unbroken run
+    would not have had it. If nothing has produced the value once the first epoch is over and every
+    `Validation` has run, `strict` raises with the names that exist.
+
     Args:
         monitor: The value's name.
         mode: "min" or "max", whichever is better. It may be left out for a built-in's value.

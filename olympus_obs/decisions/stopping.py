@@ -21,6 +21,9 @@ def is_interruption(stop: Stop) -> bool:
 class EarlyStopping(Monitor):
     """Stops the run when a value has ceased to improve.
 
+    A run that it stopped trains no further on a resume, unless `patience` is raised. `Monitor` says
+    when a value counts as measured.
+
     Args:
         monitor: The value's name.
         mode: "min" or "max", whichever is better. It may be left out for a built-in's value.

@@ -20,6 +20,11 @@ def lightning_callback(obs: ObserverList) -> Callback:
     several optimizers, the list counts one step for each batch in which any of them stepped,
     where Lightning's `global_step` counts each optimizer's step. It needs the extra `lightning`.
 
+    The module must be built on `lightning.pytorch`, and is the list's task unless that has one. The
+    names that validation logs must differ from the list's own. `min_epochs` and `min_steps` can
+    overrule a stop. After a resume in mid-epoch, Lightning decides the order of the data. For
+    several devices, use the strategy "ddp".
+
     Args:
         obs: The list that gets the trainer's events. When it asks to stop, the trainer stops.
 
@@ -38,6 +43,9 @@ def transformers_callback(obs: ObserverList) -> TrainerCallback:
     Each update is a batch with the Trainer's own loss, and what it evaluates is published. A loss
     that the Trainer takes over tokens is weighed by them, and any other by its rows. With
     `load_best_model_at_end`, the run ends before those weights are loaded.
+
+    The model is the list's task unless that has one. A NaN loss, which the Trainer hides by
+    default, is shown. Whether the Trainer saves after a stop is up to its `save_strategy`.
 
     Args:
         obs: The list that gets the Trainer's events.

@@ -22,6 +22,9 @@ def attach_ignite(
 
     It needs the extra `ignite`.
 
+    In a dict, `y_pred` and `y` stand for `predictions` and `targets`. Ignite does not say which
+    batches step the optimizer, so under accumulation return `"update"` in it too.
+
     Args:
         engine: The engine that trains.
         obs: The list that gets its events.

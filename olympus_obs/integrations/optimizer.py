@@ -63,6 +63,10 @@ def attach_optimizer(
 ) -> Attachment:
     """Sends a batch to `obs` after each `optimizer.step()`, and returns what detaches it.
 
+    In a `with` block, a stop leaves the loop by an exception from `optimizer.step()`, which the
+    block catches, and leaving the block ends the run. Without one, a stop only warns; call
+    `remove()` on the result and `obs.end_train()`. There are no epochs but those of `obs.epochs()`.
+
     Args:
         optimizer: The one whose steps are the run's.
         obs: The list that gets the batches.

@@ -227,6 +227,10 @@ class _Ratio(_FromLabels):
 class Precision(_Ratio):
     """Of the samples predicted to be of a class, the share that are.
 
+    A class that is among neither targets nor predictions stays out of a macro average; with several
+    labels a sample, it counts as 0. Ties and NaN go as in `torch.argmax`. A label that is no class
+    raises, on an accelerator at the next read.
+
     Args:
         num_classes: The number of classes, or of labels.
         average: "macro", "micro", "weighted", "binary", or None for a list by class.

@@ -46,6 +46,10 @@ class MergeableMetric(
 
     Windows, the intervals of log rows, devices, ranks, resuming and validation follow from that.
 
+    Keep nothing on `self`, since there are several summaries. For a dict of values, override
+    `modes()`. In a hook, `series_of(self).current()` is the summary of the window; an override of
+    `on_end_batch` must call this class's.
+
     Args:
         name: The name of the value. If `compute` gives a dict, it is the prefix of its keys.
         window: "epoch", "global", or a number of the latest batches.

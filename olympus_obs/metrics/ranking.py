@@ -179,6 +179,9 @@ class AUROC(_Ranking):
 
     One score a target is binary. Scores `(N, C, ...)` rank each class against the rest.
 
+    A class that lacks positives or negatives is left out. Scores `(N, 2)` give the mean over both
+    classes; for the positive class alone, as scikit-learn reports it, give one score a sample.
+
     Args:
         average: "macro", "weighted", "micro", or None for a list by class.
         ignore_index: Targets of this value do not count, nor do those that the loss left out.

@@ -50,6 +50,8 @@ class Scalar(MergeableMetric[Statistic], same_on_ranks=(IDENTITY, "key", "method
     That is a scalar, which weighs what its batch does; or a list or 1-D tensor, whose items each
     weigh 1. Batches without it are passed over, as a gradient's norm exists only at updates.
 
+    A tensor of one item counts as a scalar, until its key has been recorded with another length.
+
     Args:
         key: The item of the context.
         method: "mean", "sum", "min", "max", "median" or "last".

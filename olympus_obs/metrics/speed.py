@@ -51,6 +51,9 @@ class Speed(MergeableMetric[Laps]):
     `update_time` is given if an update takes several batches. A loop that tells only of its
     batches' ends does not show where an epoch's first batch begins, so that one is not timed.
 
+    `step_time` includes the wait for data, which is `data_time` under `batches()` or `new_batch`.
+    `eta` includes validation and saving. Rates and `eta` are measured anew after a resume.
+
     Args:
         flops_per_sample: The floating-point operations of training on one sample, for `mfu`.
         peak_flops: The operations a second of which one device is capable, for `mfu`.

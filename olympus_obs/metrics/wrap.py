@@ -92,6 +92,9 @@ class _TorchEval(_Library):
 class Wrap(MergeableMetric[Parts], slow=True):
     """Any metric of torchmetrics or torcheval, which then resumes and merges like a built-in.
 
+    It has no value in step rows. Whether it waits for a device is up to the metric, and one that
+    keeps a window of its own takes no `window`.
+
     Args:
         metric: The metric, or a torchmetrics collection.
         name: The name of the value; for a collection, the prefix of its names.

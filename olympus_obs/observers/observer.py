@@ -72,6 +72,26 @@ class Observer:
     The hooks of a unit run only if its frequency is above 0. From `append` on,
     `self.observers` is the list, and `self.observers.run` is a view of its run.
 
+    A subclass may be a dataclass, and need not call `super().__init__()`. An argument that is left
+    out is taken from the class's attribute of that name. `append` refuses a hook with a wrong
+    signature. An exception in a hook reaches the loop, with a note that names the observer.
+
+    `self.state` may hold what `torch.load(weights_only=True)` accepts, arrays, and objects with
+    `state_dict` and `load_state_dict`. Each rank has its own. A new trial, and each pass of a
+    `Validation`, puts it back as it was at `append`; other attributes stay.
+
+    The class takes these keywords:
+
+    - `every={...}`: its default schedule.
+    - `keep_defaults=True`: a call of `every` replaces only the units that it names.
+    - `slow=True`: `value()` is too much work for a progress bar.
+    - `same_on_ranks=(...)`: attributes that all ranks compare at the start.
+    - `holds_resources=True`: it has open files or locks, so a copied or pickled list keeps its
+      values and no observers.
+
+    The named priorities are HIGHEST 200, VERY_HIGH 150, HIGH 50, ABOVE_NORMAL 25, NORMAL 0,
+    BELOW_NORMAL -25, LOW -50, VERY_LOW -250 and LOWEST -400. Ties keep their order.
+
     Args:
         frequency_new_epoch: The epoch hooks run at epochs whose number is a multiple of this.
         frequency_new_batch: The same for batches.
@@ -176,6 +196,11 @@ class Observer:
         budget: float | None = None,
     ) -> Self:
         """Sets the schedule, in place of the class's default, and returns the observer.
+
+        Later calls add to it, also after `append`. Metrics, `Logger` and `Callback` keep their
+        default for each unit that is not named, and a metric with a schedule of batches sees only
+        those. Units that are due together make one call. Counts run across epochs and resumes. A
+        budget takes the last call as its estimate of the cost, so the first call comes at once.
 
         Args:
             args: None are allowed, since a number alone does not say what it counts.

@@ -50,6 +50,19 @@ _TOTALS = ("max_epochs", "max_steps", "epoch_length", "has_epochs")
 class ObserverList:
     """Sends a loop's events to observers, and gathers their values and state.
 
+    `obs[key]`, `len` and iteration give the observers, in the order of their calls. `clock` has
+    `epoch` (finished ones), `current_epoch`, `batch` (finished in this epoch), `global_step`,
+    `samples`, `tokens` and `seconds`. `run` is a `RunView`, and `ranks` has `rank`, `size` and
+    `gather`. `with obs:` ends the run on the way out; after an exception it closes the files and
+    saves no checkpoint.
+
+    An event that the loop leaves out, even `start_train()`, is sent for it. A batch's start and new
+    hooks come before its work only if the loop tells of it then: `batches()` and `steps()` send the
+    start, and `new_batch(step)` before `end_batch` sends both.
+
+    On several ranks, `value()` covers all ranks up to the last merge, and this rank since. If the
+    ranks' lists differ, or they meet at different points of the loop, all raise.
+
     Args:
         observers: The observers. `append` adds more.
         task: Anything, usually the model. Every hook gets it as its first argument.
@@ -142,6 +155,11 @@ class ObserverList:
         """Builds a list from `config`, as in `{"observers": [{"type": "Loss"}]}`.
 
         `objects` are what no file can hold, such as the optimizer. See `load_config`.
+
+        Each goes to every entry whose class has that argument and which does not set it, or to one
+        that asks with `{"object": NAME}`. `name`, `distributed`, `sync_every` and `timer` go to the
+        list alone, and `parameters` are merged over the configuration. A class's own `from_config`
+        gets its entry with the nested entries built.
         """
         built: Self = build_list(cls, config, objects)
         return built
@@ -149,7 +167,10 @@ class ObserverList:
     # The observers
 
     def append(self, m: Observer, key: str | None = None) -> None:
-        """Adds the observer `m` under `key`, which defaults to the name of its class."""
+        """Adds the observer `m` under `key`, which defaults to the name of its class.
+
+        A repeated class gets `Loss_2` and so on, and a repeated explicit key raises.
+        """
         check_observer(m)
         key = self._members.free_key(m, key)
         link = self._link or Link(self)
@@ -216,7 +237,10 @@ class ObserverList:
     # Events
 
     def start_train(self) -> None:
-        """Starts a fresh run, or goes on from state that was just loaded."""
+        """Starts a fresh run, or goes on from state that was just loaded.
+
+        It refuses a folder that has checkpoints: use `start_or_resume` or the wrappers there.
+        """
         if self._state.phase == "closed":
             self._loop.reset()
             self.clock.set_totals(has_epochs=True)
@@ -259,7 +283,14 @@ class ObserverList:
             self._loop.end_epoch(epoch, context)
 
     def new_trial(self, parameters: Any, uid: Any) -> None:
-        """Begins the trial `uid`, with these `parameters`, and resets the observers for it."""
+        """Begins the trial `uid`, with these `parameters`, and resets the observers for it.
+
+        Any text will do as a uid. A resume finds the trial by it, so it has to be the same in every
+        process, which the text of a set is not. With other parameters, that trial starts afresh.
+        One list can serve trial after trial, unless an observer holds one trial's model, as a
+        `Checkpointer` does. With no `Logger` or `Checkpointer`, it may also be called after
+        training, to label that run.
+        """
         self._loop.new_trial(_without_secrets(parameters), uid)
 
     def end_trial(self) -> None:
@@ -308,6 +339,10 @@ class ObserverList:
 
         Outside `epochs()`, each call is an epoch. After a resume in mid-epoch, an `enumerate`
         directly around it goes on from the count that it had.
+
+        Before each pass it calls `set_epoch` of the sampler, from 1, and of the dataset, from 0,
+        unless your code or the loader does. `batches(tqdm(loader))` hides them, so write
+        `tqdm(obs.batches(loader))`. If a variable holds the result, `del` it after a `break`.
         """
         check_loader("batches()", loader)
         limit = None if limit is None else checked_count("batches()", "limit", limit, 0)
@@ -427,6 +462,10 @@ class ObserverList:
         """A copy in tensors and plain types, whatever `keep_vars` says.
 
         It is added to `destination` if there is one, with `prefix` before each key.
+
+        What belongs to one rank is under keys such as "rank1". On one process,
+        `torch.distributed.checkpoint` loads only the keys and shapes that a fresh list has, so an
+        observer's dict or tensor that grows has to be inside a tuple.
         """
         self.wait_for_device(read=True)
         destination = {} if destination is None else destination

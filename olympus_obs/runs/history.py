@@ -1,4 +1,8 @@
-"""What a log comes to: last values, best values and the epoch table, in one pass."""
+"""What a log comes to: last values, best values and the epoch table, in one pass.
+
+The best is chosen among whole epochs, validations and published values. The noisier step rows count
+only for a value that has none of those.
+"""
 
 from __future__ import annotations
 

@@ -111,6 +111,21 @@ class Validation(Evaluator):
     if the loss masks its targets or has several terms. A function of a mean, such as the root of
     a mean squared error, is averaged over the batches.
 
+    A dict that fits the model's `forward` is passed whole, if the model then returns a scalar
+    `loss`. Otherwise the model gets the items other than the labels, so that those cannot leak: a
+    single one by position, and several by name. The predictions are the output's `logits`, or else
+    the output. Half precision reaches `loss_fn` as float32. An observer of your own gets targets
+    that are already lined up with the scores.
+
+    The modules that a `step` runs are put in eval mode as they are called. Name them with `model`
+    to have batches moved to their device, or if the step reads `training` first, or if compiled
+    code calls them only in later batches. A step that calls `train()` is obeyed. One that raises in
+    eval mode, as some detectors do, is tried again in the modes of training, with a warning.
+
+    With `.every(epoch=0)` it runs only at the end. On several ranks, all must call `run()`
+    together. Under FSDP, a rank that has run out repeats its last batch, which does not count. The
+    samples that Accelerate's `dispatch_batches` repeats cannot be told, and count twice.
+
     Args:
         loader: Gives batches `(x, targets)`, or dicts. With `step`, batches of any kind.
         *metrics: Observers of its own. By default, the loss and accuracy, where there are any.

@@ -78,6 +78,11 @@ def plot_runs(
 
     The figure is unknown to pyplot: end a notebook cell with it, or call its `savefig`.
 
+    A long curve is thinned to the lowest and highest point of each stretch, so spikes stay. NaN and
+    infinities are marked along the top. For a mean, each run is interpolated between its own
+    points. The mean ends with the shortest run, and a fainter curve goes on with the others. Logs
+    of version 1 have no "samples", "tokens" or "seconds".
+
     Args:
         runs: Folders of a run or of several runs, or lists of them.
         keys: The values to draw. The default is every number but those on speed, memory and the

@@ -1,4 +1,8 @@
-"""Following a live job, through kills, resumes, fresh starts and the trials of a search."""
+"""Following a live job, through kills, resumes, fresh starts and the trials of a search.
+
+It ends when the run is complete, pruned or stopped by `EarlyStopping`. After any other stop, a
+failure or a kill, it waits for the resume. In a folder of trials it follows the running one.
+"""
 
 from __future__ import annotations
 

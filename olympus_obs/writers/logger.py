@@ -53,6 +53,11 @@ class Logger(
     A file that something else wrote is never moved or replaced. If it has the name of one of the
     Logger's, such as `train.log`, the Logger's is `olympus-obs.train.log`.
 
+    A log that is replaced, removed or saved with other line endings goes on, with each step at most
+    once, and a damaged `run.json` is written anew. A full disk ends the run with whole lines in the
+    logs. On a file system without locks, there is a warning and no lock. A floating-point tensor of
+    over 100,000 items is left out of its row, with a warning.
+
     Args:
         directory: A local folder. Each trial gets a folder inside it.
         interval: The number of batches between step rows, counted within each epoch.

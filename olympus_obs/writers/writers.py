@@ -30,6 +30,11 @@ class Writer:
     It must not draw from the global random generators. The end of a run waits up to 30 s for it,
     and if it falls 100,000 rows behind, it misses later ones.
 
+    The trackers' writers send numbers and booleans as curves, and a list of up to 32 numbers as a
+    curve for each item. Other lists and plain strings are text, cut at 5,000 characters. Under
+    `with obs:` an exception closes a writer at once, as "failed"; otherwise it is closed as
+    "stopped" when the list is dropped.
+
     Example:
         class Printer(oo.Writer):
             def write(self, row):
