@@ -45,6 +45,7 @@ def apply(diff, path):
 def comparable(output):
     """Without what depends on the machine's speed, and without the layout, which follows that."""
     output = re.sub(r".*data-bound.*", "", output)
+    output = re.sub(r"(?m)^ *0\.3 .*", "", output)  # At this rate, a last bit changes every number.
     return " ".join(re.sub("--+", "--", TIMING.sub("TIME", output)).split())
 
 
