@@ -36,7 +36,9 @@ torch.manual_seed(seed)
 model = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 1))
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 x, y = torch.randn(256, 256), torch.randn(256, 1)
-while time.process_time() < began + {seconds}:
+for step in range(10**9):
+    if step >= 20 and time.process_time() > began + {seconds}:
+        break
     optimizer.zero_grad()
     torch.nn.functional.mse_loss(model(x), y).backward()
     optimizer.step()
