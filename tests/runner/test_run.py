@@ -105,7 +105,7 @@ def test_a_script_is_logged_and_judged_and_fails_as_under_python(tmp_path):
         "tokenizer": "bpe",
     }
     assert (info["status"], info["findings"][0]["code"]) == ("failed", "gradients-not-cleared")
-    kinds = [("step", 10), ("epoch", 13), ("step", 20), ("epoch", 26)]
+    kinds = [("step", 10), ("epoch", 13), ("step", 20), ("epoch", 26), ("step", 26)]
     assert [(row["kind"], row["global_step"]) for row in rows] == kinds
     assert {"loss", "accuracy", "lr", "step_time", "data_time", "peak_memory_bytes"} <= set(rows[0])
     assert rows[2]["gradient_norm"] == pytest.approx(float(bare.stdout.split()[0]))
@@ -315,7 +315,7 @@ def test_a_sharded_model_gets_a_loss_and_no_gradient_norm(run_here):
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     try:
         out, err = run_here(
-            "from torch.distributed.fsdp import fully_shard\n"
+            "from torch.distributed.fsdp import fully_shard\ndel optimizer\n"
             "print(sum(fit(fully_shard(model), epochs=1)[0][:10]) / 10)"
         )
     finally:
