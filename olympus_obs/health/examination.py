@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +13,6 @@ from torch.optim import Optimizer
 
 from ..listening import Connection, listen
 from ..observers.host import Host
-from ..observers.view import Clock
 from ..probes import events, private
 from ..probes.census import parameters_of
 from ..probes.stream import Handlers
@@ -19,6 +20,7 @@ from ..probes.subscribing import Subscription
 from ..ranks import IN_PASSING
 from ..script.accumulation import Part
 from ..script.listener import Listener
+from ..script.looks import AFTER_A_CHANGE
 from .facts import Facts
 from .inferences import Inferences
 from .records import BackwardPass, SeenLoss
@@ -42,8 +44,7 @@ class Examination(Listener):
         complain: Callable[[str], None],
     ) -> None:
         self.facts, self._record, self._complain = Facts(), record, complain
-        self.clock: Clock | None = None
-        self.is_close = False
+        self.is_close, self._follows_change = False, True
         self._rules, self._inferences = list(rules), Inferences(self.facts)
         self._subscriptions: dict[str, Subscription] = {}
         self._optimizers: set[int] = set()
@@ -109,14 +110,13 @@ class Examination(Listener):
         self.connection = listen(self, timer)
         self.facts.follow(self.connection.interpreter)
         always: Handlers = {
-            events.StepStarted: self._step_started,
             events.StepEnded: self._step_ended,
             events.PassStarted: self._pass_started,
             events.InferenceBegins: self._inference_begins,
-            events.StateTaken: lambda event: self.tell("state_taken", event),
+            events.StateTaken: partial(self.tell, "state_taken"),
             events.StateLoaded: self._state_loaded,
-            events.PlateauStepped: lambda event: self.tell("plateau_stepped", event),
-            events.WorkersDrew: lambda event: self.tell("workers_drew", event),
+            events.PlateauStepped: partial(self.tell, "plateau_stepped"),
+            events.WorkersDrew: partial(self.tell, "workers_drew"),
         }
         # Ahead of the interpreter, which ends the update, and with it maybe the close look.
         self._subscriptions["always"] = Subscription(always, self.failed, first=True)
@@ -145,12 +145,15 @@ class Examination(Listener):
     def look_changed(self, closely: bool) -> None:
         self.is_close = closely
         handlers: Handlers = {
-            events.BatchFetched: self._batch_fetched,
             events.LossCalled: self._loss_called,
-            events.BackwardEnded: lambda event: self.tell("backward_ended"),
-            events.GradientsClipped: lambda event: self.tell("gradients_clipped", event),
+            events.BackwardEnded: partial(self.tell, "backward_ended"),
+            events.GradientsClipped: partial(self.tell, "gradients_clipped"),
         }
         self._follow("close", handlers, closely)
+        # Ranks may average their weights after any step.
+        steps: Handlers = {events.StepStarted: self._step_started}
+        self._follow("steps", steps, closely or self.facts.ranks > 1)
+        self._follows_change = self._follows_change and closely
         self._follow_model()
         if closely:
             self.tell("look_started")
@@ -158,18 +161,26 @@ class Examination(Listener):
             self._end_round()
 
     def _follow_model(self) -> None:
-        """Not before training, since the script may yet compile its model."""
-        wanted = self.is_close and bool(self.facts.trained) and not private.has_compiled()
+        wanted = self.is_close and self._follows_change
+        self._follow("data", {events.BatchFetched: self._batch_fetched}, wanted)
+        # Not before training, since the script may yet compile its model.
+        wanted = wanted and bool(self.facts.trained) and not private.has_compiled()
         self._follow("model", {events.ModelRan: self._model_ran}, wanted)
+
+    def _look_at_change(self, updates: int = AFTER_A_CHANGE) -> None:
+        """Only such a look has the batches and the forward passes, which cost the most."""
+        self._follows_change = True
+        self.facts.interpreter.looks.look(updates)
+        self._follow_model()
 
     # Data and forward passes
 
     def _pass_started(self, event: events.PassStarted) -> None:
-        self.facts.interpreter.looks.look()
+        self._look_at_change()
 
     def _inference_begins(self, event: events.InferenceBegins) -> None:
         if self._inferences.is_due:
-            self.facts.interpreter.looks.look(1)
+            self._look_at_change(1)
         elif not self.is_close:
             self._inferences.rounds += 1
 
@@ -183,7 +194,7 @@ class Examination(Listener):
             self.tell("forward_ended", forward)
 
     def _loss_called(self, event: events.LossCalled) -> None:
-        given, target, result = (each and each() for each in event[-4:-1])
+        given, target, result = map(operator.call, event[-4:-1])
         if (inference := self._inferences.latest) is not None:
             inference.has_loss = True
         if isinstance(target, Tensor) and private.is_local(target):
@@ -200,12 +211,12 @@ class Examination(Listener):
     # Backward passes and steps
 
     def _count_step(self) -> None:
-        counter = self.clock or self.facts.interpreter
+        counter = self.facts.clock or self.facts.interpreter
         self.facts.step = counter.global_step + 1
 
     def backward_started(self, event: events.BackwardStarted, part: Part) -> None:
         facts, reach = self.facts, event.reach
-        inputs = self._end_round(event.in_eval_mode)
+        inputs = self._end_round(event.in_eval_mode) if self._follows_change else []
         self._count_step()
         self._check_stamp()
         if reach is None:  # The look began only with this pass.
@@ -215,8 +226,9 @@ class Examination(Listener):
         self._note_trained(reach.leaves)
         facts.only_loss = reach.calls[0] if len(reach.calls) == 1 else None
         backward = BackwardPass(
-            [root for reference in reach.roots if (root := reference()) is not None],
-            [leaf for reference in reach.leaves.values() if (leaf := reference()) is not None],
+            list(map(operator.call, reach.roots)),  # The graph keeps them all alive.
+            list(map(operator.call, reach.leaves.values())),
+            event.time,
             event.loss,
             reach.calls,
             inputs,
@@ -225,7 +237,7 @@ class Examination(Listener):
             bool(event.cleared and facts.interpreter.rounds.discarded),
         )
         awaited, facts.awaited = facts.awaited, []
-        numbers = {call.number for call in reach.calls}
+        numbers = set(map(operator.itemgetter(0), reach.calls))
         for number, action in awaited:
             if number in numbers:
                 action(backward)
@@ -234,34 +246,41 @@ class Examination(Listener):
     def _note_trained(self, ids: Iterable[int]) -> None:
         if len(self.facts.trained) > _MOST_TRAINED:
             self.facts.trained.clear()
+        is_first = not self.facts.trained
         self.facts.trained.update(ids)
-        self._follow_model()
+        if is_first:
+            self._follow_model()
 
     def _step_started(self, event: events.StepStarted) -> None:
+        if self.connection.stream.connection is not self.connection:  # The interpreter has failed.
+            return self.disconnect()
+        self._check_stamp()
+        self._count_step()
         if event.optimizer.number not in self._optimizers:
-            self._meet(event.optimizer)
-        elif self.is_close or self.facts.ranks > 1:
-            self._check_stamp()
-            self._count_step()
+            self.optimizer_met(event.optimizer)
 
-    def _meet(self, info: events.OptimizerInfo) -> None:
+    def optimizer_met(self, optimizer: events.OptimizerInfo) -> None:
+        if optimizer.number in self._optimizers:
+            return
         facts, witness = self.facts, self.connection.stream.witness
-        optimizer: Optimizer = info.reference()  # type: ignore[assignment,misc]
-        self._optimizers.add(info.number)
-        weakref.finalize(optimizer, self._optimizers.discard, info.number)
-        facts.interpreter.looks.look()
+        live: Optimizer = optimizer.reference()  # type: ignore[assignment,misc]
+        self._optimizers.add(optimizer.number)
+        weakref.finalize(live, self._optimizers.discard, optimizer.number)
+        self._look_at_change()
         self._count_step()
         self._check_stamp()
-        facts.take_census(witness and witness.census, optimizer)
-        self._note_trained(info.parameters)
+        facts.take_census(witness and witness.census, live)
+        self._note_trained(optimizer.parameters)
         self._inferences.rounds = 0
-        weights = (each for each in parameters_of(optimizer) if each.requires_grad)
+        weights = (each for each in parameters_of(live) if each.requires_grad)
         if (weight := next(filter(is_readable, weights), None)) is not None:
             self._weight, self._stamp = weakref.ref(weight), (0, None)
             self._is_plain = weight.is_cpu and weight.is_contiguous() and not facts.is_sharded()
-        self.tell("optimizer_found", optimizer)
+        self.tell("optimizer_found", live)
 
     def _step_ended(self, event: events.StepEnded) -> None:
+        if event.optimizer.number not in self._optimizers:
+            self.optimizer_met(event.optimizer)
         if (weight := self._weight()) is not None:
             values = self._is_plain and weight.is_cpu and weight.data.ravel()[:_STAMPED].tolist()
             self._stamp = weight._version, values
@@ -297,7 +316,7 @@ class Examination(Listener):
             facts.epoch_length = max(facts.epoch_length, facts.updates - self._epoch_began)
             self._epoch_began = facts.updates
             self.tell("epoch_ended")
-            facts.interpreter.looks.look()
+            self._look_at_change()
 
     def meet_ranks(self, observers: Host, at_end: bool = False) -> None:
         """A rule may have stopped on one rank alone, so the ranks meet whatever rules are left."""

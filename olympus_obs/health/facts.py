@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..models import is_sharded
+from ..observers.view import Clock, RunView
 from ..probes.census import Census
 from ..probes.events import LossCall
 from ..script.interpreter import Interpreter
@@ -58,7 +59,10 @@ class Facts:
         self.scaler: Callable[[], Any] | None = None
         #: The step of the latest inference with no loader, even if no rule was told of it.
         self.inferred_at = -math.inf
-        self.ranks, self.is_resumed, self.has_wrapped_epochs = 1, False, False
+        #: The list's own, once its run has begun.
+        self.clock: Clock | None = None
+        self.run: RunView | None = None
+        self.ranks, self.is_resumed = 1, False
         self._earlier = (0, 0)
         self._census: Census | None = None
         self._censuses = self._extra = 0
@@ -93,7 +97,8 @@ class Facts:
 
     @property
     def has_epochs(self) -> bool:
-        return bool(self.epochs or self.interpreter.feed.epoch or self.has_wrapped_epochs)
+        is_open = self.clock is not None and self.clock.epoch_open
+        return bool(self.epochs or self.interpreter.feed.epoch or is_open)
 
     @property
     def has_rivals(self) -> bool:

@@ -52,8 +52,7 @@ class Inferences:
             rows = row_hashes(largest[:MOST_ROWS])
             if pass_.state not in TRAINS and smallest.numel() < largest.numel():
                 labels = row_hashes(smallest[:MOST_ROWS])
-        waited = event.ended - event.began
-        self._batch = LoadedBatch(pass_, pass_.batches - 1, event.indices, rows, labels, waited)
+        self._batch = LoadedBatch(pass_, pass_.batches - 1, event.indices, rows, labels)
         return self._batch
 
     def note_call(self, call: ModelCall) -> ForwardPass | None:

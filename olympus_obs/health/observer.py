@@ -41,7 +41,7 @@ def _checked(rules: Any) -> tuple[Rule | type[Rule], ...]:
 
 
 class Health(
-    Observer, every={"batch": 1, "epoch": 1}, keep_defaults=True, same_on_ranks=("ignore",)
+    Observer, every={"epoch": 1}, keep_defaults=True, same_on_ranks=("ignore",)
 ):
     """Finds the mistakes that let a loop run and learn the wrong thing.
 
@@ -145,10 +145,12 @@ class Health(
         if not is_early:
             self.watch(observers.clock.timer)
         if (examination := self._examination) is not None and self._run is None:
-            self._run, examination.clock = observers.run.identity, observers.clock
+            self._run = observers.run.identity
             facts, known = examination.facts, {finding.code for finding in self.findings}
             facts.step, facts.ranks = observers.clock.global_step + 1, observers.ranks.size
-            facts.is_resumed = facts.step > 1
+            facts.clock, facts.run, facts.is_resumed = observers.clock, observers.run, facts.step > 1
+            if facts.ranks > 1:  # Only ranks need the end of a batch, to meet there.
+                self.every(batch=1)
             examination.leave_out(known)
             self._post()
             while self._early:
@@ -159,19 +161,12 @@ class Health(
         if self._run is not None:
             self.unwatch()
 
-    def on_start_epoch(self, task: Any, epoch: int) -> None:
-        if self._examination is not None:
-            self._examination.facts.has_wrapped_epochs = True
-
     def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
-        if (examination := self._examination) is None:
+        if (examination := self._examination) is None or examination.facts.ranks == 1:
             return
-        if examination.is_close:
-            examination.connection.call(examination.tell, "batch_ended", self.observers)
-        if examination.facts.ranks > 1:
-            observers = self.observers
-            if not observers.clock.global_step % _RANKS_MEET and not observers.run.accumulating:
-                examination.connection.call(examination.meet_ranks, observers)
+        facts: Any = examination.facts
+        if not facts.clock.global_step % _RANKS_MEET and not facts.run.accumulating:
+            examination.connection.call(examination.meet_ranks, self.observers)
 
     def on_values_merged(self, task: Any) -> None:
         if self._examination is not None and self._examination.facts.unread:

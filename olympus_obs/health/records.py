@@ -23,8 +23,6 @@ class LoadedBatch(NamedTuple):
     #: A hash of each row of its largest tensor, and of its smallest if that is smaller.
     rows: tuple[int, ...]
     labels: tuple[int, ...]
-    #: The seconds that the loop waited for it.
-    waited: float
 
 
 class Inputs(NamedTuple):
@@ -86,6 +84,8 @@ class BackwardPass(NamedTuple):
     #: The tensors that are sent backward, and those that get gradients, the nearest first.
     roots: list[Tensor]
     leaves: list[Tensor]
+    #: By the list's timer.
+    time: float
     #: None if no one number is sent backward.
     loss: Formula | None
     calls: tuple[LossCall, ...]

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Protocol
 
 from torch.optim import Optimizer
 
-from ..observers.host import Host
 from ..probes import events
 from .facts import Facts
 from .records import BackwardPass, ForwardPass, Inference, LoadedBatch, SeenLoss
@@ -24,7 +23,7 @@ class Rule:
     """One kind of mistake. Give it a `code`, override the hooks that you need, and call `report`.
 
     The hooks of a training step run only during close looks: at the first 48 updates, after each
-    change such as a new epoch, and at 3 updates in 100 otherwise. `self.facts` has the counts of
+    change such as a new epoch, and at 2 updates in 100 otherwise. `self.facts` has the counts of
     `step` and `epochs`, the user's `line()`, and the trained models and their schedulers. A rule
     changes nothing and keeps no tensor of the loop's. One that raises is switched off.
 
@@ -93,7 +92,8 @@ class Rule:
 
     # These come during close looks.
 
-    def batch_fetched(self, batch: LoadedBatch) -> None: ...
+    def batch_fetched(self, batch: LoadedBatch) -> None:
+        """This and `forward_ended` come only at the start, and after a change."""
 
     def forward_ended(self, forward: ForwardPass) -> None:
         """None comes before the first backward pass, nor in a program that is compiled."""
@@ -105,15 +105,12 @@ class Rule:
 
     def backward_started(self, backward: BackwardPass) -> None: ...
 
-    def backward_ended(self) -> None: ...
+    def backward_ended(self, event: events.BackwardEnded) -> None: ...
 
     def gradients_clipped(self, event: events.GradientsClipped) -> None: ...
 
     def step_ended(self, optimizer: Optimizer) -> None:
         """It does not come for a step that a `GradScaler` held back."""
-
-    def batch_ended(self, observers: Host) -> None:
-        """The list, `observers`, has ended a batch."""
 
     # These come on all ranks together, every 20 updates and at the end.
 

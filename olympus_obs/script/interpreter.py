@@ -323,6 +323,7 @@ class Interpreter:
         absent = self.rounds.closed - self.rounds.slots[optimizer.number].update
         if self.rounds.turns and self.rounds.closed and absent > 1:
             self._close()  # It begins a new phase, and takes no turn in this update.
+        self._tell("optimizer_met", optimizer)
         is_alone = len(self.rounds.slots) == 1 or self.rounds.several
         if replaced and is_alone and replaced.parameters.isdisjoint(optimizer.parameters):
             # A new model, as for a new fold, has not seen what the last one was trained on.

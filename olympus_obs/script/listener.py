@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..probes.events import BackwardStarted, Detail
+from ..probes.events import BackwardStarted, Detail, OptimizerInfo
 from .accumulation import Part
 from .evaluations import Evaluation
 from .passes import Pass
@@ -20,6 +20,9 @@ class Listener:
 
     def backward_started(self, event: BackwardStarted, part: Part) -> None:
         """Only during a close look."""
+
+    def optimizer_met(self, optimizer: OptimizerInfo) -> None:
+        """One that did not exist at the first backward pass is about to step."""
 
     def step_started(self) -> None:
         """The first optimizer of an update is about to step. On every rank, gradients are in."""

@@ -8,7 +8,7 @@ from itertools import cycle
 #: So many updates are looked at: at the start, after a change, and each time in between.
 AT_START, AFTER_A_CHANGE, IN_BETWEEN = 48, 4, 3
 # The updates between two looks. They are primes, so as not to fall in step with a loop's period.
-_GAPS = (97, 89, 101, 83)
+_GAPS = (139, 131, 149, 127)
 
 
 class Looks:

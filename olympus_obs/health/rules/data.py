@@ -9,7 +9,6 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from ...observers.host import Host
 from ...probes.events import Source, WorkersDrew
 from ...script.passes import TRAINS, Pass
 from ..records import BackwardPass, LoadedBatch, SeenLoss
@@ -228,30 +227,28 @@ class DataBound(Rule):
     share, slow, batches, batches_at_end = 0.6, 0.002, 40, 5
 
     def start(self) -> None:
-        self._readings: tuple[int, float, float, float] | None = None
-        self._loaded, self._is_short = 0.0, True
-        self._start_anew()
-
-    def _start_anew(self) -> None:
         self._batches = self._slow = 0
         self._seconds = self._waited = 0.0
 
-    def batch_fetched(self, batch: LoadedBatch) -> None:
-        self._loaded += batch.waited if batch.pass_.state in TRAINS else 0.0
+    def look_started(self) -> None:
+        self._readings: tuple[object, float, float] | None = None
 
-    def batch_ended(self, observers: Host) -> None:
-        timing, clock, before = observers.run.timing, observers.clock, self._readings
-        now = self._readings = (
-            clock.batches,
-            timing.began - timing.paused,
-            timing.data,
-            self._loaded,
-        )
-        self._is_short = clock.batches < 2 * self.batches
-        # An epoch's first batch waits for workers to start, and follows whatever the loop did.
-        if before is None or clock.batch == 1 or now[0] != before[0] + 1:
+    def backward_started(self, backward: BackwardPass) -> None:
+        facts, pass_, before = self.facts, backward.pass_, self._readings
+        if facts.run is None or facts.clock is None:
             return
-        seconds, waited = now[1] - before[1], max(now[2] - before[2], now[3] - before[3])
+        timing = facts.run.timing
+        if pass_ is not None:
+            place, data = (pass_, pass_.batches), facts.interpreter.timesheet.seconds["data"]
+        else:
+            place, data = (facts.clock.epoch, facts.clock.batch + 1), timing.data  # type: ignore[assignment]
+        if before is not None and place == before[0]:
+            return
+        now = self._readings = place, backward.time - timing.paused, data
+        # An epoch's first batch waits for workers to start, and follows whatever the loop did.
+        if before is None or place[1] == 1:
+            return
+        seconds, waited = now[1] - before[1], now[2] - before[2]
         self._batches, self._slow = self._batches + 1, self._slow + (waited >= self.slow)
         self._seconds, self._waited = self._seconds + seconds, self._waited + waited
         if waited >= self.slow and waited > self.share * seconds:
@@ -260,12 +257,12 @@ class DataBound(Rule):
             self._judge()
 
     def run_ended(self) -> None:
-        if self._batches >= self.batches_at_end and self._is_short:
+        if self._batches >= self.batches_at_end and self.facts.backwards < 2 * self.batches:
             self._judge()
 
     def _judge(self) -> None:
         batches, slow, seconds, waited = self._batches, self._slow, self._seconds, self._waited
-        self._start_anew()
+        self.start()
         # Workers deliver in bursts, so not every batch is slow. One hitch is not enough either.
         is_steady = waited >= self.slow * batches and slow >= max(4, batches / 5)
         if waited > self.share * seconds and is_steady:

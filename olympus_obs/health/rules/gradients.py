@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from ...probes import private
 from ...probes.census import parameters_of
-from ...probes.events import GradientsClipped
+from ...probes.events import BackwardEnded, GradientsClipped
 from ..records import BackwardPass
 from ..rule import Rule
 from ..tensors import checksum, is_readable, magnitude
@@ -167,7 +167,7 @@ class Discarded(Rule):
             self._lost, self._line = self._lost + 1, self.facts.line()
             self._weight = weakref.ref(backward.leaves[0])
 
-    def backward_ended(self) -> None:
+    def backward_ended(self, event: BackwardEnded) -> None:
         if (gradient := getattr(self._weight(), "grad", None)) is not None:
             self._gradient = weakref.ref(gradient), gradient._version
 

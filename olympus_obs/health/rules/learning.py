@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ...probes.census import parameters_of
+from ...probes.events import BackwardEnded
 from ..records import BackwardPass, SeenLoss
 from ..rule import Rule
 from ..tensors import is_finite
@@ -136,7 +137,7 @@ class NotFinite(Rule):
         when = "by" if follows_unseen and step > 1 else "at"
         self._loss = loss.value, partial(self._judge, step, when, self.facts.line(), loss.scaled)
 
-    def backward_ended(self) -> None:
+    def backward_ended(self, event: BackwardEnded) -> None:
         if self._loss is not None:
             (value, judge), self._loss = self._loss, None
             self.read([value], judge)

@@ -121,7 +121,7 @@ class BuiltInForward(Rule):
         self._steps: set[int] = set()
 
     def forward_ended(self, forward: ForwardPass) -> None:
-        if self.facts.updates > 8 * self.updates:
+        if self.facts.updates > self.updates * (2 if self._steps else 1):
             return self.stop()
         call = forward.call
         inside = set(map(id, call.model.modules()))

@@ -1,0 +1,252 @@
+"""Mistakes inside a model or at its loss, and their sound look-alikes."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.health.cases import WIDTH, Cases, accuracy, batched, blobs, drawn, mlp, module, train
+from tests.runner.loops import evaluate, sgd, update
+
+cases = Cases()
+(X, Y), HELD_OUT = blobs(), blobs(64, 1)
+SEQUENCES = X.view(-1, 4, 4)
+GENERATOR = torch.Generator().manual_seed(0)
+TOKENS = torch.randint(1, 4, (96, 11), generator=GENERATOR).cumsum(1) % 12 + 1
+LENGTHS = torch.randint(3, 9, (96, 1), generator=GENERATOR)
+PADDED = TOKENS * (torch.arange(11) < LENGTHS)
+
+
+@cases.twins("wrong-loss-input", "tanh")
+def a_tanh_on_the_logits(bug):
+    train(mlp(), loss_fn=lambda scores, y: F.cross_entropy(scores.tanh() if bug else 5 * scores.tanh(), y))
+
+
+@cases.twins("wrong-loss-input", "log_softmax takes logits")
+def a_relu_before_log_softmax(bug):
+    model = mlp().extend([nn.ReLU(inplace=True)] * bug + [nn.LogSoftmax(1)])
+    train(model, loss_fn=nn.NLLLoss())
+
+
+@cases.twins("wrong-loss-input", "raw scores")
+def logits_for_a_distillation_loss(bug):
+    criterion, soft = nn.KLDivLoss(reduction="batchmean"), X[:, :4].softmax(1)
+    train(mlp(), batched(X, soft), loss_fn=lambda s, t: criterion((s / 2) if bug else s.log_softmax(1), t))
+
+
+@cases.twins("loss-broadcasts", "smooth_l1_loss")
+def a_vector_against_a_column(bug):
+    targets = X[:, :1] if bug else X[:, 0]
+    train(mlp(outputs=1), drawn(X, targets, 3), loss_fn=lambda s, t: F.smooth_l1_loss(s[:, 0], t))
+
+
+@cases.twins("loss-broadcasts", "(16, 16)")
+def a_squared_error_written_out(bug):
+    targets = X[:, 0] if bug else X[:, :1]
+    train(mlp(outputs=1), drawn(X, targets, 3), loss_fn=lambda s, t: ((t - s) ** 2).mean().sqrt())
+
+
+@cases.sound
+def broadcasts_that_are_meant():
+    def loss_fn(scores, targets):
+        pairs = ((scores - scores.T) - (targets[:, None] - targets)).square().mean()
+        nearest = (scores - targets).abs().min(1)[0].mean()
+        return pairs + nearest + F.mse_loss(scores, torch.zeros(1).expand_as(scores))
+
+    train(mlp(outputs=1), drawn(X, X[:, 0], 3), loss_fn=loss_fn)
+
+
+def recurrent(outputs=13, **options):
+    def forward(self, tokens):
+        return self.out(self.rnn(self.embed(tokens))[0])
+
+    rnn = nn.GRU(8, 8, **{"batch_first": True} | options)
+    out = nn.Linear(8 * (1 + rnn.bidirectional), outputs)
+    return module(forward, embed=nn.Embedding(13, 8), rnn=rnn, out=out)
+
+
+def token_loss(**options):
+    return lambda scores, y: F.cross_entropy(scores.reshape(y.numel(), -1), y.reshape(-1), **options)
+
+
+def next_tokens(tokens, steps=5):
+    return drawn(tokens[:, :-1], tokens[:, 1:], steps)
+
+
+@cases.twins("padding-in-loss", "the 0 that pads")
+def the_wrong_ignore_index_with_time_first(bug):
+    batches = ((x.T, y.T) for x, y in next_tokens(PADDED))
+    loss_fn = token_loss(ignore_index=1 if bug else 0, label_smoothing=0.1)
+    train(recurrent(batch_first=False), batches, loss_fn=loss_fn)
+
+
+@cases.twins("padding-in-loss")
+def tags_padded_with_a_real_tag(bug):
+    tags = (PADDED % 3).masked_fill(PADDED == 0, 0 if bug else -100)
+    train(recurrent(3), batched(PADDED, tags), loss_fn=lambda s, y: F.cross_entropy(s.mT, y))
+
+
+@cases.sound
+def padding_that_is_masked_or_weighted():
+    train(recurrent(), next_tokens(PADDED), loss_fn=token_loss(weight=torch.arange(13.0).sign()))
+
+
+@cases.sound
+def padding_that_is_masked_by_hand():
+    def loss_fn(scores, y):
+        return (token_loss(reduction="none")(scores, y) * (y != 0).flatten()).mean()
+
+    train(recurrent(), next_tokens(PADDED), loss_fn=loss_fn)
+
+
+@cases.twins("future-leak", "next token")
+def a_bidirectional_language_model(bug):
+    train(recurrent(bidirectional=bug), next_tokens(PADDED), loss_fn=token_loss(ignore_index=0))
+
+
+@cases.twins("future-leak")
+def a_mask_that_is_one_too_wide_with_the_loss_inside(bug):
+    def forward(self, tokens, targets):
+        hidden = self.embed(tokens)
+        scores = (hidden @ hidden.mT / 8).masked_fill(self.mask == 0, float("-inf"))
+        logits = self.out(hidden + F.dropout(scores.softmax(-1), 0.1, self.training) @ hidden)
+        return logits, token_loss()(logits, targets)
+
+    mask = torch.ones(10, 10).tril(int(bug))
+    optimizer = sgd(model := module(forward, embed=nn.Embedding(13, 8), out=nn.Linear(8, 13), mask=mask))
+    for x, y in next_tokens(TOKENS):
+        update(optimizer, model(x, targets=y)[1])
+
+
+@cases.twins("future-leak")
+def a_convolution_padded_on_both_sides_and_shifted_at_the_loss(bug):
+    def forward(self, tokens):
+        return self.convolution(F.pad(self.embed(tokens).mT, (1, 1) if bug else (2, 0)))
+
+    model = module(forward, embed=nn.Embedding(13, 8), convolution=nn.Conv1d(8, 13, 3))
+    train(model, batched(TOKENS, TOKENS), loss_fn=lambda s, y: F.cross_entropy(s[..., :-1], y[:, 1:]))
+
+
+@cases.twins("future-leak")
+def a_decoder_with_no_mask(bug):
+    def forward(self, source, target):
+        mask = None if bug else nn.Transformer.generate_square_subsequent_mask(len(target))
+        return self.out(self.core(self.embed(source), self.embed(target), tgt_mask=mask))
+
+    core = nn.Transformer(8, 2, 1, 1, 8)
+    optimizer = sgd(model := module(forward, embed=nn.Embedding(13, 8), core=core, out=nn.Linear(8, 13)))
+    for x, y in drawn(TOKENS.flip(1), TOKENS, 4):
+        update(optimizer, token_loss()(model(x.T, y.T[:-1]), y.T[1:]))
+
+
+def over_time(layer, pick=lambda states: states[:, -1]):
+    def forward(self, x):
+        states = self.layer(x)
+        return self.out(pick(states[0] if isinstance(states, tuple) else states))
+
+    return module(forward, layer=layer, out=nn.Linear(4, 4))
+
+
+@cases.twins("batch-mixed", "MultiheadAttention runs along the batch")
+def attention_with_time_first_and_no_loader(bug):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=not bug)
+    train(over_time(layer), drawn(SEQUENCES, Y, 5))
+
+
+@cases.twins("batch-mixed", "permute()")
+def a_view_for_a_permute(bug):
+    def forward(self, x):
+        x = x.view(4, len(x), 4) if bug else x.permute(1, 0, 2)
+        return self.out(self.rnn(x)[1][0])
+
+    train(module(forward, rnn=nn.GRU(4, 6), out=nn.Linear(6, 4)), drawn(SEQUENCES, Y, 5))
+
+
+@cases.twins("batch-mixed")
+def pooling_weights_over_the_batch(bug):
+    model = over_time(nn.Linear(4, 4), lambda s: (s * s.sum(2, True).softmax(0 if bug else 1)).sum(1))
+    train(nn.Sequential(nn.BatchNorm1d(4), model), batched(SEQUENCES, Y))
+
+
+@cases.twins("batch-mixed")
+def a_softmax_over_the_batch_with_no_loader(bug):
+    model = mlp().append(nn.Softmax(0 if bug else 1))
+    train(model, drawn(X, Y, 5), loss_fn=lambda p, y: -p[range(16), y].log().mean())
+
+
+@cases.sound
+def rows_that_are_one_set():
+    def forward(self, items):
+        return self.out(self.attention(*[items[None]] * 3)[0][0])
+
+    attention = nn.MultiheadAttention(WIDTH, 2, batch_first=True)
+    train(module(forward, attention=attention, out=mlp()))
+
+
+@cases.sound
+def rows_that_are_one_set_with_no_loader():
+    train(module(lambda self, x: self.out((x @ x.T).softmax(1) @ x), out=mlp()), drawn(X, Y, 5))
+
+
+@cases.sound
+def rows_that_are_one_sequence():
+    train(over_time(nn.LSTM(WIDTH, 4), torch.tanh), batched(X, Y, shuffle=False))
+
+
+@cases.sound
+def a_model_that_samples():
+    train(module(lambda self, x: self.net(x + torch.randn_like(x)), net=mlp()))
+
+
+def evaluated_now_and_then(model, look, x=X):
+    optimizer = sgd(model)
+    for _ in range(2):
+        train(model.train(), drawn(x, Y, 60), optimizer)
+        look(model)
+
+
+@cases.twins("evaluating-in-train-mode", "dropout")
+def a_recurrent_networks_own_dropout(bug):
+    model = over_time(nn.LSTM(4, 4, 2, batch_first=True, dropout=0.5))
+    train(model, batched(SEQUENCES, Y))
+    accuracy(model.train(bug), batched(HELD_OUT[0].view(-1, 4, 4), HELD_OUT[1]))
+
+
+@cases.twins("evaluating-in-train-mode", "after step 60")
+def between_close_looks_with_no_loader_and_no_loss(bug):
+    evaluated_now_and_then(mlp(nn.Dropout()), lambda model: accuracy(model.train(bug), [HELD_OUT]))
+
+
+@cases.twins("evaluating-in-train-mode", "batch normalization")
+def with_neither_eval_nor_no_grad(bug):
+    model = train(mlp(nn.BatchNorm1d(12))).train(bug)
+    sum((model(x).argmax(1) == y).sum() for x, y in batched(*HELD_OUT))
+
+
+@cases.twins("evaluating-in-train-mode", "no part of it")
+def a_dropout_that_is_built_in_forward(bug):
+    def forward(self, x):
+        return self.net((nn.Dropout() if bug else self.dropout)(x))
+
+    evaluate(train(module(forward, net=mlp(), dropout=nn.Dropout())).eval(), batched(*HELD_OUT))
+
+
+@cases.sound
+def pseudo_labels_at_each_step():
+    optimizer = sgd(model := mlp(nn.Dropout(0.1)))
+    for step, (x, y) in enumerate(drawn(X, Y, 200)):
+        if step > 20:
+            with torch.no_grad():
+                model(next(drawn(*HELD_OUT, 1))[0])
+        update(optimizer, F.cross_entropy(model(x), y))
+
+
+@cases.sound
+def statistics_renewed_and_dropout_sampled_by_passes():
+    model, held_out = train(mlp(nn.BatchNorm1d(12))), batched(*HELD_OUT, shuffle=False)
+    accuracy(model, held_out)
+    accuracy(model.eval(), held_out)
+    model = train(module(lambda self, x: self.net(F.dropout(x, 0.2)), net=mlp())).eval()
+    [accuracy(model, held_out) for _ in range(5)]
+
+
+test_loops = cases.test()
