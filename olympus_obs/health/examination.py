@@ -156,6 +156,7 @@ class Examination(Listener):
         self._follows_change = self._follows_change and closely
         self._follow_model()
         if closely:
+            self._count_step(begun=0)
             self.tell("look_started")
         else:
             self._end_round()
@@ -210,9 +211,9 @@ class Examination(Listener):
 
     # Backward passes and steps
 
-    def _count_step(self) -> None:
+    def _count_step(self, begun: int = 1) -> None:
         counter = self.facts.clock or self.facts.interpreter
-        self.facts.step = counter.global_step + 1
+        self.facts.step = max(1, counter.global_step + begun)
 
     def backward_started(self, event: events.BackwardStarted, part: Part) -> None:
         facts, reach = self.facts, event.reach
@@ -315,8 +316,8 @@ class Examination(Listener):
             facts.epochs += 1
             facts.epoch_length = max(facts.epoch_length, facts.updates - self._epoch_began)
             self._epoch_began = facts.updates
-            self.tell("epoch_ended")
             self._look_at_change()
+            self.tell("epoch_ended")
 
     def meet_ranks(self, observers: Host, at_end: bool = False) -> None:
         """A rule may have stopped on one rank alone, so the ranks meet whatever rules are left."""
@@ -327,6 +328,7 @@ class Examination(Listener):
             self.guarded(rule, rule.compare, [each.get(rule.code) for each in shares], at_end)
 
     def end_run(self) -> None:
+        self._count_step(begun=0)
         self._end_round()
         self.facts.read_device()
         self.tell("run_ended")

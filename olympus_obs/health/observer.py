@@ -40,9 +40,7 @@ def _checked(rules: Any) -> tuple[Rule | type[Rule], ...]:
     return rules
 
 
-class Health(
-    Observer, every={"epoch": 1}, keep_defaults=True, same_on_ranks=("ignore",)
-):
+class Health(Observer, every={"epoch": 1}, keep_defaults=True, same_on_ranks=("ignore",)):
     """Finds the mistakes that let a loop run and learn the wrong thing.
 
     It watches what the loop asks of torch, so it needs neither the model nor `record`. Each
@@ -148,7 +146,11 @@ class Health(
             self._run = observers.run.identity
             facts, known = examination.facts, {finding.code for finding in self.findings}
             facts.step, facts.ranks = observers.clock.global_step + 1, observers.ranks.size
-            facts.clock, facts.run, facts.is_resumed = observers.clock, observers.run, facts.step > 1
+            facts.clock, facts.run, facts.is_resumed = (
+                observers.clock,
+                observers.run,
+                facts.step > 1,
+            )
             if facts.ranks > 1:  # Only ranks need the end of a batch, to meet there.
                 self.every(batch=1)
             examination.leave_out(known)

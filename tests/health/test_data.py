@@ -6,10 +6,27 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, get_worker_info
-from torch.utils.data import random_split
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    TensorDataset,
+    get_worker_info,
+    random_split,
+)
 
-from tests.health.cases import WIDTH, Cases, accuracy, adam, batched, blobs, drawn, mlp, module, train
+from tests.health.cases import (
+    WIDTH,
+    Cases,
+    accuracy,
+    adam,
+    batched,
+    blobs,
+    drawn,
+    mlp,
+    module,
+    train,
+)
 from tests.runner.loops import evaluate, sgd, update
 
 cases = Cases()
@@ -22,13 +39,13 @@ def fit(batches, look, model=None, epochs=3):
         look(train(model.train(), batches() if callable(batches) else batches, optimizer).eval())
 
 
-@cases.twins("data-leak", "All of the 60 rows")
+@cases.twins("data-leak", "of the 60 rows")
 def held_out_rows_trained_on_with_no_loader(bug):
     end = 240 if bug else 180
     fit(lambda: drawn(X[:end], Y[:end], 15), lambda model: accuracy(model, [(X[180:], Y[180:])]))
 
 
-@cases.twins("data-leak", "About")
+@cases.twins("data-leak", "% or more of the 70")
 def split_twice(bug):
     data = TensorDataset(X, Y)
     (training, held_out), (_, other) = (random_split(data, [170, 70]) for _ in range(2))
@@ -70,14 +87,21 @@ def the_training_set_or_a_part_of_it_is_scored_too():
     fit(batched(X, Y), lambda model: [evaluate(model, each) for each in (part, held_out)], epochs=2)
     fit(batched(X, Y), lambda model: accuracy(model, [(X, Y)]), epochs=2)
     fit(lambda: drawn(X, Y, 20), lambda model: evaluate(model, list(drawn(X, Y, 1))), epochs=2)
-    fit(lambda: drawn(X, Y, 20), lambda model: evaluate(model, zip(X.split(40), Y.split(40), strict=True)))
+    fit(
+        lambda: drawn(X, Y, 20),
+        lambda model: evaluate(model, zip(X.split(40), Y.split(40), strict=True)),
+    )
 
 
 @cases.sound
 def inputs_of_which_there_are_few():
     x = F.pad(torch.randint(2, (400, 7)).float(), (0, WIDTH - 7))
     y = (x[:, 0] + 2 * x[:, 1]).long()
-    fit(batched(x[:350], y[:350]), lambda model: evaluate(model, batched(x[350:], y[350:])), epochs=2)
+    fit(
+        batched(x[:350], y[:350]),
+        lambda model: evaluate(model, batched(x[350:], y[350:])),
+        epochs=2,
+    )
 
 
 class Transformed(Dataset):
@@ -202,7 +226,9 @@ def each_worker_shuffles_all_the_data(bug):
 def workers_seeded_by_their_number(bug):
     data = Transformed(X[:96], Y[:96], lambda x: x + np.float32(np.random.normal(0, 0.1)))
     data.unused = np.random.default_rng(0)
-    loader = DataLoader(data, 16, True, num_workers=2, worker_init_fn=np.random.seed if bug else None)
+    loader = DataLoader(
+        data, 16, True, num_workers=2, worker_init_fn=np.random.seed if bug else None
+    )
     fit(loader, id, epochs=2)
 
 

@@ -18,7 +18,10 @@ PADDED = TOKENS * (torch.arange(11) < LENGTHS)
 
 @cases.twins("wrong-loss-input", "tanh")
 def a_tanh_on_the_logits(bug):
-    train(mlp(), loss_fn=lambda scores, y: F.cross_entropy(scores.tanh() if bug else 5 * scores.tanh(), y))
+    train(
+        mlp(),
+        loss_fn=lambda scores, y: F.cross_entropy(scores.tanh() if bug else 5 * scores.tanh(), y),
+    )
 
 
 @cases.twins("wrong-loss-input", "log_softmax takes logits")
@@ -30,7 +33,11 @@ def a_relu_before_log_softmax(bug):
 @cases.twins("wrong-loss-input", "raw scores")
 def logits_for_a_distillation_loss(bug):
     criterion, soft = nn.KLDivLoss(reduction="batchmean"), X[:, :4].softmax(1)
-    train(mlp(), batched(X, soft), loss_fn=lambda s, t: criterion((s / 2) if bug else s.log_softmax(1), t))
+    train(
+        mlp(),
+        batched(X, soft),
+        loss_fn=lambda s, t: criterion((s / 2) if bug else s.log_softmax(1), t),
+    )
 
 
 @cases.twins("loss-broadcasts", "smooth_l1_loss")
@@ -65,7 +72,9 @@ def recurrent(outputs=13, **options):
 
 
 def token_loss(**options):
-    return lambda scores, y: F.cross_entropy(scores.reshape(y.numel(), -1), y.reshape(-1), **options)
+    return lambda scores, y: F.cross_entropy(
+        scores.reshape(y.numel(), -1), y.reshape(-1), **options
+    )
 
 
 def next_tokens(tokens, steps=5):
@@ -112,7 +121,9 @@ def a_mask_that_is_one_too_wide_with_the_loss_inside(bug):
         return logits, token_loss()(logits, targets)
 
     mask = torch.ones(10, 10).tril(int(bug))
-    optimizer = sgd(model := module(forward, embed=nn.Embedding(13, 8), out=nn.Linear(8, 13), mask=mask))
+    optimizer = sgd(
+        model := module(forward, embed=nn.Embedding(13, 8), out=nn.Linear(8, 13), mask=mask)
+    )
     for x, y in next_tokens(TOKENS):
         update(optimizer, model(x, targets=y)[1])
 
@@ -123,7 +134,9 @@ def a_convolution_padded_on_both_sides_and_shifted_at_the_loss(bug):
         return self.convolution(F.pad(self.embed(tokens).mT, (1, 1) if bug else (2, 0)))
 
     model = module(forward, embed=nn.Embedding(13, 8), convolution=nn.Conv1d(8, 13, 3))
-    train(model, batched(TOKENS, TOKENS), loss_fn=lambda s, y: F.cross_entropy(s[..., :-1], y[:, 1:]))
+    train(
+        model, batched(TOKENS, TOKENS), loss_fn=lambda s, y: F.cross_entropy(s[..., :-1], y[:, 1:])
+    )
 
 
 @cases.twins("future-leak")
@@ -133,7 +146,9 @@ def a_decoder_with_no_mask(bug):
         return self.out(self.core(self.embed(source), self.embed(target), tgt_mask=mask))
 
     core = nn.Transformer(8, 2, 1, 1, 8)
-    optimizer = sgd(model := module(forward, embed=nn.Embedding(13, 8), core=core, out=nn.Linear(8, 13)))
+    optimizer = sgd(
+        model := module(forward, embed=nn.Embedding(13, 8), core=core, out=nn.Linear(8, 13))
+    )
     for x, y in drawn(TOKENS.flip(1), TOKENS, 4):
         update(optimizer, token_loss()(model(x.T, y.T[:-1]), y.T[1:]))
 
@@ -163,7 +178,9 @@ def a_view_for_a_permute(bug):
 
 @cases.twins("batch-mixed")
 def pooling_weights_over_the_batch(bug):
-    model = over_time(nn.Linear(4, 4), lambda s: (s * s.sum(2, True).softmax(0 if bug else 1)).sum(1))
+    model = over_time(
+        nn.Linear(4, 4), lambda s: (s * s.sum(2, True).softmax(0 if bug else 1)).sum(1)
+    )
     train(nn.Sequential(nn.BatchNorm1d(4), model), batched(SEQUENCES, Y))
 
 

@@ -9,7 +9,18 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim import lr_scheduler
 
-from tests.health.cases import WIDTH, Cases, accuracy, adam, batched, blobs, drawn, mlp, module, train
+from tests.health.cases import (
+    WIDTH,
+    Cases,
+    accuracy,
+    adam,
+    batched,
+    blobs,
+    drawn,
+    mlp,
+    module,
+    train,
+)
 from tests.runner.loops import evaluate, sgd, update
 
 cases = Cases()
@@ -265,7 +276,9 @@ def keeps_the_best(take, into=None, last_is_best=False):
 
 @cases.twins("best-weights-not-copied")
 def detached_and_not_cloned(bug):
-    keeps_the_best(lambda state: {k: v.detach().cpu() if bug else v.clone() for k, v in state.items()})
+    keeps_the_best(
+        lambda state: {k: v.detach().cpu() if bug else v.clone() for k, v in state.items()}
+    )
 
 
 @cases.twins("best-weights-not-copied", "test_optimizing.py, line")

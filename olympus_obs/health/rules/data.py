@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 from torch.optim import Optimizer
@@ -77,9 +77,9 @@ class SortedLabels(Rule):
     most_labels = 4096
 
     def start(self) -> None:
-        #: Each class so far, in order, with how many of its labels were seen.
+        #: Each class so far, in order, with the backward pass that it was first seen in.
         self._runs: dict[float, int] = {}
-        self._updates: set[int] = set()
+        self._labels = self._latest = 0
         self._pass: Pass | None = None
 
     def loss_called(self, loss: SeenLoss) -> None:
@@ -98,20 +98,21 @@ class SortedLabels(Rule):
         self.read([labels], partial(self._add, pass_, self.facts.backwards))
 
     def _add(self, pass_: Pass | None, update: int, labels: list[float]) -> None:
+        self._latest = update
         if pass_ is not self._pass and self._runs:
             # Only a second pass over the same data shows that it was no one task of many.
             is_again = pass_ and self._pass and pass_.source == self._pass.source
             return self._judge() if is_again else self.stop()
         self._pass = pass_
-        for label, run in groupby(labels):
+        for label, _ in groupby(labels):
             classes = list(self._runs)
             if label % 1 or label in classes[:-1]:
                 is_monotonic = classes in (sorted(classes), sorted(classes, reverse=True))
                 is_restart = label == next(iter(classes), None) and len(set(labels)) <= len(classes)
                 is_sure = pass_ is None and is_restart and (is_monotonic or len(classes) > 4)
                 return self._judge() if is_sure and label == labels[0] else self.stop()
-            self._runs[label] = self._runs.get(label, 0) + len(list(run))
-        self._updates.add(update)
+            self._runs.setdefault(label, update)
+        self._labels += len(labels)
         if pass_ is None or len(self._runs) == 1:
             self.facts.look_closely()
 
@@ -120,16 +121,15 @@ class SortedLabels(Rule):
             self._judge()
 
     def _judge(self) -> None:
-        counts = self._runs.values()
-        is_long = sum(counts) >= max(60, self.run * len(counts))
-        is_spread = max(counts) <= self.largest_share * sum(counts) or len(counts) > 2
-        if is_long and is_spread and len(self._updates) >= self.updates:
+        spans = [b - a for a, b in pairwise([*self._runs.values(), self._latest])]
+        is_long = self._labels >= max(60, self.run * len(spans)) and sum(spans) >= self.updates
+        if is_long and max(spans) <= self.largest_share * sum(spans):
             fix = (
                 "Give the DataLoader shuffle=True" if self._pass else "Shuffle the rows each epoch"
             )
             self.report(
                 f"The labels of the loss{self._line} came sorted by class, one after the other of "
-                f"{len(counts)} classes, so each step unlearns the classes before. {fix}."
+                f"{len(spans)} classes, so each step unlearns the classes before. {fix}."
             )
         self.stop()
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...probes.dry_run import DryRun, Sequenced
+from ...probes.graph import kind_of
 from ..records import BackwardPass, ForwardPass, SeenLoss
 from ..rule import Rule
 
@@ -64,6 +65,11 @@ class BatchMixed(_Trying):
     code = "batch-mixed"
     least_rows = 3
 
+    def forward_ended(self, forward: ForwardPass) -> None:
+        super().forward_ended(forward)
+        if forward.output is not None and (node := forward.output.grad_fn) is not None:
+            self._is_over_rows = "Softmax" in kind_of(node) and node._saved_dim == 0  # type: ignore[attr-defined]
+
     def try_model(self, run: DryRun) -> None:
         given, batch = run.tensors[0], self._inputs.batch
         rows = len(given)
@@ -87,7 +93,16 @@ class BatchMixed(_Trying):
             if len(moved) != rows or moved.shape[1:2] == (rows,):
                 return
         keeps_time = len(moved) != rows or (is_sequence and moved.shape[:2] == given.shape[:2])
-        if along and all(each.batch == 1 for each in along):  # It takes the rows for one sequence.
+        if (loss := self.facts.only_loss) and moved.shape == (loss.rows, loss.classes) == (
+            rows,
+            loss.classes,
+        ):
+            keeps_time = False
+        if self._is_over_rows and moved.ndim == 2 and moved.shape[1] > 1:
+            are_samples = True
+        elif along and all(
+            each.batch == 1 for each in along
+        ):  # It takes the rows for one sequence.
             shuffles = is_loaded and batch is not None and batch.pass_.start.shuffles
             are_samples = shuffles and not (along[0].batch_first and "Attention" in along[0].layer)
         elif along:

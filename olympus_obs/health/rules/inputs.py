@@ -172,7 +172,7 @@ class DataLeak(Rule):
 
     def _describe(self, found: _Evaluated) -> tuple[str, int]:
         inference = found.inference
-        share = "All" if found.share > 0.9 else f"About {found.share:.0%}"
+        share = "All" if found.share > 0.9 else f"{found.share:.0%} or more"
         message = (
             f"{share} of the {found.size} rows that were evaluated after step {inference.step}"
             f"{inference.line} had been trained on, so that score is too good. Split the data "

@@ -44,6 +44,7 @@ class WrongLossInput(Rule):
             before = kind_of(_source_of(node.next_functions[0][0]))
         elif name not in ("cross_entropy", "binary_cross_entropy_with_logits"):
             before = ""
+        is_known = name == "kl_div" or kind in (*_SQUASHING, *_LINEAR) or is_compiled
         is_direct = node is loss.input.grad_fn and scores.ndim == 2 and loss.call.classes
         if kind == "LogSoftmax" and is_direct and node._saved_dim == 0:
             message = (
@@ -59,7 +60,7 @@ class WrongLossInput(Rule):
                 f"{taker} takes logits, and gets the output of a {what}%s. That narrows their "
                 f"range, so the model learns slowly. Remove the {what} before the loss."
             )
-        elif is_logarithmic and (kind in _SQUASHING or kind in _LINEAR or is_compiled):
+        elif is_logarithmic and kind not in ("LogSoftmax", "Log") and is_known:
             what = _SQUASHING.get(kind, "") if kind in ("Softmax", "Sigmoid") else ""
             evidence = True if what else scores.max() > 0.01
             other = ", or give the logits to cross_entropy" * (name == "nll_loss")
