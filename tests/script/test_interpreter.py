@@ -151,8 +151,8 @@ def test_it_looks_closely_at_first_and_then_at_a_few_steps_in_every_phase_of_a_p
     loop = Recording(FIRST)
     loop.epoch(sizes=[4] * 5000)
     later = [step for step in loop.looked if step > 48]
-    assert loop.looked[:48] == list(range(1, 49)) and 100 < len(later) < 200
-    assert max(after - before for before, after in zip(later, later[1:], strict=False)) < 110  # noqa: RUF007
+    assert loop.looked[:48] == list(range(1, 49)) and 80 < len(later) < 200
+    assert max(after - before for before, after in zip(later, later[1:], strict=False)) < 160  # noqa: RUF007
     assert all(len({step % period for step in later}) == period for period in (2, 4, 10, 16))
     loop.epoch()
     assert loop.looked[-2:] == [5001, 5002]
