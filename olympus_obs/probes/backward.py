@@ -57,6 +57,8 @@ class Witness:
         self._moved = WeightsMoved()
         #: Of the weight's gradient after the latest backward pass.
         self.gradient_version: int | None = None
+        #: Of the weight after the latest step.
+        self.stepped_version: int | None = None
 
     def choose(self, reach: Reach) -> None:
         leaves = [reference() for reference in reach.leaves.values()]
@@ -71,7 +73,7 @@ class Witness:
             self.census, self._censuses = Census(), self._censuses + 1
             module = self.census.owner_of(weight)
         self.weight, self.module = ref(weight), _nothing if module is None else ref(module)
-        self.gradient_version = None
+        self.gradient_version = self.stepped_version = None
 
     def _state_of(self, weight: Tensor) -> object:
         """A change through `.data` leaves the version as it was, so some values count too."""
@@ -152,6 +154,7 @@ def _started(stream: Stream, roots: Any, gradients: Any, inputs: Any) -> Backwar
     if reach is not None and (weight is None or not weight.requires_grad):
         witness.choose(reach)
         weight = witness.weight()
+    rewritten = weight is not None and witness.stepped_version not in (None, weight._version)
     if weight is not None and stream.steps:
         witness.state = weight._version, False
     elif weight is not None:
@@ -161,7 +164,7 @@ def _started(stream: Stream, roots: Any, gradients: Any, inputs: Any) -> Backwar
         stream.deliver(LossSent(loss))
     in_eval_mode = not getattr(witness.module(), "training", True)
     where = place() if attention.closely else None
-    return build(BackwardStarted, (time, loss, in_eval_mode, cleared, reach, where))
+    return build(BackwardStarted, (time, loss, in_eval_mode, cleared, reach, where, rewritten))
 
 
 def _probe_backward(original: Function) -> Function:
@@ -174,6 +177,7 @@ def _probe_backward(original: Function) -> Function:
             return original(tensors, grad_tensors, *args, **kwargs)
         if stream.emit(_started, stream, tensors, grad_tensors, kwargs.get("inputs")) is None:
             return original(tensors, grad_tensors, *args, **kwargs)
+        began = stream.timer()
         try:
             result = original(tensors, grad_tensors, *args, **kwargs)
         except Exception:
@@ -184,7 +188,7 @@ def _probe_backward(original: Function) -> Function:
             witness.gradient_version = None if gradient is None else gradient._version
             stream.unstepped = witness.look
         if BackwardEnded in stream.handlers:
-            stream.queued.append(build(BackwardEnded, (stream.timer(),)))
+            stream.queued.append(build(BackwardEnded, (stream.timer(), began)))
             if stream.attention.closely:
                 stream.emit(type(None))
         return result

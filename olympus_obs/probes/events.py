@@ -266,6 +266,8 @@ class BackwardStarted(NamedTuple):
     #: These are given when looking closely.
     reach: Reach | None = None
     place: Place | None = None
+    #: Whether the weights were written to since the last step, as when they are initialized anew.
+    rewritten: bool = False
 
 
 class LossSent(NamedTuple):
@@ -278,6 +280,7 @@ class BackwardEnded(NamedTuple):
     """Between close looks, it is delivered only just before the next event."""
 
     time: float
+    began: float
 
 
 class BackwardFailed(NamedTuple):

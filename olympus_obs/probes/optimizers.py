@@ -74,6 +74,8 @@ def _ended(stream: Stream, optimizer: Optimizer, skipped: bool) -> StepEnded | N
     if stream.step_depth:
         return None
     stream.steps, stream.unstepped = stream.steps + 1, None
+    if (witness := stream.witness) is not None:
+        witness.stepped_version = getattr(witness.weight(), "_version", None)
     # A scaler leaves it to a fused optimizer to hold its step back.
     if stream.scaler is not None and isinstance(found := vars(optimizer).get("found_inf"), Tensor):
         skipped = found.is_cpu and bool(found)

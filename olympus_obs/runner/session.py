@@ -331,7 +331,8 @@ class Session(Driver):
         is_evaluated = self._values.evaluated or interpreter.blends
         missing = {
             "loss (no backward pass from one number)": not any("loss" in name for name in names),
-            "accuracy (no one cross-entropy on class numbers)": "accuracy" not in names,
+            "accuracy (it takes exactly one cross-entropy on class numbers)": "accuracy"
+            not in names,
             "optimizer step": not interpreter.rounds.slots,
             "epochs (no pass over a DataLoader feeds training)": interpreter.feed.source is None,
             "evaluation (a loss of torch's own over a DataLoader, in eval mode or under no_grad)": (

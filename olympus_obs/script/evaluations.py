@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..probes.events import CLASS_LOSSES, LossCalled, Place, Sums
@@ -96,7 +96,7 @@ class Evaluation:
         tallies = (tally for each in self._tallies.values() for tally in each)
         return not all(isinstance(tally.sums.total, float) for tally in tallies)
 
-    def share(self, objective: Objective, functions: Container[str]) -> Share:
+    def share(self, objective: Objective, functions: Mapping[str, bool]) -> Share:
         """It reads the device. What the loop does with an unreduced result has no graph to show
         it, so that counts only if training takes the same function with no mask.
         """
@@ -118,7 +118,8 @@ class Evaluation:
                 if name in same and is_alone and (is_alike or divisor == float(tally.sums.weight)):
                     values["loss"] = tally, 0, divisor
                 else:
-                    values[name if len(tallies) == 1 else f"{name}_{index}"] = tally, 0, None
+                    rows = tally.rows if functions.get(name) and tally.reduction == "sum" else None
+                    values[name if len(tallies) == 1 else f"{name}_{index}"] = tally, 0, rows
         scored = [tally for tallies in found.values() for tally in tallies if tally.sums.count]
         if len(scored) == 1:
             values["accuracy"] = scored[0], 2, None

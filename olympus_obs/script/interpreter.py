@@ -34,6 +34,8 @@ class Interpreter:
         self.backwards = self.steps = self.epochs = self.global_step = self.blends = 0
         #: The mode of the trained model at the latest backward pass. None before the first.
         self.in_eval_mode: bool | None = None
+        self._set_aside: events.BackwardStarted | None = None
+        self._is_rewritten = False
         self._evaluations = OpenEvaluations()
         #: The parameters that have run for a new pass's first batch, while that is being watched.
         self._ran: set[int] | None = None
@@ -159,9 +161,8 @@ class Interpreter:
             is_aside = event.repeats_input or (event.beside_graph and awaited)
             if evaluation is None and (event.in_eval_mode if event.has_graph else not is_aside):
                 evaluation = evaluations.add_to_site(event, step, feed.training_size())
-                if evaluation is not None and not event.has_graph:
-                    seconds = self.timesheet.take(event.time)
-                    # What came before the first of several calls may be anything.
+                if evaluation is not None and not (event.has_graph and self.in_eval_mode):
+                    seconds = self.timesheet.take(event.time)  # Before training, that is set-up.
                     self.timesheet.add_evaluation(seconds * bool(self.backwards))
                     self.looks.look(1)
         feed.awaits_backward = awaited or (event.has_graph and evaluation is None)
@@ -215,9 +216,13 @@ class Interpreter:
         feed, rounds, sheet = self.feed, self.rounds, self.timesheet
         if event.in_eval_mode is not self.in_eval_mode:
             if self.in_eval_mode is False and self._is_evaluating():
-                return  # It is for an attack or a saliency map, unless a step follows.
+                self._set_aside = event  # It is for an attack or a saliency map, or a step follows.
+                return
             self.in_eval_mode = event.in_eval_mode
             self.looks.look()
+        if sheet.mark is not None and event.time > sheet.mark:
+            sheet.seconds["forward"] += event.time - sheet.mark
+        sheet.mark, self._set_aside = event.time, None
         if rounds.parts and not rounds.closure_passes:
             self._settle_parts(event.cleared)
         if self._ran is not None:
@@ -235,9 +240,7 @@ class Interpreter:
         else:
             terms = () if loss is None else loss.terms
             passes, size = self._claim(calls or [term.call for term in terms])
-        if sheet.mark is not None and event.time > sheet.mark:
-            sheet.seconds["forward"] += event.time - sheet.mark
-        self.backwards, sheet.mark = self.backwards + 1, event.time
+        self.backwards, self._is_rewritten = self.backwards + 1, event.rewritten
         part = events.build(Part, (loss, size or rounds.discarded_size, passes, leaves, calls))
         rounds.add(part)
         if self.looks.closely:
@@ -246,10 +249,8 @@ class Interpreter:
             self.looks.count_update()
 
     def backward_ended(self, event: events.BackwardEnded) -> None:
-        sheet = self.timesheet
-        if sheet.mark is not None and event.time > sheet.mark:
-            sheet.seconds["backward"] += event.time - sheet.mark
-            sheet.mark = event.time
+        self.timesheet.seconds["backward"] += event.time - event.began
+        self.timesheet.mark = event.time
 
     def _is_evaluating(self) -> bool:
         pass_ = self.feed.latest
@@ -304,11 +305,13 @@ class Interpreter:
         slot = rounds.slots.get(event.optimizer.number)
         if rounds.turns and slot is not None and slot.update == rounds.closed:
             self._close()
+        if self._set_aside is not None:
+            self.in_eval_mode = None
+            self.backward_started(self._set_aside)
         if slot is None:
             self._meet(event.optimizer)
         # With no backward pass, as with `torch.autograd.grad`, the step shows what is trained on.
         if not (rounds.parts or rounds.turns or event.has_closure) and self.feed.fresh:
-            self.in_eval_mode = None
             passes, size = self._claim(())
             rounds.add(Part(None, size, passes))
         rounds.closure_passes = 0 if event.has_closure else None
@@ -325,7 +328,10 @@ class Interpreter:
             self._close()  # It begins a new phase, and takes no turn in this update.
         self._tell("optimizer_met", optimizer)
         is_alone = len(self.rounds.slots) == 1 or self.rounds.several
-        if replaced and is_alone and replaced.parameters.isdisjoint(optimizer.parameters):
+        is_new = replaced and (
+            self._is_rewritten or replaced.parameters.isdisjoint(optimizer.parameters)
+        )
+        if is_new and is_alone:
             # A new model, as for a new fold, has not seen what the last one was trained on.
             passes = [each for part in self.rounds.parts for each in part.passes]
             self.splits.training = {pass_.source: pass_ for pass_ in passes}

@@ -88,8 +88,9 @@ class Rounds:
         #: Whether the loop runs the passes of several optimizers first, and then all their steps.
         self.interleaves = False
         self.objective = Objective()
-        #: The functions that training takes with no mask.
-        self.functions: set[str] = set()
+        #: The functions that training takes with no mask, and whether it sums each beside other
+        #: terms, so that the loss has its sum for a sample.
+        self.functions: dict[str, bool] = {}
         #: Whether a probe has seen a step, and whether weights have moved since the latest pass.
         self.has_stepped = False
         self.moved: WeightsMoved | None = None
@@ -227,7 +228,7 @@ class Rounds:
                 return None
             losses, weight = {"loss": loss.value}, term.weight
             size = size if passes else term.samples
-            classified = [] if term.targets is None else [term]
+            classified = [] if term.targets is None or len(self._classifiers) > 1 else [term]
         self.parts, slot.update, self.closed = [], self.closed, self.closed + 1
         self.moved = self.closure_passes = None
         turns = [build(Turn, (slot, parts, rates, False, True))]
@@ -288,7 +289,9 @@ class Rounds:
             weight, function = None if self.several else mean.weight, None
             for term in loss.terms:
                 if term.call is not None:
-                    self.functions.add(function := term.call.name)
+                    function = term.call.name
+                    is_term = len(loss.terms) > 1 and not term.call.classes
+                    self.functions[function] = is_term and term.call.reduction == "sum"
             is_whole = mean.sure and mean.per is not None and not self.several
             self.objective = Objective(function, mean.per) if is_whole else Objective()
         if not size and losses:
@@ -309,7 +312,9 @@ class Rounds:
             hidden = part.calls and sum(bool(call.classes) for call in part.calls)
             if terms or hidden:
                 self._classifiers.add(turn.slot.number if self.several else 0)
-            if len(terms) == 1 and (hidden or 1) == 1 and terms[0].targets is not None:
+            if max(len(terms), hidden or 0) > 1:
+                self._classifiers.add(None)  # The second may be out of sight in other updates.
+            elif terms and terms[0].targets is not None:
                 found.append(terms[0])
         if len(found) > 1 and share_a_batch(parts) and found[0].samples == parts[0].size:
             return []  # Each has the whole batch.

@@ -324,3 +324,37 @@ def test_batches_whose_losses_are_added_up_all_count():
                 losses = []
 
     assert observed(train)[1].of("batch_size") == [32] * 3
+
+
+def test_a_model_that_is_initialized_anew_for_each_fold_has_not_seen_the_last_ones_data():
+    model, data = network(), dataset(32)
+
+    def train():
+        for training, held_out in ((range(16), range(16, 32)), (range(16, 32), range(16))):
+            for layer in (model[0], model[2]):
+                layer.reset_parameters()
+            epoch(model, sgd(model), DataLoader(Subset(data, training), 8))
+            evaluate(model, DataLoader(Subset(data, held_out), 8))
+
+    assert [next(iter(values)) for _, values in observed(train)[1].results] == [
+        "validation_loss"
+    ] * 2
+
+
+def test_training_that_goes_on_in_eval_mode_over_new_data_loses_no_update():
+    optimizer = sgd(model := network())
+
+    def train():
+        first = epoch(model, optimizer, loader(16))
+        return first + epoch(model.eval(), optimizer, loader(16, seed=1))
+
+    _, notes, losses = observed(train)
+    assert (notes.of("loss"), notes.results) == (losses, [])
+
+
+def test_a_second_cross_entropy_that_only_a_close_look_sees_leaves_no_accuracy_in_between():
+    def loss_fn(scores, y):
+        return F.cross_entropy(scores, y) + F.cross_entropy(-scores, y).square()
+
+    obs = observed(lambda: fit(network(), epochs=5, loss_fn=loss_fn), oo.Accuracy())[0]
+    assert "accuracy" not in obs.value()

@@ -586,9 +586,7 @@ def test_evaluations_are_named_for_what_is_known_of_their_data():
 
 @pytest.mark.parametrize("with_graph", [False, True])
 @pytest.mark.parametrize(("penalty", "name"), [(0, "validation_loss"), (1, "validation_mse_loss")])
-def test_a_summed_evaluation_is_the_training_loss_or_else_the_functions_mean(
-    penalty, name, with_graph
-):
+def test_a_summed_evaluation_is_for_a_sample_where_the_training_loss_is(penalty, name, with_graph):
     model, held_out = network(outputs=6), loader(21, seed=1)
     optimizer = sgd(model)
 
@@ -600,7 +598,7 @@ def test_a_summed_evaluation_is_the_training_loss_or_else_the_functions_mean(
             return sum(F.mse_loss(model(x), x, reduction="sum").item() for x, _ in held_out)
 
     _, notes, total = observed(train)
-    assert notes.results == [(13, {name: approx(total / 21 / (6 if penalty else 1))})]
+    assert notes.results == [(13, {name: approx(total / 21)})]
 
 
 def test_our_own_validation_and_other_threads_are_not_the_loop():

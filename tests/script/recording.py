@@ -73,7 +73,7 @@ class Recording(Listener):
             loss = loss._replace(value=loss.value * factor, factors=(factor,))
         reach = events.Reach(dict.fromkeys(leaves)) if self.interpreter.attention.closely else None
         self.send(events.BackwardStarted(next(self._clock), loss, eval_mode, cleared, reach))
-        self.send(events.BackwardEnded(next(self._clock)))
+        self.send(events.BackwardEnded(now := next(self._clock), now - 1))
 
     def step(self, info=FIRST, rate=0.1):
         self.send(events.StepStarted(info, next(self._clock)))
