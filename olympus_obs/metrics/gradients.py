@@ -87,7 +87,7 @@ class _Meter:
         trained = [
             each
             for each in parameters_of(optimizer)
-            if each.requires_grad and not isinstance(each, UninitializedParameter)
+            if each.requires_grad and type(each) is not UninitializedParameter
         ]
         for suffix, parameters in owner.divide(trained).items():
             copies = [each.detach().clone() for each in parameters] if owner.weights else []

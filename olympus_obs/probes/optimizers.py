@@ -91,7 +91,11 @@ def _ended(stream: Stream, optimizer: Optimizer, skipped: bool) -> StepEnded | N
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if not is_dynamo_compiling() and (stream := LOCAL.stream).handlers:
-        stream.emit(_started, stream, optimizer, args[1] if args[1:] else kwargs.get("closure"))
+        closure = args[1] if args[1:] else kwargs.get("closure")
+        if stream.step_depth or closure or (info := _infos.get(id(optimizer))) is None:
+            stream.emit(_started, stream, optimizer, closure)
+        elif stream.emit(build, StepStarted, (info, stream.timer(), False)):  # The usual case.
+            stream.step_depth = 1
 
 
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..health.observer import Health
 from ..listening import Connection, listen
 from ..metrics.accuracy import Accuracy
 from ..metrics.confusion import F1, ConfusionMatrix, MeanIoU, Precision, Recall
@@ -42,6 +43,9 @@ def detail_for(observers: Iterable[Observer]) -> Detail:
             return type(observer) not in _WITHOUT_SCORES
         return isinstance(observer, Callback) or not observer.__module__.startswith("olympus_obs.")
 
+    observers = list(observers)
+    if observers and all(type(each) is Health for each in observers):
+        return Detail.NONE  # It reads the losses of its close looks itself.
     return Detail.SCORES if any(map(needs_scores, observers)) else Detail.LABELS
 
 
@@ -108,7 +112,7 @@ class Driver(Listener):
 
     # What the interpreter tells
 
-    def step_started(self) -> None:
+    def step_started(self, ends_epoch: bool) -> None:
         if self._owes_sharing:
             self._share_evaluations()
 
@@ -131,12 +135,13 @@ class Driver(Listener):
         if update.skipped:
             context["update"] = False
         self.send(obs.end_batch, clock.batch + 1, None, context)
-        self._owes_sharing = self._is_shared and not clock.global_step % INTERVAL
+        if self._is_shared and not clock.global_step % INTERVAL:
+            self._owes_sharing = self.interpreter.is_step_wanted = True
 
     def epoch_ended(self) -> None:
         if self.obs.run.running and self._clock.batch:
             self.send(self.obs.end_epoch, self._clock.epoch + 1, {})
-            self._owes_sharing = self._is_shared
+            self._owes_sharing = self.interpreter.is_step_wanted = self._is_shared
 
     def evaluated(self, evaluation: Evaluation) -> None:
         if evaluation.pass_ is None and evaluation.is_on_device():

@@ -145,7 +145,7 @@ class Session(Driver):
             return
         self.has_begun = True
         given = [] if self._configured is None else self._configured()
-        self.detail, self._is_configured = detail_for(given), bool(given)
+        self.detail, self._is_configured = max(Detail.LABELS, detail_for(given)), bool(given)
         self.connection.set_listeners(self.connection.listeners)
         census = (
             Census() if _world_size() > 1 or "torch.distributed.tensor" in sys.modules else None
@@ -245,17 +245,12 @@ class Session(Driver):
     def backward_started(self, event: BackwardStarted, part: Part) -> None:
         self._begin_if_alone()
 
-    def step_started(self) -> None:
+    def step_started(self, ends_epoch: bool) -> None:
         if not self.has_begun:
             self.begin()
-        epoch = self.interpreter.feed.epoch
-        if epoch is not None and epoch.batches in (
-            epoch.start.length,
-            self.interpreter.feed.length,
-        ):
+        if ends_epoch:
             self._gradients.measure_update()
-        if self._owes_sharing:
-            self._share_evaluations()
+        super().step_started(ends_epoch)
 
     def updated(self, update: Update) -> None:
         if not self.has_begun:

@@ -34,6 +34,8 @@ class Interpreter:
         self.backwards = self.steps = self.epochs = self.global_step = self.blends = 0
         #: The mode of the trained model at the latest backward pass. None before the first.
         self.in_eval_mode: bool | None = None
+        #: A listener sets it to be told of the next step's start.
+        self.is_step_wanted = False
         self._set_aside: events.BackwardStarted | None = None
         self._is_rewritten = False
         self._evaluations = OpenEvaluations()
@@ -316,9 +318,11 @@ class Interpreter:
             rounds.add(Part(None, size, passes))
         rounds.closure_passes = 0 if event.has_closure else None
         self.timesheet.mark = event.time
-        if not rounds.turns:
-            for callback in self._callbacks["step_started"]:
-                callback()
+        epoch = self.feed.epoch
+        is_last = epoch is not None and epoch.batches in (epoch.start.length, self.feed.length)
+        if not rounds.turns and (self.looks.closely or is_last or self.is_step_wanted):
+            self.is_step_wanted = False
+            self._tell("step_started", is_last)
 
     def _meet(self, optimizer: events.OptimizerInfo) -> None:
         replaced = self.rounds.meet(optimizer)

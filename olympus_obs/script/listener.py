@@ -24,8 +24,11 @@ class Listener:
     def optimizer_met(self, optimizer: OptimizerInfo) -> None:
         """One that did not exist at the first backward pass is about to step."""
 
-    def step_started(self) -> None:
-        """The first optimizer of an update is about to step. On every rank, gradients are in."""
+    def step_started(self, ends_epoch: bool) -> None:
+        """The first optimizer of an update is about to step, so every rank has its gradients.
+
+        Only during a close look, at what may be an epoch's last batch, or if it is wanted.
+        """
 
     def updated(self, update: Update) -> None: ...
 

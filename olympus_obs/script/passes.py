@@ -223,10 +223,6 @@ class Feed:
             or (epoch.source == pass_.source)
         )
 
-    def is_at_last_batch(self) -> bool:
-        """As far as can be known before the loader says so."""
-        return self.is_epoch_whole() and not self.has_unused()
-
 
 def _may_be_read_ahead(pass_: Pass) -> bool:
     return pass_.state is TRAINED or (pass_.state is READ and pass_.batches <= _MOST_READ_AHEAD)
