@@ -24,7 +24,7 @@ lint: .venv-dev/installed
 
 docs: .venv-docs/installed
 	NO_MKDOCS_2_WARNING=1 .venv-docs/bin/mkdocs build
-	@echo "Open file://$(CURDIR)/build/site/index.html"
+	@echo "To read and search it: $(PYTHON) -m http.server -b 127.0.0.1 -d build/site"
 
 # Without the package itself, which would bring torch.
 .venv-docs/installed: requirements-docs.txt

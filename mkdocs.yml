@@ -1,7 +1,7 @@
 site_name: olympus_obs
 site_dir: build/site
 strict: true
-use_directory_urls: false # So that the site opens from the disk, with no server.
+use_directory_urls: false # So that the pages open from the disk too. Search needs a server.
 exclude_docs: |
   /hooks.py
   /examples/
@@ -17,13 +17,13 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.sections, navigation.footer, search.highlight]
+extra_css: [site.css]
 markdown_extensions:
   - pymdownx.highlight: {default_lang: python}
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}
 plugins:
   - search
-  - offline
   - mkdocstrings:
       handlers:
         python:

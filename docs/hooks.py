@@ -6,6 +6,7 @@ torch: mkdocstrings reads the source.
 """
 
 import ast
+import json
 import os
 import re
 import subprocess
@@ -91,13 +92,24 @@ def with_links(markdown):
 
 
 def entries(section):
-    found = [f"::: olympus_obs.{name}\n" for name in listed(section)]
+    found = [entry(name) for name in listed(section)]
     if section.startswith("## Health"):
         found += ["### The built-in rules\n", *sorted(rules())]
     if section.startswith("## Commands"):
         names = re.findall(r"`([a-z]+)`", section)
         found += [f"### {name}\n\n{fenced('text', help_of(name))}" for name in names]
     return "\n".join(found)
+
+
+def entry(name):
+    """With the members that the tests hold to be public. All of a rule's are."""
+    public = (ROOT / "tests/public_api.txt").read_text()
+    members = re.findall(rf"^{name}\.(\w+)", public, re.MULTILINE)
+    options = {"members": members, "inherited_members": ["__init__", *members]}
+    if name == "extend.Rule":
+        options = {}
+    options["show_if_no_docstring"] = True
+    return f"::: olympus_obs.{name}\n    options: {json.dumps(options)}\n"
 
 
 def rules():

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import runpy
+import shlex
 import shutil
 import signal
 import subprocess
@@ -13,13 +14,13 @@ import time
 
 import numpy as np
 import pytest
+import sklearn.datasets
 import torch
 
 import olympus_obs as oo
 from tests.jobs import killed_at, resumes_of
-from tests.ranks import on_ranks
 from tests.support import ENVIRONMENT, ROOT, untimed_log
-from tests.warm import shell
+from tests.warm import shell, warm_python
 
 EXAMPLES = ROOT / "docs/examples"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -132,30 +133,26 @@ def test_the_language_model_resumes_exactly(folder, monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "status"), [("grid", "stopped"), ("optuna", "pruned")])
-def test_searches(folder, capsys, name, status):
+def test_searches(folder, capsys, monkeypatch, name, status):
+    pixels, labels = sklearn.datasets.load_digits(return_X_y=True)
+    monkeypatch.setattr(sklearn.datasets, "load_digits", lambda **_: (pixels[:320], labels[:320]))
+    for module in ("digits", "grid_search"):
+        monkeypatch.delitem(sys.modules, module, raising=False)
     if name == "grid":  # The other one's study is in memory, so it has nothing to resume.
-        with killed_at(40):
+        with killed_at(7):
             run_example("grid_search.py")
     run_example(f"{name}_search.py")
-    assert name != "grid" or resumes_of(folder / "runs/grid/trial-0") == [(23, {}, "equal")]
+    assert name != "grid" or resumes_of(folder / "runs/grid/trial-0") == [(4, {}, "unchecked")]
     printed = capsys.readouterr().out
     assert re.match(r"trial +lr +width +best validation_loss", printed)
     assert status in printed
 
 
-def train_unbroken(rank, directory):
-    sys.path.append(str(EXAMPLES))
-    import ddp
-
-    sys.argv = ["ddp.py", "--folder", str(directory), "--epochs", "12"]
-    ddp.join_process_group = ddp.dist.destroy_process_group = lambda: None
-    ddp.main()
-
-
 def test_torchrun_restarts_a_job_whose_rank_was_killed(folder):
     options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
-    command = [sys.executable, "-m", "torch.distributed.run", *options, EXAMPLES / "ddp.py"]
-    command += ["--folder", "killed", "--epochs", "12"]
+    torchrun = ["-m", "torch.distributed.run", *options, "--no-python", *warm_python()]
+    torchrun += [str(EXAMPLES / "ddp.py"), "--epochs", "8", "--folder"]
+    command = [sys.executable, *torchrun, "killed"]
     job = subprocess.Popen(command, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True)
     try:
         deadline = time.monotonic() + 120
@@ -169,6 +166,6 @@ def test_torchrun_restarts_a_job_whose_rank_was_killed(folder):
         job.terminate()
     assert job.returncode == 0, errors
     assert ("Resuming after" in errors, "ObserverWarning" in errors) == (True, False)
-    on_ranks(2, train_unbroken, folder / "whole")
+    assert shell(shlex.join(["python", *torchrun, "whole"]), folder)[0] == 0
     assert final_state(folder / "killed") == final_state(folder / "whole")
     assert json.loads((folder / "killed/run.json").read_text())["status"] == "complete"

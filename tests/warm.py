@@ -42,12 +42,16 @@ def _address():
     return address
 
 
+def warm_python():
+    return [*CLIENT, _address()]
+
+
 def shell(commands, cwd):
     """The status of bash on these `commands`, and all that they wrote."""
     from tests.support import ENVIRONMENT
 
     script = f"""set -e
-        python() {{ {shlex.join([*CLIENT, _address()])} "$@"; }}
+        python() {{ {shlex.join(warm_python())} "$@"; }}
         olympus-obs() {{ python -m olympus_obs "$@"; }}
         {commands}"""
     done = subprocess.run(
@@ -68,6 +72,7 @@ def client(address, *arguments):
         server.connect(address)
         socket.send_fds(server, [b"."], [0, 1, 2])
         server.sendall(json.dumps([arguments, os.getcwd(), dict(os.environ)]).encode() + b"\n")
+        signal.signal(signal.SIGTERM, lambda *_: server.send(b"."))
         sys.exit(server.recv(1)[0])
 
 
@@ -80,7 +85,12 @@ def server(descriptor):
     import sklearn.datasets  # noqa: F401
     import torch._dynamo  # noqa: F401
 
+    import olympus_obs.cli.main
+    import olympus_obs.runner.session
     from olympus_obs.sweep import trial
+
+    for name in olympus_obs.__all__:
+        getattr(olympus_obs, name)
 
     listener = socket.socket(fileno=int(descriptor))
     trial.PROGRAM[:] = [*CLIENT, listener.getsockname(), "-m", "olympus_obs"]
@@ -99,8 +109,9 @@ def server(descriptor):
 
 def run(connection):
     def end_with_the_client():
-        connection.recv(1)
-        os.kill(os.getpid(), signal.SIGTERM)
+        while connection.recv(1):
+            os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGKILL)
 
     for number, descriptor in enumerate(socket.recv_fds(connection, 1, 3)[1]):
         os.dup2(descriptor, number)
