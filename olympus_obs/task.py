@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from .checkpoint.checkpointer import Checkpointer
-from .losses.weighing import loss_weight
+from .losses.tracing import loss_weight
 from .metrics.loss import Loss
 from .metrics.options import check_fits
 from .observers.observer import Observer

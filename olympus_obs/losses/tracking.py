@@ -7,21 +7,28 @@ import weakref
 from collections import deque
 from typing import Any, cast
 
-import torch
 from torch import Tensor
 
-from ..probes.events import IGNORED, Detail, Formula, LossCalled, LossSent, Number, Term
-from ..probes.graph import formula_of, kind_of
-from ..probes.operations import beside
+from ..probes.events import (
+    IGNORED,
+    Detail,
+    Formula,
+    LossCalled,
+    LossSent,
+    Number,
+    Term,
+    beside,
+    times,
+)
+from ..probes.graph import formula_of, is_picked, kind_of, number_of
 from ..probes.subscribing import Subscription
 from .alignment import Aligner, Alignment, Excerpt, are_classes, count_targets, first_rows
-from .weighing import Weighed, per
+from .weighing import Weighed, Weigher, before_factors, per, total
 
 _KEPT = 64  # Calls and backward passes of one batch.
+_NEGLIGIBLE = 1e-12  # A batch of so little weight shows only while it is alone.
 _AS_GIVEN = Weighed()
 _FEW_TARGETS = 512  # Up to so many, a list costs less than any operator of torch's.
-_PICKING = ("Index", "MaskedSelect")
-_NEAR = 6  # Nodes of the graph between a mask and the loss.
 
 
 class TrackedLosses:
@@ -34,10 +41,16 @@ class TrackedLosses:
 
     def __init__(self) -> None:
         self._subscription: Subscription | None = None
-        self._calls: deque[tuple[LossCalled, Excerpt | None]] = deque(maxlen=_KEPT)
+        self._calls: deque[tuple[Formula, Excerpt | None]] = deque(maxlen=_KEPT)
         self._sent: deque[Formula] = deque(maxlen=_KEPT)
-        self._may_be_picked = False
-        self._aligner = Aligner()
+        self._may_be_picked = self._keeps_sums = False
+        self._is_first = True
+        #: Whether the latest loss, which was not seen, is summed or has class weights.
+        self._unseen = False
+        #: Such a loss with class weights, and its targets. It counts with the next batch.
+        self.owed: tuple[Number, Tensor] | None = None
+        self._class_weights: Tensor | None = None
+        self._aligner, self._weigher = Aligner(), Weigher()
         #: Of a plain mean: the type of its graph's node, and the class that it leaves out.
         self._node: type | None = None
         self._ignored: int | None = None
@@ -71,13 +84,17 @@ class TrackedLosses:
 
     def _on_call(self, event: LossCalled) -> None:
         excerpt, call, rows = None, event.call, None
-        scores, targets = (cast(Any, each)() for each in (event.input, event.target))
-        self._may_be_picked |= not event.has_graph or _is_picked(scores.grad_fn)
+        scores, targets, result = event.input(), event.target(), event.result()  # type: ignore[misc]
+        self._may_be_picked |= not event.has_graph or is_picked(scores.grad_fn)
         if call.classes:
             if not self._aligner.settled:
                 rows = first_rows(scores, 1, targets != call.ignored)
             excerpt = Excerpt(call, targets, rows)
-        self._calls.append((event, excerpt))
+        if self.owed is not None and kind_of(result.grad_fn).startswith("NllLoss"):
+            self._class_weights = result.grad_fn._saved_weight
+        value = None if result.ndim else number_of(result)
+        term = Term(call, 1.0, call.reduction == "sum", call.weight, value=value)
+        self._calls.append((Formula(value, (), (term,)), excerpt))
 
     def _on_backward(self, event: LossSent) -> None:
         self._sent.append(event.loss)
@@ -86,15 +103,14 @@ class TrackedLosses:
         """Once for each batch, whose `targets` and `size` these are."""
         node = getattr(loss := context.get("loss"), "grad_fn", None)
         is_counted = "tokens" in context or "batch_size" in context
-        if self.is_idle:
-            if node is not None and type(node) is not self._node:
-                self._note_unseen(node, is_counted)
-        elif self._calls or self._sent or not kind_of(node).startswith("NllLoss"):
+        if not self.is_idle and (self._calls or self._sent or not _is_torchs_loss(node)):
             return self._as_seen(context, loss, targets, size, is_counted)
-        elif type(node) is self._node:  # The probes cannot see it, as in another thread.
+        if type(node) is self._node and not self.is_idle:  # The probes cannot see this thread.
             self.stop()
-        else:
-            self._note_unseen(node, is_counted)
+        elif node is not None and type(node) is not self._node:
+            self._note_unseen(node)
+        if self._unseen and not is_counted and type(node) is self._node:
+            return self._of_spent_graph(loss, targets)
         alignment, ignored = self._aligner.latest, self._ignored
         self.may_align = alignment is not None or not self.is_idle
         if is_counted or not isinstance(targets, Tensor) or (ignored is None and targets.ndim < 2):
@@ -104,27 +120,44 @@ class TrackedLosses:
             return _AS_GIVEN
         return Weighed(None, _plain_weight(targets, ignored), alignment)
 
-    def _note_unseen(self, node: Any, is_counted: bool) -> None:
+    def _note_unseen(self, node: Any) -> None:
         """For a new kind of loss, or a loop that tells of its start only with its first batch.
 
         What a backward pass leaves of the graph has to do, and the next batch is seen.
         """
         self._node, self._ignored = type(node), getattr(node, "_saved_ignore_index", None)
-        if not is_counted and (getattr(node, "_saved_reduction", 1) == 2 or _has_weights(node)):
-            raise ValueError(
-                "A loss is summed or has class weights, and what it counted could not be seen. "
-                "Call obs.start_train() before the loop, or record that count as tokens."
-            )
+        self._is_first = False
+        self._unseen = getattr(node, "_saved_reduction", 1) == 2 or _has_weights(node)
         if self._ignored is not None:
             self._ignored -= (self._ignored >= 2**63) * 2**64  # Torch gives it as unsigned.
             alignment = Alignment(ignore_index=self._ignored, classes=_classes_of(node))
             self._aligner.latest = None if self._ignored == IGNORED else alignment
         self.start()
 
+    def _of_spent_graph(self, loss: Any, targets: Any) -> Weighed:
+        node, value = loss.grad_fn, number_of(loss)
+        weight: Number = math.prod(_input_shape(node))
+        if self._ignored is not None:
+            counted = _plain_weight(targets, self._ignored)
+            weight = weight // _classes_of(node) if counted is None else counted
+        mean = per(value, weight) if node._saved_reduction == 2 else value
+        if _has_weights(node) and are_classes(targets) and self.owed is None:
+            self.owed, weight = (value, targets.clone()), weight * _NEGLIGIBLE
+        return Weighed(mean, weight, self._aligner.latest)
+
+    def _with_owed(self, weighed: Weighed, loss: Any) -> Weighed:
+        (value, targets), self.owed = cast(Any, self.owed), None
+        if self._class_weights is None or self._ignored is None or weighed.weight is None:
+            return weighed
+        weight = count_targets(targets.to(loss.device), self._ignored, self._class_weights)
+        weight, mean = number_of(weight), number_of(loss) if weighed.mean is None else weighed.mean
+        both = (value if weighed.was_sum else value * weight) + mean * weighed.weight
+        return Weighed(per(both, weight + weighed.weight), weight + weighed.weight)
+
     def _as_seen(
         self, context: Any, loss: Any, targets: Any, size: int, is_counted: bool
     ) -> Weighed:
-        formulas = self._formulas(loss)
+        formulas, is_recorded = self._formulas(loss, size)
         whole = size, targets.numel() if isinstance(targets, Tensor) else size
         if all(t.call is None or t.call.rows in whole for each in formulas for t in each.terms):
             formulas = formulas[-1:]  # They are no micro-batches, but all of this batch.
@@ -136,44 +169,71 @@ class TrackedLosses:
         if excerpt is not None:
             alignment = self._aligner.see(excerpt, context.get("predictions"), targets)
         self._ignored = None if excerpt is None else excerpt.call.ignored
-        mean = weight = None
-        is_plain = len(formulas) == 1 and not self._may_be_picked
-        is_plain = is_plain and all(_is_plain(term, size) for term in terms)
+        weighed = _AS_GIVEN
         if not is_counted:
-            weights = [_weight_of(formula, size) for formula in formulas]
-            if not any(each is None for each in weights):
-                weight = sum((beside(each, weights[0]) for each in weights[1:]), weights[0])
-            if weight is not None and len(formulas) == 1 and _is_sum(formulas[0]):
-                mean = _mean_if_same(loss, formulas[0].value, weight)
-            if weight is None or (is_plain and not (call and call.classes)):
-                weight = _plain_weight(targets, None)
-        if excerpt is not None:  # Only then do the batch's own targets tell what later ones count.
-            is_plain = is_plain and _are_the_same(targets, excerpt.targets, size)
+            parts = [self._weigher.weighed(each, size, whole) for each in formulas]
+            weighed = parts[0] if is_recorded else self._of_parts(loss, formulas, parts, size)
+        if self._keeps_sums and weighed.was_sum:
+            weighed = _AS_GIVEN
+        usual = _plain_weight(targets, self._ignored)
+        is_plain = len(formulas) == 1 and weighed.mean is None and not self._may_be_picked
+        if weighed.weight is None:
+            weighed = weighed._replace(weight=usual)
+        elif excerpt is not None:  # Only then do the batch's targets tell what later ones count.
+            is_plain = is_plain and _are_the_same(targets, excerpt.targets)
+            is_plain = is_plain and weighed.weight is excerpt.call.count
+            is_plain = is_plain and excerpt.call.reduction == "mean"
+        else:
+            is_plain = is_plain and isinstance(weighed.weight, int)
+            is_plain = is_plain and weighed.weight == (size if usual is None else usual)
+        if any(t.varies or t.is_product or (t.summed and t.call) for t in terms):
+            is_plain = False
+        if self._is_first and not terms:
+            self._keeps_sums, is_plain = True, False  # Later batches must be like this one.
         if (is_plain or is_counted) and (excerpt is None or self._aligner.settled):
             self._node = type(getattr(loss, "grad_fn", None))
             self.may_align = self._aligner.latest is not None
             self.stop()
+        if self.owed is not None and isinstance(loss, Tensor):
+            weighed = self._with_owed(weighed, loss)
         self._forget_batch()
-        return Weighed(mean, weight, alignment)
+        self._unseen = self._is_first = False
+        return weighed._replace(alignment=alignment)
 
-    def _formulas(self, loss: Any) -> list[Formula]:
-        """That of the recorded loss; or if that cannot be told, all that were sent backward."""
-        formulas = list(self._sent)
-        if getattr(loss, "grad_fn", None) is not None and loss.numel() == 1:
-            own = formula_of(loss)
-            is_whole = not any(factor is None for factor in own.factors)
-            if not formulas or (is_whole and any(term.call for term in own.terms)):
-                formulas = [own]
-        called = [_formula_of_call(event) for event, _ in self._calls]
-        number = loss if not isinstance(loss, Tensor) else loss.item() if loss.is_cpu else None
-        same = [each for each in (*called, *formulas) if _is_close(number, each.value)]
-        formulas = same[-1:] or formulas or called[-1:] or [Formula(None)]
-        terms = [term for formula in formulas for term in formula.terms]
-        is_opaque = not any(term.summed or term.weight is not None for term in terms)
-        # Some function of the one loss that was called is taken to count as that does.
-        return (
-            called if is_opaque and len(called) == 1 and not called[0].terms[0].summed else formulas
-        )
+    def _formulas(self, loss: Any, size: int) -> tuple[list[Formula], bool]:
+        """That of the recorded loss, and true; or if that cannot be told, all that were sent."""
+        sent, called = list(self._sent), [formula for formula, _ in self._calls]
+        number = loss if not isinstance(loss, Tensor) else None
+        if isinstance(loss, Tensor) and loss.numel() == 1:
+            number = loss.item() if loss.is_cpu else None
+            if loss.grad_fn is not None and (number is None or not _as_recorded(sent, number, 0)):
+                own = formula_of(loss)
+                factors = *own.factors, *(term.factor for term in own.terms)
+                if not sent or not any(factor is None for factor in factors):
+                    return [_or_its_call(own, called)], True
+        if isinstance(number, float) and (same := _as_recorded(called + sent, number, size)):
+            return [_or_its_call(same, called)], True
+        sent = [_or_its_call(each, called) for each in sent]
+        return sent or called[-1:] or [Formula(None)], False
+
+    def _of_parts(
+        self, loss: Any, formulas: list[Formula], parts: list[Weighed], size: int
+    ) -> Weighed:
+        """For a loss that adds micro-batches up, or that cannot be compared without waiting."""
+        weights, values = [part.weight for part in parts], [each.value for each in formulas]
+        weight = None if any(each is None for each in weights) else total(weights)
+        if all(part.mean is None for part in parts) or any(each is None for each in values):
+            return Weighed(None, weight)
+        value, are_sums = total(values), all(part.was_sum for part in parts)
+        if isinstance(loss, Tensor) and not loss.is_cpu and loss.numel() == 1:
+            loss = number_of(loss)
+            if are_sums:  # The loop may have recorded the sum, or have divided it itself.
+                return Weighed(loss.where(loss != beside(value, loss), per(loss, weight)), weight)
+            if len(parts) == 1:
+                return self._weigher.weighed(_rescaled(formulas[0], per(loss, value)), size)
+        elif are_sums and isinstance(loss, float | Tensor) and _is_close(float(loss), float(value)):
+            return Weighed(per(value, weight), weight)
+        return Weighed(None, weight)
 
 
 def _plain_weight(targets: Any, ignored: int | None) -> Number:
@@ -185,27 +245,13 @@ def _plain_weight(targets: Any, ignored: int | None) -> Number:
     return count_targets(targets, IGNORED if ignored is None else ignored)
 
 
-def _are_the_same(targets: Any, given: Tensor, size: int) -> bool:
-    """On a device, where comparing would wait, the shapes have to do."""
-    if not (are_classes(targets) and targets.shape == given.shape == (size,)):
+def _are_the_same(targets: Any, given: Tensor) -> bool:
+    """A copy may have padding filled in. Where comparing would wait, a row's shape has to do."""
+    if not are_classes(targets) or targets.numel() != given.numel():
         return False
-    return not (targets.is_cpu and given.is_cpu) or targets.long().equal(given.long())
-
-
-def _is_plain(term: Term, size: int) -> bool:
-    """Whether it is a mean that no mask, divisor or class weight has a part in."""
-    if (call := term.call) is None:
-        return not term.summed and term.weight is None
-    has_weights = bool(call.classes) and call.weight is not call.count
-    return not term.summed and call.rows == size and not has_weights
-
-
-def _is_picked(node: Any) -> bool:
-    for _ in range(_NEAR):
-        if node is None or kind_of(node) in _PICKING:
-            return node is not None
-        node = node.next_functions[0][0] if node.next_functions else None
-    return False
+    if targets.device != given.device:
+        return targets.ndim == given.ndim == 1
+    return targets.data_ptr() == given.data_ptr()
 
 
 def _has_weights(node: Any) -> bool:
@@ -215,46 +261,50 @@ def _has_weights(node: Any) -> bool:
         return True
 
 
+def _is_torchs_loss(node: Any) -> bool:
+    return hasattr(node, "_saved_reduction")
+
+
+def _input_shape(node: Any) -> Any:
+    inner, output = next(each for each in node.next_functions if each[0] is not None)
+    return inner._input_metadata[output].shape
+
+
 def _classes_of(node: Any) -> int:
-    inner, output = node.next_functions[0]
-    shape = inner._input_metadata[output].shape
+    shape = _input_shape(node)
     return int(shape[min(1, len(shape) - 1)])
 
 
-def _formula_of_call(event: LossCalled) -> Formula:
-    """Only a call that has no graph comes with its value."""
-    call, summed, value = event.call, event.call.reduction == "sum", None
-    if event.sums is not None:
-        value = event.sums.total if summed else per(event.sums.total, call.weight)
-    return Formula(value, (), (Term(call, 1.0, summed, call.weight),))
+def _is_close(number: float, value: float) -> bool:
+    is_half_precision = not math.frexp(number)[0] * 2**11 % 1
+    is_close = math.isclose(number, value, rel_tol=1e-2 if is_half_precision else 1e-5)
+    return is_close or (math.isnan(number) and math.isnan(value))
 
 
-def _is_close(number: Any, value: Number) -> bool:
-    are_floats = isinstance(number, float) and isinstance(value, float)
-    return are_floats and math.isclose(number, value, rel_tol=1e-6)
+def _as_recorded(formulas: list[Formula], number: float, size: int) -> Formula | None:
+    """The latest that gives `number`: as it is, before its outer factors, a sample, or its root."""
+    known = [each for each in formulas[::-1] if each.value is not None]
+    for loss in known:
+        while loss.value is not None:  # The loop has waited for the device, to get its number.
+            if _is_close(number, float(loss.value)):
+                return loss._replace(value=number)
+            if not loss.factors or loss.factors[0] is None:
+                break
+            loss = before_factors(loss, 1)
+    for loss in known if size else ():
+        if _is_close(number, float(loss.value) / size):
+            return _rescaled(loss, 1 / size, size)
+        if len(loss.terms) == 1 and not loss.factors and _is_close(number**2, float(loss.value)):
+            return Formula(number, (), (loss.terms[0].root(number),))
+    return None
 
 
-def _is_sum(formula: Formula) -> bool:
-    """Whether it is one of torch's losses with `reduction="sum"`, or that and other sums."""
-    are_sums = all(term.summed and term.factor for term in formula.terms)
-    return are_sums and not formula.factors and any(term.call for term in formula.terms)
+def _rescaled(loss: Formula, factor: Number, divisor: Number = None) -> Formula:
+    factors, divisors = (factor, *loss.factors), (divisor, *loss.divisors)
+    return loss._replace(value=times(loss.value, factor), factors=factors, divisors=divisors)
 
 
-def _weight_of(formula: Formula, size: int) -> Number:
-    """That of its first term that has one; for sums, what they were divided by."""
-    terms, factors = formula.terms, formula.factors
-    if terms and all(term.summed for term in terms):
-        if factors and not any(factor is None for factor in factors):
-            return abs(1 / math.prod(factors))
-        if len(terms) > 1 or terms[0].weight is None:
-            return size
-    return next((term.weight for term in terms if term.weight is not None), None)
-
-
-def _mean_if_same(loss: Any, total: Number, weight: Number) -> Number:
-    """The loop may have recorded the sum that it sent backward, or have divided that itself."""
-    if isinstance(loss, Tensor) and not loss.is_cpu:
-        loss = loss.detach().reshape(())
-        return torch.where(loss == beside(total, loss), per(loss, weight), loss)
-    number = loss.item() if isinstance(loss, Tensor) else loss
-    return per(number, weight) if total is not None and _is_close(number, float(total)) else None
+def _or_its_call(loss: Formula, called: list[Formula]) -> Formula:
+    """Some function of the one mean that was taken is held to count as that does."""
+    is_opaque = not any(term.summed or term.weight is not None for term in loss.terms)
+    return called[0] if is_opaque and len(called) == 1 and not called[0].terms[0].summed else loss

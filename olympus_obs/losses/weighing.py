@@ -1,24 +1,22 @@
-"""What a batch's loss is a mean over, so that batches add up to the loss of all their samples."""
+"""What a batch's loss is a mean over, so that batches add up to the loss of all their samples.
+
+The wrappers and `run` read a `Formula` from the graph, and a validation from a trace. All weigh it
+here. This module imports no torch.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections import Counter
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-from torch import Tensor, nn
-
-from ..probes.events import IGNORED, Number
-from ..probes.operations import Summand, Trace, TracedCall, beside, tracing
-from .alignment import Aligner, Alignment, Excerpt, are_classes, count_targets, first_rows
+from ..probes.events import Formula, Number, Term, beside, is_plain, times
 
 #: The item of a context under which a `Validation` hands its metrics a `Weighed`.
 WEIGHED = "weighed"
-#: A batch's parts, by their key, place or name.
-Parts = Mapping[Any, Any]
+_ROOT = "root of "
+_MOST_ALIKE = 3  # More terms of one function come from a loop, as over positions or samples.
 
 
 class Weighed(NamedTuple):
@@ -28,201 +26,203 @@ class Weighed(NamedTuple):
     mean: Number = None
     #: What the mean is over. None for the batch's size.
     weight: Number = None
-    alignment: Alignment | None = None
+    #: An `Alignment`, where there is something to line up.
+    alignment: Any = None
     #: Further terms of the loss, which are means over something else: name, mean and weight.
     others: tuple[tuple[str, Number, Number], ...] = ()
+    #: Whether the loss was a sum over the batch, and has been divided.
+    was_sum: bool = False
 
 
-def options_of(loss_fn: Any) -> Mapping[str, Any]:
-    return getattr(loss_fn, "keywords", None) or getattr(loss_fn, "__dict__", {})
+def total(numbers: Iterable[Number]) -> Number:
+    """With no 0 to start from, which would be one more operation on a device."""
+    first, *rest = numbers
+    for each in rest:
+        first = first + beside(each, first)
+    return first
 
 
-def loss_weight(targets: Any, loss_fn: Any = None) -> Number:
-    """What a mean loss over integer targets was divided by, as far as `loss_fn` says; else None."""
-    if isinstance(targets, np.ndarray) and targets.dtype.kind in "biu":
-        targets = torch.as_tensor(targets)
-    if not are_classes(targets):
-        return None
-    options = options_of(loss_fn)
-    by_class = isinstance(loss_fn, nn.CrossEntropyLoss | nn.NLLLoss) or "weight" in options
-    weights = options.get("weight", getattr(loss_fn, "weight", None)) if by_class else None
-    return count_targets(targets, options.get("ignore_index", IGNORED), weights)
-
-
-def per(total: Number, weight: Number) -> Number:
+def per(amount: Number, weight: Number) -> Number:
     """The mean. That of nothing is never counted, so it may be anything."""
-    return total / beside(weight, total) if isinstance(weight, Tensor) or weight else total
+    return amount if is_plain(weight) and not weight else amount / beside(weight, amount)
 
 
-def excerpt_of(traced: TracedCall) -> Excerpt:
-    rows = first_rows(traced.scores, 1, traced.targets != traced.call.ignored)
-    return Excerpt(traced.call, traced.targets, rows, traced.class_weights)
+def term_of(name: str, mean: Number) -> Number:
+    """What one of `Weighed.others` adds to the loss. Of a root, the square has been averaged."""
+    return mean * (abs(mean) + 1e-30) ** -0.5 if name.startswith(_ROOT) else mean
 
 
-def _total(summands: list[Summand]) -> Number:
-    return sum(beside(each.value, summands[0].value) for each in summands)
+def main_term(loss: Formula) -> Term | None:
+    """The only one; or the only one of torch's losses, or of those over classes."""
+    if len(loss.terms) == 1:
+        return loss.terms[0]
+    called = [term for term in loss.terms if term.call is not None]
+    if len(called) > 1:
+        called = [term for term in called if term.call is not None and term.call.classes]
+    return called[0] if len(called) == 1 else None
 
 
-class TracedLosses:
-    """Weighs the losses of one pass over held-out data.
-
-    It traces batches until one has shown that the weight of later ones follows from their parts,
-    since tracing is slow and runs compiled code as it was written. `by_sample` traces all.
-    """
-
-    def __init__(self, by_sample: bool = False) -> None:
-        self.watching, self._by_sample = True, by_sample
-        self.aligner = Aligner()
-        #: Of the latest traced batch: the one sum or mean that its loss was, if it was no more.
-        self.only: Summand | None = None
-        #: The cross-entropy that weighed the latest traced batch, if one did.
-        self.source: TracedCall | None = None
-        #: Whether the weights are numbers of targets; and whether the loss is one of torch's means.
-        self.counts_targets = self.is_plain_mean = False
-        self._weight_of: Callable[[Parts, int], Number] | None = None
-        self._has_weighed = self._summed = False
-        self._times_reciprocal: bool | None = None
-
-    def watch(self) -> AbstractContextManager[Trace | None]:
-        return tracing(self._by_sample) if self.watching or self._by_sample else nullcontext()
-
-    def weighed(
-        self, loss: Any, trace: Trace | None, parts: Parts, samples: int, is_counted: bool
-    ) -> Weighed:
-        """If it `is_counted` by the user, it is a mean, unless it is one of torch's sums."""
-        if trace is None:
-            weight = None if self._weight_of is None else self._weight_of(parts, samples)
-            return Weighed(per(loss, weight) if self._summed else None, weight)
-        summands, self._weight_of = trace.summands_of(loss), None
-        batched = [each for each in summands if _is_over_the_batch(each, parts, samples)]
-        means = [each for each in batched if each.divisor is not None]
-        sums = [each for each in batched if each.divisor is None]
-        rest = [each for each in summands if not any(each is mean for mean in means)]
-        if len(means) == samples > 2:  # The loss went through the samples one by one.
-            means = batched = []
-        self.only = batched[0] if len(batched) == 1 else None
-        has_sum = any(each.source is not None for each in sums)
-        is_all_sums = len(sums) == sum(isinstance(each.value, Tensor) for each in summands)
-        if is_counted and not (has_sum and len(summands) == 1):
-            sums, has_sum = [], False
-        self._summed = bool(sums) and is_all_sums and not self._are_scaled(sums, samples)
-        if has_sum and not is_all_sums:
-            raise ValueError(
-                "Validation got a loss that adds a mean or a penalty to a sum over the batch, so "
-                "its value would depend on the size of the batches. Use reduction='mean', or "
-                "divide the sum by the batch's size; or return tokens or batch_size from step=."
-            )
-        if self._summed:
-            weight = sums[0].items if len(sums) == 1 else None
-            weight = samples if weight is None else weight
-            weighed = Weighed(per(_total(sums), weight), weight)
-        elif len(means) > 1:
-            weighed = Weighed(_total([means[0], *rest]), abs(means[0].divisor), None, _named(means))
-        elif means or (sums and is_all_sums):
-            weighed = Weighed(None, abs(means[0].divisor if means else 1 / sums[0].factor))
-        else:
-            weighed = Weighed(None, _weight_of_calls(trace.calls, samples))
-        sources = [each.source for each in batched] if batched else trace.calls
-        self.source = next((each for each in sources if each and each.call.classes), None)
-        self._has_weighed |= weighed.weight is not None and (self._summed or not is_counted)
-        self.counts_targets = self.source is not None and weighed.weight is not None
-        only = self.only or Summand(None, varies=True)
-        self.is_plain_mean = bool(means and only.source) and not (only.varies or only.by_hand)
-        if self.only is not None and (self._summed or means):
-            self._weight_of = _predictor(self.only, parts, samples)
-        self.watching = self._has_weighed and self._weight_of is None
-        return weighed
-
-    def _are_scaled(self, sums: list[Summand], samples: int) -> bool:
-        """As in `(1 / n) * total`. The first batch decides, since a last may have 1 or 2 rows."""
-        if self._times_reciprocal is None:
-            factor, shape = abs(sums[0].factor), sums[0].shape or torch.Size()
-            counts = {samples, shape.numel()} - {1}
-            self._times_reciprocal = any(math.isclose(factor * n, 1) for n in counts)
-        return self._times_reciprocal
-
-    def lined_up(self, predictions: Any, targets: Any, traced: bool) -> Alignment | None:
-        """For the batch that was last weighed."""
-        source, self.source, self.only = self.source, None, None
-        if not traced or source is None:
-            return self.aligner.latest
-        alignment = self.aligner.see(excerpt_of(source), predictions, targets)
-        self.watching |= not self.aligner.settled or (source.varies and predictions is not None)
-        return alignment
-
-    def sample_losses(self, samples: int) -> Tensor | None:
-        """Of the batch that was last weighed, if its loss is the mean or the sum of such."""
-        if (only := self.only) is None or only.unreduced is None or only.by_hand:
-            return None
-        each, source = only.unreduced(), only.source
-        if not each.ndim or len(each) % samples or (only.varies and len(each) != samples):
-            return None
-        each = each.reshape(samples, -1).float() * only.factor
-        if source is not None and source.call.classes:
-            return each.sum(1) / (source.targets != source.call.ignored).reshape(samples, -1).sum(1)
-        return each.sum(1) if source is not None and source.call.name == "kl_div" else each.mean(1)
+def is_summed(loss: Formula) -> bool:
+    """Whether it is a sum before its outer factors, with at most a penalty or a mean added."""
+    if loss.terms and all(term.is_bare_sum for term in loss.terms):
+        return True
+    term = main_term(loss)
+    return term is not None and term.is_bare_sum and term.factor == 1
 
 
-def _is_over_the_batch(summand: Summand, parts: Parts, samples: int) -> bool:
+def before_factors(loss: Formula, number: int) -> Formula:
+    """As it was before the last `number` of its factors."""
+    value, factors = loss.value / math.prod(loss.factors[:number]), loss.factors[number:]
+    return loss._replace(value=value, factors=factors, divisors=loss.divisors[number:])
+
+
+def is_over_the_batch(term: Term, samples: int, sizes: Container[int] = ()) -> bool:
     """A penalty on the weights is not, nor is a mean over classes or over a few other losses."""
-    if (shape := summand.shape) is None:
-        return False
-    divisor, source = summand.divisor, summand.source
-    if summand.varies or isinstance(divisor, Tensor) or shape[:1] == (samples,):
+    if term.varies or (term.divisor is not None and not is_plain(term.divisor)):
         return True
-    if source is not None and (divisor is not None or source.call.classes):
-        return True
-    if divisor == samples or (source is not None and not source.call.rows % samples):
-        return True
-    return any(
-        isinstance(part, Tensor) and part.numel() == shape.numel() for part in parts.values()
-    )
+    if (call := term.call) is not None:
+        return bool(call.classes) or not term.is_bare_sum or not call.rows % (samples or 1)
+    if (shape := term.shape) is None:
+        return term.weight is not None
+    return samples in (*shape[:2], term.divisor) or math.prod(shape) in sizes
 
 
-def _named(means: list[Summand]) -> tuple[tuple[str, Number, Number], ...]:
-    """All but the first, under names that stay the same if a batch lacks a term of another kind."""
-    kinds = [each.source.call.name if each.source else "mean" for each in means]
-    return tuple(
-        (f"{kinds[place]} {kinds[:place].count(kinds[place])}", each.value, abs(each.divisor))
-        for place, each in enumerate(means)
-        if place
-    )
+class _Mean(NamedTuple):
+    name: str
+    value: Number
+    weight: Number
+    #: Whether a batch may have nothing for it to be a mean over.
+    is_sparse: bool
 
 
-def _weight_of_calls(calls: list[TracedCall], samples: int) -> Number:
-    """For a loss that is some function of cross-entropies which are alike, such as their stack."""
-    shapes = {each.targets.shape for each in calls if each.call.classes}
-    are_reduced = all(each.call.classes and each.call.reduction != "none" for each in calls)
-    is_by_sample = len(calls) == samples > 2
-    return calls[0].call.weight if len(shapes) == 1 and are_reduced and not is_by_sample else None
+class Weigher:
+    """That of one loop. What a short batch would leave in doubt, the first batch decides."""
+
+    def __init__(self) -> None:
+        #: By the functions of a loss's first terms: "sum", "reciprocal" as in `1 / n * total`, or
+        #: "other".
+        self._sums: dict[tuple[str, ...], str] = {}
+        #: The means that are averaged apart, each with its weight for a sample; 0 if sparse.
+        self._apart: dict[str, float] | None = None
+
+    def weighed(self, loss: Formula, samples: int, sizes: Container[int] = ()) -> Weighed:
+        """`samples` is 0 if unknown. `sizes` are the numbers of items in the batch's tensors."""
+        samples = samples or max((term.samples for term in loss.terms), default=0)
+        is_divided = any(each is not None for each in loss.divisors)
+        if is_divided or self._sums or (samples > 1 and self._apart is None):
+            loss = loss._replace(terms=tuple(map(_without_division_by_one, loss.terms)))
+        terms = [_with_outer_factors(term, loss) for term in loss.terms]
+        if any(term.is_bare_sum for term in terms):
+            key = tuple(map(_function_of, terms[:_MOST_ALIKE]))
+            if key not in self._sums:
+                self._sums[key] = _kind_of_sum(loss, terms, samples, sizes)
+            if self._sums[key] == "sum" and loss.value is not None:
+                is_by_item = len(terms) == 1 and not terms[0].is_product
+                weight = terms[0].weight if is_by_item else samples or 1
+                return Weighed(per(loss.value, weight), weight, was_sum=True)
+            if self._sums[key] == "reciprocal":
+                terms = [
+                    t._replace(divisor=1 / t.factor) if t.is_bare_sum and t.factor else t
+                    for t in terms
+                ]
+        if len(terms) > 1 and all(t.is_bare_sum for t in loss.terms) and loss.factors:
+            terms = [terms[0]._replace(value=None, varies=True)]  # They were divided together.
+        means = _means_of(terms, samples, sizes, len(terms) == 1)
+        return self._apart_from_each_other(loss, means, samples)
+
+    def _apart_from_each_other(self, loss: Formula, means: list[_Mean], samples: int) -> Weighed:
+        alike = max(Counter(mean.name.rpartition(" ")[0] for mean in means).values(), default=0)
+        if self._apart is None:
+            is_a_loop = alike > _MOST_ALIKE or alike == samples > 1 or not means
+            self._apart = {} if is_a_loop else {m.name: _density(m, samples) for m in means}
+        apart = self._apart
+        if loss.value is None or not apart or not means:
+            is_by_sample = alike == samples == len(loss.terms) and not apart
+            return Weighed(None, samples if is_by_sample else means[0].weight if means else None)
+        if len(apart) == len(means) == 1 and not means[0].name.startswith(_ROOT):
+            return Weighed(None, means[0].weight)
+        # The graph does not show the value of a term that is written by hand. It is the rest.
+        unknown = [mean for mean in means if mean.value is None][:1]
+        new = {mean.name for mean in means if mean.is_sparse and mean.name.endswith(" 0")}
+        known = [m for m in means if m.value is not None and (m.name in apart or m.name in new)]
+        rest = loss.value - beside(total([mean.value for mean in known] or [0]), loss.value)
+        if unknown and unknown[0].name in apart:
+            known, rest = [*known, unknown[0]._replace(value=rest)], 0.0
+        elif len(known) == len(loss.terms):  # A mean of no targets is NaN, and spoils no other.
+            rest = (0.0 if math.isnan(rest) else rest) if is_plain(rest) else rest.nan_to_num()
+        found = {name: (0.0, density * samples) for name, density in apart.items()}
+        for name, value, weight, _ in known:
+            found[name] = value * abs(value) if name.startswith(_ROOT) else value, weight
+        first = next((name for name in apart if not name.startswith(_ROOT)), None)
+        mean, weight = (0.0, means[0].weight) if first is None else found.pop(first)
+        others = tuple((name, *each) for name, each in found.items())
+        return Weighed(total([mean, rest]), weight, None, others)
 
 
-def _predictor(
-    summand: Summand, parts: Parts, samples: int
-) -> Callable[[Parts, int], Number] | None:
-    """What gives a later batch's weight from its parts, if anything does."""
-    source, shape = summand.source, summand.shape
-    if summand.varies or summand.by_hand or shape is None or summand.items is None:
-        return None
-    tensors = [(key, part) for key, part in parts.items() if isinstance(part, Tensor)][::-1]
-    if source is not None and source.call.classes:
-        ignored, weights = source.call.ignored, source.class_weights
-        keys = [key for key, part in tensors if _are_targets(part, source)]
-        if keys and (source.call.reduction != "none" or summand.divisor is None):
-            return lambda parts, _: count_targets(parts[keys[0]], ignored, weights)
-    elif keys := [key for key, part in tensors if part.shape == shape]:
-        is_by_item = isinstance(summand.items, int) and summand.items == shape.numel()
-        return (lambda parts, _: parts[keys[0]].numel()) if is_by_item else None
-    is_by_sample = shape[:1] == (samples,) == (shape.numel(),) and source is None
-    return (lambda _, samples: samples) if is_by_sample else None
+def _without_division_by_one(term: Term) -> Term:
+    """Unless the batch has one sample or one target, that 1 is a number of micro-batches."""
+    is_by_one = is_plain(term.divisor) and term.divisor == 1
+    has_one_item = is_plain(term.weight) and term.weight == 1
+    return term._replace(divisor=None) if is_by_one and not has_one_item else term
 
 
-def _are_targets(part: Tensor, source: TracedCall) -> bool:
-    given = source.targets
-    if part.numel() != given.numel() or part.is_floating_point():
-        return False
-    if (part.device, part.data_ptr()) == (given.device, given.data_ptr()):
-        return True
-    # A copy of a sequence with no padding may be one whose padding would have been masked.
-    tells = part.ndim < 2 or bool((given == source.call.ignored).any())
-    return tells and given.flatten().equal(part.flatten().to(given))
+def _with_outer_factors(term: Term, loss: Formula) -> Term:
+    factor, divisor, value = term.factor, term.divisor, term.value
+    for outer, over in zip(loss.factors, loss.divisors, strict=False):
+        factor = factor * outer if factor and is_plain(outer) else None
+        value = None if value is None or outer is None else times(value, outer)
+        if over is not None and (term.summed or term.is_product):
+            divisor = over if divisor is None else times(divisor, over)
+    return term._replace(factor=factor, divisor=divisor, value=value)
+
+
+def _function_of(term: Term) -> str:
+    return "mean" if term.call is None else term.call.name
+
+
+def _kind_of_sum(loss: Formula, terms: list[Term], samples: int, sizes: Container[int]) -> str:
+    sums = [term for term in terms if term.is_bare_sum]
+    if len(terms) > 1 or terms[0].call is None:
+        sums = [term for term in sums if is_over_the_batch(term, samples, sizes)]
+    if not sums or not (factor := sums[0].factor):  # Its divisor may be hidden.
+        return "other"
+    counts = samples, math.prod(sums[0].shape or ()), sums[0].weight
+    is_half = abs(factor) == 0.5 and len(terms) > 1
+    if not is_half and any(is_plain(n) and n > 1 and is_one(abs(factor) * n) for n in counts):
+        return "reciprocal"
+    return "sum" if is_summed(loss._replace(terms=tuple(terms))) else "other"
+
+
+def is_one(number: float) -> bool:
+    return math.isclose(number, 1, rel_tol=1e-5)
+
+
+def _means_of(
+    terms: Sequence[Term], samples: int, sizes: Container[int], is_alone: bool
+) -> list[_Mean]:
+    """Those over the batch come first. A name stays if a batch lacks a term of another function."""
+    means: list[tuple[bool, _Mean]] = []
+    seen: Counter[str] = Counter()
+    for term in terms:
+        weight, divisor = term.weight, term.divisor
+        if term.summed and divisor is not None:  # A floor under a count of 0 does not count.
+            weight = 0 if is_plain(weight) and not weight else abs(divisor)
+        elif term.summed and term.factor is not None:
+            continue
+        elif weight is not None and divisor is not None:
+            weight = abs(times(weight, divisor))
+        if weight is None:
+            continue
+        is_batched = is_over_the_batch(term, samples, sizes) or (is_alone and term.summed)
+        kind = _ROOT * term.is_root + _function_of(term)
+        is_sparse = term.varies or bool(term.call and term.call.classes)
+        mean = _Mean(f"{kind} {seen[kind]}", term.value, weight, is_sparse)
+        means.append((not is_batched, mean if is_batched else mean._replace(weight=samples or 1)))
+        seen[kind] += 1
+    return [mean for _, mean in sorted(means, key=lambda each: each[0])]
+
+
+def _density(mean: _Mean, samples: int) -> float:
+    """A term that needs no targets counts as 0 where it is left out, as a lazy penalty is."""
+    is_dense = not mean.is_sparse and is_plain(mean.weight)
+    return mean.weight / (samples or 1) if is_dense else 0

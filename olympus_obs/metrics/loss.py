@@ -14,7 +14,7 @@ from ..accumulators.accumulator import ByName
 from ..accumulators.scalars import Mean
 from ..accumulators.series import Window
 from ..accumulators.stage import on_host, widest_float
-from ..losses.weighing import WEIGHED
+from ..losses.weighing import WEIGHED, term_of
 from ..observers.batch import Batch, Observed
 from .labels import check_classes
 from .mergeable import MergeableMetric
@@ -40,8 +40,10 @@ class MeanOfTerms(Mean):
             self.others().merge(other._others)
 
     def result(self) -> float | None:
-        means = [super().result(), *(mean.result() for _, mean in (self._others or {}).items())]
-        return sum(known) if (known := [mean for mean in means if mean is not None]) else None
+        means = [("", super().result())]
+        means += [(name, mean.result()) for name, mean in (self._others or {}).items()]
+        known = [term_of(name, mean) for name, mean in means if mean is not None]
+        return sum(known) if known else None
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | (
@@ -59,9 +61,14 @@ class Loss(MergeableMetric[MeanOfTerms]):
 
     A batch weighs its `tokens` or `batch_size`, if one is recorded. Otherwise it weighs what its
     loss was seen to be a mean over: the targets that one of torch's losses counted, with their
-    classes' weights; what a mask picked; or what a sum was divided by. A loss of several terms
-    weighs as the first does, and one of torch's with `reduction="sum"` becomes its mean. Where
-    nothing can be seen, a batch weighs its integer targets that are not -100, or its samples.
+    classes' weights; what a mask picked; or what a sum was divided by. The terms of a loss are
+    averaged apart, and a square root is taken of the whole mean. A sum over the batch becomes its
+    mean, or if it is masked or has several terms, the mean a sample. Where nothing can be seen, a
+    batch weighs its integer targets that are not -100, or its samples.
+
+    The graph does not show the values of terms that are written by hand, so several of those weigh
+    as the first does. A loop that tells of its start only with `end_batch`, and gives a number
+    without a graph there, keeps a summed loss as it is.
 
     Args:
         name: The name of the value.
@@ -82,7 +89,8 @@ class Loss(MergeableMetric[MeanOfTerms]):
     def update(self, summary: MeanOfTerms, batch: Batch) -> bool | None:
         context, losses = batch.context, batch.losses
         loss = context.get("loss")
-        if type(context) is Observed and type(loss) is float and losses.is_idle:
+        is_observed = type(context) is Observed and context.weighed is None
+        if is_observed and type(loss) is float and losses.is_idle:
             summary.add(loss, context.weight)
             return None
         is_usual = type(loss) is Tensor and type(context) is dict and batch.tokens is None
@@ -91,10 +99,11 @@ class Loss(MergeableMetric[MeanOfTerms]):
             weighed = losses.weighed(context, batch.targets, batch.size)
             if losses.may_align:
                 batch.shared[WEIGHED] = weighed
-            summary.add(loss.item(), batch.size if weighed.weight is None else weighed.weight)
+            mean = loss.item() if weighed.mean is None else weighed.mean
+            summary.add(mean, batch.size if weighed.weight is None else weighed.weight)
             return None
         loss = batch.number("loss")
-        mean, weight, _, others = batch.weighed()
+        mean, weight, _, others, _ = batch.weighed()
         if weight is None or batch.tokens is not None:
             weight = batch.weight_of("loss")
         summary.add(loss if mean is None else mean, weight)

@@ -180,6 +180,7 @@ class MergeableMetric(
         return self.__optional or type(context) is Blank
 
     def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
+        self.__batch.losses.owed = None
         self.__warn_if_unfed("a whole epoch")
 
     def on_end_train(self, task: Any, step: int | None = None) -> None:

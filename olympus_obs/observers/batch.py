@@ -33,6 +33,8 @@ class Leftover(dict[str, Any]):
     """
 
     weight = 0
+    #: Where its loss has terms that are averaged apart.
+    weighed: Weighed | None = None
 
 
 class Observed(Leftover):
@@ -127,7 +129,8 @@ class Batch:
         found: Weighed | None = self.context.get(WEIGHED) or self.shared.get(WEIGHED)
         if found is None and isinstance(self.context, Leftover):  # It comes with its weight.
             self.losses.stop()
-            return Weighed()
+            self.losses.may_align = False
+            return self.context.weighed or Weighed()
         if found is None:
             found = self.shared[WEIGHED] = self.losses.weighed(
                 self.context, self.targets, self.size

@@ -69,6 +69,8 @@ def _identify(dataset: Any) -> tuple[int, int | None]:
 
 def _as_indices(indices: Any) -> Any:
     if isinstance(indices, _INDICES) or _is_plain(indices):
+        if isinstance(indices, list | tuple) and indices and not np.isscalar(indices[0]):
+            return None  # Whole batches, which may differ in length.
         array = np.asarray(indices)
         if array.ndim == 1 and array.dtype.kind in "iu" and array.min(initial=0) >= 0:
             return array

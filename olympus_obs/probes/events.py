@@ -26,6 +26,20 @@ IGNORED = -100
 CLASS_LOSSES = ("cross_entropy", "nll_loss")
 
 
+def is_plain(number: Number) -> bool:
+    return isinstance(number, int | float)
+
+
+def beside(number: Number, other: Any) -> Number:
+    """`number` on the device of `other`, since a model may be spread over several."""
+    is_apart = not (is_plain(number) or is_plain(other) or number.is_cpu)
+    return number.to(other.device) if is_apart else number
+
+
+def times(number: Number, factor: Number) -> Number:
+    return number * beside(factor, number)
+
+
 class Detail(IntEnum):
     """How much of each training loss the probes read."""
 
@@ -230,6 +244,29 @@ class Term(NamedTuple):
     has_tokens: bool = False
     #: The batch's size as the loss shows it. 0 if it does not.
     samples: int = 0
+    #: With its own factor, if that is known.
+    value: Number = None
+    #: That of the tensor that was reduced by hand, if one was.
+    shape: tuple[int, ...] | None = None
+    #: What it was divided by inside the sum, where that may be a count. It is part of `factor`.
+    divisor: Number = None
+    #: Whether a mask chose its items, so that no other batch need have as many.
+    varies: bool = False
+    #: Whether its items were multiplied by a tensor or filled, so that a mask may hide some.
+    is_product: bool = False
+    #: Whether it is the square root of the mean that the other fields describe.
+    is_root: bool = False
+
+    @property
+    def is_bare_sum(self) -> bool:
+        return self.summed and self.divisor is None
+
+    def root(self, value: Number) -> Term:
+        """Its square root, which has that `value`."""
+        if self.is_bare_sum or self.is_root:
+            return Term(None, None, value=value)
+        weight = self.divisor if self.summed else self.weight
+        return Term(None, None, False, weight, value=value, varies=self.varies, is_root=True)
 
 
 class Formula(NamedTuple):
@@ -241,6 +278,8 @@ class Formula(NamedTuple):
     factors: tuple[Number, ...] = ()
     terms: tuple[Term, ...] = ()
     scaled: bool = False
+    #: For each of the factors: what was divided by, or None where it was multiplied.
+    divisors: tuple[Number, ...] = ()
 
 
 class Reach(NamedTuple):

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import ref
 
+import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import saved_tensors_hooks
 from torch.compiler import is_dynamo_compiling
 
 from ..accumulators.stage import widest_float
-from .events import Formula, Number, Reach, Term, build
+from .events import Formula, Number, Reach, Term, build, is_plain, times
 from .patching import Function, patch
 from .private import C
 from .stream import LOCAL
@@ -33,8 +34,12 @@ PASSING: tuple[str, ...] = (
 )
 PASSING += ("Alias",)
 #: Nodes whose inputs are the terms of a sum.
-_ADDING = ("Add", "Sub", "Neg", "Stack")
+_ADDING = ("Add", "Sub", "Rsub", "Neg", "Stack")
+#: What the node of a square root has saved.
+_ROOTS = {"Sqrt": "result", "Pow": "self"}
+_NEGATED = {("Neg", 0), ("Rsub", 0), ("Sub", 1)}
 _MOST_TERMS = 32
+_NEAR = 6  # Nodes between a mask and the loss.
 _SHOWS_HOOKS = hasattr(C._autograd.SavedTensor, "unpack_hook")
 
 
@@ -106,84 +111,163 @@ def install(undo: ExitStack) -> None:
         patch(undo, saved_tensors_hooks, "__exit__", _probe_hooks_end)
 
 
-def _follow(node: Any) -> tuple[list[Number], Any, Term]:
-    """From a node down to a sum or a term: the factors on the way, the sum's node, and the term.
+class _Factor(NamedTuple):
+    #: None if it is out of reach.
+    number: Number
+    divisor: Number = None
+    is_scale: bool = False
 
-    A factor of a `GradScaler` comes in a tuple.
-    """
-    factors: list[Number] = []
+
+def _follow(node: Any) -> tuple[list[_Factor], Any, Term]:
+    """From a node down to a sum or a term: the factors on the way, the sum's node, and the term."""
+    factors: list[_Factor] = []
     # The outermost reduction says what the term is. It extends over inner ones of its kind.
-    summed, items, is_mixed = False, None, False
+    term, is_mixed = Term(None), False
     while node is not None:
-        note, kind = node.metadata.get(NOTE), kind_of(node)
+        note, kind, is_reduced = node.metadata.get(NOTE), kind_of(node), term.shape is not None
+        inner = node.next_functions[0][0] if node.next_functions else None
         if type(note) is Term:
             if note.predictions is not None:  # The loop's own variable may keep the graph for long.
                 node.metadata[NOTE] = note._replace(predictions=None, targets=None)
-            if items is not None:  # A mean by hand covers the ignored targets too.
-                weight = note.weight if summed and not is_mixed else items
-                note = note._replace(summed=summed, weight=weight)
-            return factors, None, note
-        if kind in _ADDING:
-            return factors, node, Term(None, 1.0, summed, items)
+            if is_reduced:  # A mean by hand covers the ignored targets too.
+                weight = note.weight if term.summed and not is_mixed else term.weight
+                note = note._replace(summed=term.summed, weight=weight)
+            elif isinstance(note.value, Tensor) and note.value._version:  # As by `loss += other`.
+                note = note._replace(value=None)
+            return factors, None, note._replace(divisor=term.divisor)
+        if kind == "Stack" and is_reduced and term.weight == len(node.next_functions):
+            return factors, node, Term(None, 1.0 if term.summed else 1 / term.weight)
+        if kind in _ADDING and not is_reduced:
+            return factors, node, term
         if kind in ("Mul", "Div"):
             if (inner := _scaled_input(node, kind)) is None:
+                if kind == "Div" and not is_reduced:
+                    return factors, None, _ratio(node)
+                term = term._replace(is_product=kind == "Mul")
                 break
             constant = _constant(node)
             if isinstance(constant, Tensor) and constant.numel() != 1:
-                return factors, None, _masked(constant, kind, summed, items)
+                return factors, None, _masked(constant, term) if kind == "Mul" else _hidden(term)
             number = number_of(constant) if isinstance(constant, Tensor) else constant
+            divisor = number if kind == "Div" else None
             if note is SCALED:
-                factors.append((number,))
-            elif number is None or (isinstance(number, int | float) and not number):
-                factors.append(None)
+                factors.append(_Factor(number, is_scale=True))
+            elif number is None or (is_plain(number) and not number):
+                factors.append(_Factor(None, divisor))
             elif isinstance(number, Tensor) or number != 1:
-                factors.append(1 / number if kind == "Div" else number)
-        elif kind in ("MaskedFill", "Where") and items is not None:
+                factors.append(_Factor(1 / number if kind == "Div" else number, divisor))
+            elif term.divisor is None:
+                term = term._replace(divisor=divisor)
+        elif kind in ("MaskedFill", "Where") and is_reduced:
             mask = _saved(node, "condition" if kind == "Where" else "mask")
-            keeps = kind == "Where" and node.next_functions[0][0] is not None
-            return (
-                factors,
-                None,
-                _masked(mask if keeps or mask is None else ~mask, "Mul", summed, items),
-            )
-        elif kind in ("Mean", "Sum") or kind in PASSING:
-            inner = node.next_functions[0][0]
-            if kind not in PASSING and (shape := node._saved_self_sym_sizes):
-                is_mixed = is_mixed or (items is not None and summed != (kind == "Sum"))
+            keeps = mask is None or (kind == "Where" and inner is not None)
+            return factors, None, _masked(mask if keeps else ~mask, term)
+        elif kind in ("Mean", "Sum"):
+            if shape := tuple(node._saved_self_sym_sizes):
+                is_mixed = is_mixed or (is_reduced and term.summed != (kind == "Sum"))
                 if not is_mixed:
-                    summed, items = kind == "Sum", math.prod(shape)
-        else:
+                    term = term._replace(summed=kind == "Sum", weight=math.prod(shape), shape=shape)
+                elif term.summed and 0 in (getattr(node, "_saved_dim", None) or ()):
+                    term = term._replace(divisor=shape[0])
+        elif not is_reduced and (kind == "Sqrt" or _exponent(node) == 0.5):
+            return factors, None, _root(node, kind)
+        elif kind not in PASSING and kind != "Neg":
             break
         node = inner
+    if kind_of(node) in _ADDING:  # The items of several losses were added, and then reduced.
+        called = [each for each in _terms(node) if each.call is not None]
+        if len(called) == 1:
+            term = called[0]._replace(
+                summed=term.summed, weight=term.weight, shape=term.shape, is_product=True
+            )
     # A divisor may hide in compiled code, and behind anything but a reduction.
-    hides = isinstance(node, BackwardCFunction) or (items is None and "Norm" not in kind_of(node))
-    picked = kind_of(node) in ("Index", "MaskedSelect")
-    return factors, None, Term(None, None if hides else 1.0, summed, items if picked else None)
+    if isinstance(node, BackwardCFunction) or (term.shape is None and "Norm" not in kind_of(node)):
+        term = term._replace(factor=None)
+    return factors, None, term._replace(varies=is_picked(node))
 
 
-def _masked(mask: Tensor | None, kind: str, summed: bool, items: int | None) -> Term:
-    if not summed:
-        return Term(None, 1.0, False, items)
-    total = None
-    if kind == "Mul" and mask is not None:
-        total = number_of(mask.detach().sum(dtype=widest_float(mask.device)))
-    # The weights of a sum may hold its divisor, so its factor is not known.
-    return Term(None, None, True, total)
+def is_picked(node: Any) -> bool:
+    """Whether a mask or an index has chosen the items, a few nodes below."""
+    for _ in range(_NEAR):
+        if node is None or kind_of(node) in ("Index", "MaskedSelect"):
+            return node is not None
+        node = node.next_functions[0][0] if node.next_functions else None
+    return False
+
+
+def _hidden(term: Term) -> Term:
+    """The weights of a sum may hold its divisor, so its factor is not known."""
+    return term._replace(factor=None, weight=None, is_product=True) if term.summed else term
+
+
+def _masked(mask: Tensor | None, term: Term) -> Term:
+    if term.shape is None:
+        return Term(None, None)
+    if mask is None:
+        return _hidden(term)
+    mask, term = mask.detach(), term._replace(is_product=True)
+    if not term.summed:
+        if mask.is_cpu and mask.is_floating_point() and abs(mask.mean().item() - 1) < 1e-6:
+            kept = term.weight * mask.count_nonzero().item() / mask.numel()
+            return term._replace(weight=kept)  # It was divided by its own mean.
+        return term
+    weight = number_of(mask.sum(dtype=widest_float(mask.device)))
+    is_binary = mask.dtype is torch.bool or (mask.is_cpu and mask.equal(mask.square()))
+    if mask.is_cpu and not is_binary:  # As weights that were divided by their sum.
+        weight = mask.count_nonzero().item()
+    return term._replace(factor=1.0 if is_binary else None, weight=weight, varies=is_binary)
+
+
+def _exponent(node: Any) -> Any:
+    return node._saved_exponent if type(node).__name__ == "PowBackward0" else None
+
+
+def _root(node: Any, kind: str) -> Term:
+    saved, (term, *others) = _saved(node, _ROOTS[kind]), _terms_below(node)
+    if others or node._input_metadata[0].shape not in ([], [1]):
+        return Term(None, None)
+    return term.root(None if saved is None else number_of(saved) ** (1 if kind == "Sqrt" else 0.5))
+
+
+def _ratio(node: Any) -> Term:
+    """As for a Dice loss, whose batches weigh what their denominators do."""
+    saved, (term, *others) = _saved(node, "other"), _terms_below(node)
+    if others or saved is None or saved.numel() != 1 or term.weight is None or term.is_root:
+        return Term(None, None)
+    divisor = number_of(saved) if term.summed else times(number_of(saved), term.weight)
+    return Term(None, None, True, divisor=divisor, varies=True)
+
+
+def _terms_below(node: Any) -> tuple[Term, ...]:
+    return _terms(node.next_functions[0][0])
 
 
 def _terms(node: Any) -> tuple[Term, ...]:
     terms: list[Term] = []
-    open_: list[tuple[Any, float | None]] = [(node, 1.0)]
+    open_: list[tuple[Any, list[_Factor]]] = [(node, [])]
     while open_ and len(terms) < _MOST_TERMS and len(open_) < _MOST_TERMS:
-        node, factor = open_.pop()
+        node, above = open_.pop()
         factors, adding, term = _follow(node)
-        for each in (*factors, term.factor):
-            factor = factor * each if factor and isinstance(each, int | float) else None
         if adding is None:
-            terms.append(term._replace(factor=factor))
-        else:
-            open_ += [(inner, factor) for inner, _ in adding.next_functions[::-1] if inner]
-    return (*terms, *[Term(None, None)] * bool(open_))
+            terms.append(_with_factors(term, above + factors))
+            continue
+        above, kind = [*above, *factors, _Factor(term.factor, term.divisor)], kind_of(adding)
+        for place, (inner, _) in reversed(list(enumerate(adding.next_functions))):
+            sign = -1 if (kind, place) in _NEGATED else 1
+            alpha = getattr(adding, "_saved_alpha", 1) if place else 1
+            open_ += [(inner, [*above, _Factor(sign * alpha)])] * (inner is not None)
+    return (*terms, *[Term(None, None)] * (bool(open_) or not terms))
+
+
+def _with_factors(term: Term, factors: list[_Factor]) -> Term:
+    factor, value, divisor = term.factor, term.value, term.divisor
+    for number, over, _ in factors:
+        factor = factor * abs(number) if factor and is_plain(number) else None
+        if not (is_plain(number) and number == 1):
+            value = None if value is None or number is None else times(value, number)
+        if over is not None and (term.summed or term.is_product):
+            divisor = over if divisor is None else times(divisor, over)
+    return term._replace(factor=factor, value=value, divisor=divisor)
 
 
 def formula_of(loss: Tensor) -> Formula:
@@ -192,11 +276,15 @@ def formula_of(loss: Tensor) -> Formula:
     """
     value: Number = number_of(loss)
     factors, adding, term = _follow(loss.grad_fn)
-    scales = [each[0] for each in factors if type(each) is tuple]
-    for scale in scales:
+    kept = [each for each in factors if not each.is_scale]
+    for scale in (each.number for each in factors if each.is_scale):
         value = None if scale is None or value is None else value / scale
-    kept = tuple(each for each in factors if type(each) is not tuple)
-    return Formula(value, kept, (term,) if adding is None else _terms(adding), bool(scales))
+    terms = [term]
+    if adding is not None:
+        above = [_Factor(term.factor, term.divisor)]
+        terms = [_with_factors(each, above) for each in _terms(adding)]
+    numbers, divisors = tuple(each.number for each in kept), tuple(each.divisor for each in kept)
+    return Formula(value, numbers, tuple(terms), len(kept) < len(factors), divisors)
 
 
 def formula_sent(roots: Any, gradients: Any) -> Formula | None:
@@ -211,7 +299,7 @@ def formula_sent(roots: Any, gradients: Any) -> Formula | None:
         return formula_of(loss)
     if note.predictions is not None:  # The usual case, in fewer calls.
         node.metadata[NOTE] = build(Term, (*note[:4], None, None, *note[6:]))
-    return build(Formula, (loss.item(), (), (note,), False))
+    return build(Formula, (loss.item(), (), (note,), False, ()))
 
 
 def reach_of(roots: list[Any]) -> Reach:

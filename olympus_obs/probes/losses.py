@@ -133,10 +133,14 @@ def _by_sample(
     return torch.stack([column.reshape(samples, -1).sum(1, dtype=dtype) for column in columns], 1)
 
 
-def _term(call: LossCall, scores: Tensor, targets: Tensor | None, detail: Detail) -> Term:
+def _term(
+    call: LossCall, scores: Tensor, targets: Tensor | None, result: Tensor, detail: Detail
+) -> Term:
     summed = call.reduction == "sum"
+    value = None if result.ndim else result.item() if result.is_cpu else result.detach()
+    rest = value, None, None, False, False, False
     if targets is None or detail < Detail.LABELS:
-        return build(Term, (call, 1.0, summed, call.weight, None, None, False, call.rows))
+        return build(Term, (call, 1.0, summed, call.weight, None, None, False, call.rows, *rest))
     # Copies, since the loop or a CUDA graph may fill the same tensors with the next batch.
     is_few = scores.is_cpu and scores.numel() <= _FEW_SCORES
     if is_few or (detail == Detail.SCORES and not scores.is_cpu):
@@ -147,7 +151,8 @@ def _term(call: LossCall, scores: Tensor, targets: Tensor | None, detail: Detail
     shape = () if is_linear else shape_before_flattening(scores)
     has_tokens, samples = scores.ndim == 3 or len(shape) == 3, 0 if shape else call.rows
     targets = targets.to(torch.long, copy=True)
-    return build(Term, (call, 1.0, summed, call.weight, predictions, targets, has_tokens, samples))
+    fields = call, 1.0, summed, call.weight, predictions, targets, has_tokens, samples
+    return build(Term, fields + rest)
 
 
 def _called(
@@ -166,7 +171,7 @@ def _called(
     in_eval_mode = witness is not None and not getattr(witness.module(), "training", True)
     if node is not None:
         node.metadata[NOTE], stream.graph_input = (
-            _term(call, scores, targets, attention.detail),
+            _term(call, scores, targets, result, attention.detail),
             weak,
         )
         if not (attention.evaluating or in_eval_mode):

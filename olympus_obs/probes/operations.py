@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, overrides
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .events import IGNORED, LossCall, Number
+from .events import IGNORED, Formula, LossCall, Number, Term, beside, times
+from .graph import number_of
 from .losses import KERNELS, weigh
 from .modules import Shared, uncompiled
 
@@ -22,8 +24,11 @@ _SIGNS = {"add": (1, 1), "radd": (1, 1), "sub": (1, -1), "rsub": (-1, 1)}
 _TIMES, _OVER = {"mul", "rmul", "multiply"}, {"div", "truediv", "true_divide", "divide"}
 _PASSING = {"float", "double", "to", "cpu", "detach", "clone", "squeeze", "nan_to_num", "type_as"}
 _FLOORS = {"clamp", "clamp_min", "clip", "maximum"}
+_INVERTING = {"reciprocal", "rdiv", "rtruediv"}
 _FILLING = {"masked_fill", "where", "setitem"}
 _KEEPING_DIVISORS = {*_TIMES, *_OVER, *_PASSING, "neg", "where"}
+
+Terms = tuple[Term, ...]
 
 
 class TracedCall(NamedTuple):
@@ -37,26 +42,6 @@ class TracedCall(NamedTuple):
     varies: bool
 
 
-class Summand(NamedTuple):
-    """A term of a scalar. One that is no sum or mean of a tensor has only its `value`."""
-
-    value: Any
-    #: The shape of the tensor that was reduced.
-    shape: torch.Size | None = None
-    #: What torch's mean would divide by. None for a sum of products, which may be masked.
-    items: Number = None
-    #: What its sum was divided by, if it was.
-    divisor: Number = None
-    #: Whether that was done by a division, and not by `mean`.
-    by_hand: bool = False
-    #: The product of the Python numbers that it was multiplied by.
-    factor: float = 1.0
-    varies: bool = False
-    source: TracedCall | None = None
-    #: Gives the tensor that was reduced, if the trace was asked to keep those.
-    unreduced: Callable[[], Tensor] | None = None
-
-
 def is_scalar(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and value.numel() == 1
 
@@ -65,15 +50,13 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
 
 
+def _number(value: Any) -> Number:
+    return number_of(value) if isinstance(value, Tensor) else value
+
+
 def _is_mask(index: Any) -> bool:
     parts = index if type(index) is tuple else (index,)
     return any(isinstance(part, Tensor) and part.dtype is torch.bool for part in parts)
-
-
-def beside(number: Number, other: Any) -> Number:
-    """`number` on the device of `other`, since a model may be spread over several."""
-    are_tensors = isinstance(number, Tensor) and isinstance(other, Tensor)
-    return number.to(other.device) if are_tensors and not number.is_cpu else number
 
 
 class Trace(overrides.TorchFunctionMode):
@@ -83,22 +66,33 @@ class Trace(overrides.TorchFunctionMode):
         super().__init__()
         self.calls: list[TracedCall] = []
         self._keeps = keeps_unreduced
+        #: If it keeps them: what gives the items of a term, by the id of the term's `shape`.
+        self.unreduced: dict[int, tuple[Any, Callable[[], Tensor]]] = {}
         #: By the id of a scalar tensor, which is held, or by the value of a float read from one.
-        self._scalars: dict[Any, tuple[Any, tuple[Summand, ...]]] = {}
+        self._scalars: dict[Any, tuple[Any, Terms]] = {}
         #: What a mask picked, and all that was computed from that.
         self._picked = WeakIdKeyDictionary()
         #: Integers of which some were overwritten, and the integers computed from them.
         self._filled = WeakIdKeyDictionary()
         #: The count that a tensor was divided by; or for a count with a floor, that without it.
         self._divisors = WeakIdKeyDictionary()
-        self._unreduced = WeakIdKeyDictionary()
+        self._sources = WeakIdKeyDictionary()
+        self._reciprocals, self._stacks = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._product = 0
 
-    def summands_of(self, loss: Any) -> tuple[Summand, ...]:
+    def _terms_of(self, loss: Any) -> Terms:
         key = ("read", loss) if type(loss) is float else id(loss)
         if key in self._scalars:
             return self._scalars[key][1]
-        return (Summand(loss.clone() if isinstance(loss, Tensor) else loss),)
+        return (Term(None, value=loss.clone() if isinstance(loss, Tensor) else loss),)
+
+    def formula_of(self, loss: Any) -> Formula:
+        terms = [
+            term._replace(**{n: _number(getattr(term, n)) for n in ("value", "weight", "divisor")})
+            for term in self._terms_of(loss)
+            if is_scalar(term.value)
+        ]
+        return Formula(_number(loss) if _is_number(loss) else None, (), tuple(terms))
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -109,27 +103,33 @@ class Trace(overrides.TorchFunctionMode):
         if func is F.l1_loss and (weight := sys._getframe(2).f_locals.get("weight")) is not None:
             kwargs = kwargs | {"weight": weight}
         is_known = bool(self._scalars) and any(id(arg) in self._scalars for arg in args[:2])
-        before = [self.summands_of(arg) for arg in args[:2] if is_known and _is_number(arg)]
+        before = [self._terms_of(arg) for arg in args[:2] if is_known and _is_number(arg)]
         result = func(*args, **kwargs)
         if before and type(result) is float:
             self._scalars["read", result] = None, before[0]
+        if name == "stack" and args and self._scalars and all(map(is_scalar, args[0])):
+            self._stacks[result] = tuple(t for each in args[0] for t in self._terms_of(each))
         written = args[0] if name == "setitem" and _is_mask(args[1]) else result
         if not args or not isinstance(written, Tensor):
             return result
         varies = self._follow_masks(name, args, written)
         if "reduction" in kwargs and name in _LOSSES and func.__module__ == F.__name__:
-            summands = self._called(func, args, kwargs, result, varies)
+            terms = self._called(func, args, kwargs, result, varies)
         elif written.numel() != 1 or not isinstance(args[0], Tensor):
             return self._follow_divisors(name, args, kwargs, result)
+        elif name in ("sum", "mean") and args[0] in self._stacks:
+            terms = _scaled(self._stacks[args[0]], 1 if name == "sum" else 1 / len(args[0]))
         elif name in ("sum", "mean") and args[0].ndim and result.is_floating_point():
-            summands = (self._reduced(name, args[0], result, varies),)
+            terms = (self._reduced(name, args[0], result, varies),)
         else:
             if name in _FLOORS or (name in _PASSING and args[0] in self._divisors):
                 self._divisors[result] = self._divisors.get(args[0], args[0].clone())
-            summands = self._combined(name, args, before) if "alpha" not in kwargs else ()
+            elif name in _INVERTING and _is_number(args[0]):
+                self._reciprocals[result] = args[0].clone()
+            terms = self._combined(name, args, before, result) if "alpha" not in kwargs else ()
         self._scalars.pop(id(result), None)
-        if summands:
-            self._scalars[id(result)] = result, summands
+        if terms:
+            self._scalars[id(result)] = result, terms
         return result
 
     def _follow_masks(self, name: str, args: tuple[Any, ...], written: Tensor) -> bool:
@@ -148,7 +148,8 @@ class Trace(overrides.TorchFunctionMode):
             return result
         if first.is_nested:
             return result
-        self._product = id(result) if name in _TIMES and not _is_number(second) else 0
+        is_product = name in _FILLING or (name in _TIMES and not _is_number(second))
+        self._product = id(result) if is_product else 0
         counts = isinstance(second, Tensor) or (
             type(second) is int and second in (len(first), first.numel())
         )
@@ -164,7 +165,7 @@ class Trace(overrides.TorchFunctionMode):
 
     def _called(
         self, func: Any, args: tuple[Any, ...], options: Any, result: Tensor, varies: bool
-    ) -> tuple[Summand, ...]:
+    ) -> Terms:
         reduction = options["reduction"].removeprefix("batch")
         if options.get("reduce") is False or options.get("size_average") is False:
             reduction = "none" if options.get("reduce") is False else "sum"
@@ -174,90 +175,79 @@ class Trace(overrides.TorchFunctionMode):
             call, varies = call._replace(weight=weights.sum()), True
         elif options["reduction"] == "batchmean":
             call = call._replace(weight=call.rows)
-        self.calls.append(traced := TracedCall(call, args[0], args[1], weights, varies))
+        self.calls.append(TracedCall(call, args[0], args[1], weights, varies))
         if reduction == "none":
-            self._unreduced[result] = traced
+            self._sources[result] = call
             return ()
         again = partial(
             func, *args, **options | dict.fromkeys({"size_average", "reduce"} & {*options})
         )
-        # The mean of `ctc_loss` also divides each sequence's loss by its length.
-        is_ctc_sum = func is F.ctc_loss and reduction == "sum"
-        value = again(reduction="mean") * call.weight if is_ctc_sum else result.clone()
-        divisor = call.weight if reduction == "mean" else None
-        unreduced = partial(again, reduction="none")
-        return (
-            Summand(
-                value, args[0].shape, call.weight, divisor, False, 1, varies, traced, unreduced
-            ),
+        shape = self._keep(args[0], partial(again, reduction="none"))
+        term = Term(call, 1.0, reduction == "sum", call.weight, value=result.clone())
+        return (term._replace(shape=shape, varies=varies),)
+
+    def _keep(self, tensor: Tensor, items: Callable[[], Tensor]) -> tuple[int, ...]:
+        shape = tensor.shape
+        if self._keeps:
+            self.unreduced[id(shape)] = shape, items
+        return shape
+
+    def _reduced(self, name: str, tensor: Tensor, result: Tensor, varies: bool) -> Term:
+        call, summed = self._sources.get(tensor), name == "sum"
+        return Term(
+            call,
+            summed=summed,
+            weight=call.weight if call and summed else tensor.numel(),
+            value=result.clone(),
+            shape=self._keep(tensor, lambda: tensor),
+            divisor=self._divisors.get(tensor),
+            varies=varies,
+            is_product=id(tensor) == self._product,
         )
 
-    def _reduced(self, name: str, tensor: Tensor, result: Tensor, varies: bool) -> Summand:
-        source, divisor = self._unreduced.get(tensor), self._divisors.get(tensor)
-        items, by_hand = (
-            tensor.numel() if source is None else source.call.weight,
-            divisor is not None,
-        )
-        if name == "mean":
-            divisor = tensor.numel() * (1 if divisor is None else divisor)
-        items = None if id(tensor) == self._product else items
-        unreduced = (lambda: tensor) if self._keeps else None
-        return Summand(
-            result.clone(), tensor.shape, items, divisor, by_hand, 1, varies, source, unreduced
-        )
-
-    def _combined(
-        self, name: str, args: tuple[Any, ...], before: list[tuple[Summand, ...]]
-    ) -> tuple[Summand, ...]:
-        """The summands of a scalar that was computed from scalars with those `before`."""
+    def _combined(self, name: str, args: tuple[Any, ...], before: list[Terms], made: Any) -> Terms:
+        """The terms of a scalar that was `made` from scalars with those `before`."""
         if not before or not _is_number(args[0]):
             return ()
         if name in _PASSING:
             return before[0]
         if name == "neg":
             return _scaled(before[0], -1)
+        if name == "sqrt" or (name == "pow" and type(args[-1]) is float and args[-1] == 0.5):
+            terms = [term for term in before[0] if is_scalar(term.value)]
+            return (terms[0].root(made.clone()),) if len(terms) == 1 else ()
         if len(before) < 2:
             return ()
         if name in _SIGNS:
             return _scaled(before[0], _SIGNS[name][0]) + _scaled(before[1], _SIGNS[name][1])
-        first, second = (any(each.shape is not None for each in side) for side in before)
+        first, second = (any(each.weight is not None for each in side) for side in before)
         if name in _TIMES and first != second:
-            return _scaled(before[second], before[first][0].value)
+            number = before[first][0].value if len(before[first]) == 1 else args[first]
+            is_reciprocal = torch.is_tensor(args[first]) and args[first] in self._reciprocals
+            count = self._reciprocals[args[first]] if is_reciprocal else None
+            return _scaled(before[second], number, count)
         if name in _OVER and first:
             count = self._divisors.get(args[1], args[1]) if torch.is_tensor(args[1]) else args[1]
-            return _divided(before[0], args[1], count)
+            inverse = 1 / args[1] if torch.is_tensor(args[1]) or args[1] else math.nan
+            return _scaled(before[0], inverse, count.clone() if torch.is_tensor(count) else count)
         return ()
 
 
-def _scaled(summands: tuple[Summand, ...], factor: Number) -> tuple[Summand, ...]:
-    is_tensor = isinstance(factor, Tensor)
-    return tuple(
-        Summand(each.value * beside(factor, each.value))
-        if is_tensor and each.divisor is None  # That factor may be one over a count.
-        else each._replace(
-            value=each.value * beside(factor, each.value),
-            factor=each.factor * (1 if is_tensor else factor),
-        )
-        for each in summands
-    )
-
-
-def _divided(summands: tuple[Summand, ...], number: Number, count: Number) -> tuple[Summand, ...]:
-    """Sums that are divided together become one mean. A constant in its divisor does no harm."""
-    count = count.clone() if isinstance(count, Tensor) else count
-    sums = [each for each in summands if each.shape is not None and each.divisor is None]
-    others = [each for each in summands if each.shape is None or each.divisor is not None]
-    if sums:
-        total = sum(beside(each.value, sums[0].value) for each in sums)
-        others.insert(0, sums[0]._replace(value=total, divisor=1, by_hand=True))
-    return tuple(
-        each._replace(value=each.value / beside(number, each.value))._replace(
-            divisor=each.divisor * beside(count, each.divisor), by_hand=True
-        )
-        if each.divisor is not None and (each.by_hand or isinstance(count, Tensor))
-        else each._replace(value=each.value / beside(number, each.value))
-        for each in others
-    )
+def _scaled(terms: Terms, factor: Number, count: Number = None) -> Terms:
+    """If the factor is one over a `count`, the sums among the terms become one mean."""
+    if count is not None and len(sums := [term for term in terms if term.is_bare_sum]) > 1:
+        value = sum(beside(term.value, sums[0].value) for term in sums)
+        merged = sums[0]._replace(value=value, weight=1, is_product=True)
+        terms = merged, *(term for term in terms if not term.is_bare_sum)
+    scaled = []
+    for term in terms:
+        divisor, own = term.divisor, term.factor
+        # A mean's divisor is a count only if it is a tensor. A constant in it does no harm.
+        if count is not None and (term.summed or torch.is_tensor(count)):
+            divisor = count if divisor is None else times(divisor, count)
+        own = own * factor if own and not torch.is_tensor(factor) else own
+        scaled.append(term._replace(value=times(term.value, factor), factor=own, divisor=divisor))
+    return tuple(scaled)
 
 
 @Shared

@@ -10,6 +10,7 @@ import torch
 
 from ..health.observer import Health
 from ..listening import Connection, listen
+from ..losses.weighing import total
 from ..metrics.accuracy import Accuracy
 from ..metrics.confusion import F1, ConfusionMatrix, MeanIoU, Precision, Recall
 from ..metrics.loss import Loss
@@ -23,7 +24,6 @@ from ..probes.events import Detail, GroupEnding, Term
 from ..probes.stream import Deliberate
 from ..probes.subscribing import Subscription
 from ..problems import warn
-from ..script.accumulation import total
 from ..script.evaluations import Evaluation, Share, means
 from ..script.listener import Listener
 from ..script.updates import Update
@@ -125,7 +125,7 @@ class Driver(Listener):
         if self._owes_sharing:
             self._share_evaluations()
         context = Observed(update.losses, batch_size=update.size)
-        context.weight = update.weight
+        context.weight, context.weighed = update.weight, update.weighed
         context.update(update.rates)
         if terms := update.classified:
             joined = (terms[0].predictions, terms[0].targets) if not terms[1:] else _joined(terms)

@@ -8,9 +8,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
-from ..probes.events import Formula, LossCall, Number, Term
+from ..losses.weighing import (
+    Weighed,
+    Weigher,
+    before_factors,
+    is_one,
+    is_summed,
+    main_term,
+    per,
+    term_of,
+    total,
+)
+from ..probes.events import Formula, LossCall, Number, Term, is_plain
 from .passes import Pass
 
 
@@ -26,43 +38,15 @@ class Part(NamedTuple):
     calls: tuple[LossCall, ...] = ()
 
 
-class Mean(NamedTuple):
+class UpdateLoss(NamedTuple):
     value: Number
-    #: What it counts for among the means of other updates. None for the batch's size.
-    weight: Number = None
+    #: What it counts for among the losses of other updates.
+    weighed: Weighed = Weighed()
     #: False if it is only the sum of what was sent backward, which may be a multiple of the loss.
     sure: bool = True
     #: If it is one loss function's sum divided by something: by the call's "weight", as torch's
     #: mean is, or by its "count", "rows" or "items", or by the batch's "size".
     per: str | None = None
-
-
-def _is_one(number: float) -> bool:
-    return math.isclose(number, 1, rel_tol=1e-5)
-
-
-def _is_plain(number: Number) -> bool:
-    return isinstance(number, int | float)
-
-
-def total(numbers: Sequence[Number]) -> Number:
-    """With no 0 to start from, which would be one more operation on a device."""
-    first = numbers[0]
-    on_device = next((each for each in numbers if not _is_plain(each)), None)
-    if on_device is not None:  # The parts of a model may be on several.
-        first, *rest = (n if _is_plain(n) else n.to(on_device.device) for n in numbers)
-        return sum(rest, first)
-    return sum(numbers)
-
-
-def main_term(loss: Formula) -> Term | None:
-    """The one that says what the loss is a mean over: the only one of torch's, or of classes."""
-    if len(loss.terms) == 1:
-        return loss.terms[0]
-    called = [term for term in loss.terms if term.call is not None]
-    if len(called) > 1:
-        called = [term for term in called if term.call is not None and term.call.classes]
-    return called[0] if len(called) == 1 else None
 
 
 def share_a_batch(parts: Sequence[Part]) -> bool:
@@ -83,25 +67,20 @@ def _counts(parts: Sequence[Part], losses: list[Formula]) -> dict[str, list[Numb
 
 
 def _per(loss: Formula, way: str = "weight") -> str | None:
-    """`Mean.per`, for a loss whose factors are all accounted for."""
+    """`UpdateLoss.per`, for a loss whose factors are all accounted for."""
     term, *others = loss.terms
-    if others or (call := term.call) is None:
+    if others or term.is_product or (call := term.call) is None:
         return None
-    if _is_plain(term.weight) and not term.summed and call.reduction == "none":
+    if is_plain(term.weight) and not term.summed and call.reduction == "none":
         if term.weight == call.items:
             return "items"
-        return way if _is_plain(call.weight) and term.weight == call.weight else None
+        return way if is_plain(call.weight) and term.weight == call.weight else None
     return way if term.weight is call.weight else None
-
-
-def _is_summed(loss: Formula) -> bool:
-    term = main_term(loss)
-    return term is not None and term.summed and (len(loss.terms) == 1 or term.factor == 1)
 
 
 def may_be_short(parts: Sequence[Part]) -> bool:
     loss = parts[0].loss if len(parts) == 1 else None
-    return loss is not None and bool(loss.factors) and not _is_summed(loss)
+    return loss is not None and bool(loss.factors) and not is_summed(loss)
 
 
 class Accumulation:
@@ -109,9 +88,9 @@ class Accumulation:
 
     def __init__(self) -> None:
         self._usual: tuple[str, float] | None = None
-        self._was_unsure = False
+        self._was_unsure, self._weigher = False, Weigher()
 
-    def mean_of(self, parts: Sequence[Part], whole: bool = True) -> Mean | None:
+    def mean_of(self, parts: Sequence[Part], whole: bool = True) -> UpdateLoss | None:
         """`whole` is false if the gradients of other parts were thrown away before these."""
         losses = [part.loss for part in parts if part.loss and part.loss.value is not None]
         if len(losses) < len(parts):
@@ -122,93 +101,98 @@ class Accumulation:
         self._was_unsure = not mean.sure
         return mean
 
-    def _of_one(self, parts: Sequence[Part], losses: list[Formula], whole: bool) -> Mean:
+    def _of_one(self, parts: Sequence[Part], losses: list[Formula], whole: bool) -> UpdateLoss:
         (loss,) = losses
-        term, summed = main_term(loss) or Term(None), _is_summed(loss)
-        weight = term.weight
-        if len(loss.terms) == 1 and not (summed or loss.factors):
-            return Mean(loss.value, weight, True, _per(loss))
-        if mean := self._by_shares(parts, losses):
+        weighed = self._weigher.weighed(loss, parts[0].size)
+        if loss.factors and not weighed.was_sum and (mean := self._by_shares(parts, losses)):
             return mean
-        if summed and term.call is not None and not loss.factors:
-            way, counts = next(iter(_counts(parts, losses).items()))
-            return _mean_of_means(parts, losses, counts, counts)._replace(per=_per(loss, way))
-        is_divided = summed and len(loss.factors) == 1 and loss.factors[0] is not None
-        if is_divided and term.call is None and weight is None:
-            weight = 1 / loss.factors[0]
+        value = weighed.mean if weighed.was_sum else loss.value
+        if not loss.factors and (weighed.was_sum or len(loss.terms) == 1):
+            return UpdateLoss(value, weighed, True, _per(loss))
+        term, summed = main_term(loss) or Term(None), is_summed(loss)
         # A divisor on a device cannot be compared. Where targets are classes, it is their count.
-        is_count = is_divided and not _is_plain(loss.factors[0]) and term.call and term.call.classes
+        is_count = len(loss.factors) == 1 and _divisor_of(loss) is not None and summed
+        is_count = is_count and term.call is not None and bool(term.call.classes)
         is_sure = not self._was_unsure and (whole or summed or not loss.factors)
-        return Mean(loss.value, weight, is_sure, _per(loss) if is_count else None)
+        return UpdateLoss(value, weighed, is_sure, _per(loss) if is_count else None)
 
-    def _of_many(self, parts: Sequence[Part], losses: list[Formula]) -> Mean:
+    def _of_many(self, parts: Sequence[Part], losses: list[Formula]) -> UpdateLoss:
         if mean := self._by_shares(parts, losses):
             return mean
         sent, rows = total([loss.value for loss in losses]), [_rows(loss) for loss in losses]
         if share_a_batch(parts) and set(rows) == {parts[0].size}:  # As for real and fake samples.
-            return Mean(sent)
+            return UpdateLoss(sent)
         names = {tuple(term.call and term.call.name for term in loss.terms) for loss in losses}
         if len(names) > 1 or (share_a_batch(parts) and sum(rows) != parts[0].size):
-            return Mean(sent, sure=False)
-        ways = _counts(parts, losses) if all(map(_is_summed, losses)) else {}
+            return UpdateLoss(sent, sure=False)
+        ways = _counts(parts, losses) if all(map(is_summed, losses)) else {}
         way, counts = next(iter(ways.items()), ("weight", None))
         if counts is not None and all(_divisor_of(loss) is not None for loss in losses):
             # A count on a device cannot be compared, but the sums can be had without it.
             sums = total([loss.value / _divisor_of(loss) for loss in losses])
-            return Mean(sums / total(counts), total(counts), True, _per(losses[0], way))
+            weighed = Weighed(None, total(counts))
+            return UpdateLoss(sums / weighed.weight, weighed, True, _per(losses[0], way))
         if self._was_unsure or not _are_undivided(losses):
-            return Mean(sent, sure=False)
-        mean = _mean_of_means(parts, losses, counts or [1.0] * len(parts), counts)
-        return mean._replace(per=_per(losses[0], way))
+            return UpdateLoss(sent, sure=False)
+        return self._together(parts, losses)._replace(per=_per(losses[0], way))
 
-    def _by_shares(self, parts: Sequence[Part], losses: list[Formula]) -> Mean | None:
+    def _by_shares(self, parts: Sequence[Part], losses: list[Formula]) -> UpdateLoss | None:
         """It tries the outer factors, one more at a time, since the others may be the loss's."""
-        summed, products = all(map(_is_summed, losses)), [1.0] * len(losses)
+        summed, products = all(map(is_summed, losses)), [1.0] * len(losses)
         ways = _counts(parts, losses) if summed else {"weight": products}
-        ways = {way: counts for way, counts in ways.items() if all(map(_is_plain, counts))}
-        by_level = zip(*(loss.factors for loss in losses), strict=False)
+        ways = {way: counts for way, counts in ways.items() if all(map(is_plain, counts))}
+        by_level = zip_longest(*(loss.factors for loss in losses), fillvalue=1.0)
         for level, factors in enumerate(by_level, 1):
-            if not all(map(_is_plain, factors)):
+            if not all(map(is_plain, factors)):
                 break
             products = [a * b for a, b in zip(products, factors, strict=True)]
             for way, counts in ways.items():
                 shares = [a * b for a, b in zip(products, counts, strict=True)]
                 is_short = sum(shares) < 1 and {(way, each) for each in products} == {self._usual}
-                if _is_one(sum(shares)) and (summed or len(shares) > 1):
+                if is_one(sum(shares)) and (summed or len(shares) > 1):
                     self._usual = (way, products[0]) if len(set(products)) == 1 else None
-                elif not (is_short or (summed and all(map(_is_one, shares)))):
+                elif not (is_short or (summed and all(map(is_one, shares)))):
                     continue
-                mean = _mean_of_means(parts, losses, shares, counts if summed else None)
+                own = [before_factors(loss, level) for loss in losses]
+                if summed:
+                    own = list(map(_mean_of_sum, losses, shares, counts))
+                mean = self._together(parts, own)
                 is_all = level == len(losses[0].factors)
                 return mean._replace(per=_per(losses[0], way) if is_all else None)
         return None
 
+    def _together(self, parts: Sequence[Part], losses: list[Formula]) -> UpdateLoss:
+        """Each of the `losses` is that of its own batch."""
+        terms: dict[str, list[tuple[Number, Number]]] = {}
+        for part, loss in zip(parts, losses, strict=True):
+            mean, weight, _, others, _ = self._weigher.weighed(loss, part.size)
+            weight = part.size or 1 if weight is None else weight
+            for name, *pair in ("", loss.value if mean is None else mean, weight), *others:
+                terms.setdefault(name, []).append((pair[0], pair[1]))
+        means = [(name, *_mean_of_means(pairs)) for name, pairs in terms.items()]
+        known = [term_of(name, m) for name, m, weight in means if not is_plain(weight) or weight]
+        (_, mean, weight), *rest = means
+        return UpdateLoss(total(known or [math.nan]), Weighed(mean, weight, None, tuple(rest)))
 
-def _mean_of_means(
-    parts: Sequence[Part], losses: list[Formula], shares: list[Number], counts: list[Number] | None
-) -> Mean:
-    """`counts` are what summed losses are sums over."""
-    weights = counts or [(term := main_term(loss)) and term.weight for loss in losses]
-    if not (is_known := all(weight is not None for weight in weights)):
-        weights = [part.size for part in parts]
-        weights = weights if all(weights) else [1] * len(losses)
-    # A batch with no target has a mean of NaN, and no weight.
+
+def _mean_of_sum(loss: Formula, share: float, count: Number) -> Formula:
+    return Formula(per(loss.value, share), (), (Term(None, weight=count),))
+
+
+def _mean_of_means(pairs: list[tuple[Number, Number]]) -> tuple[Number, Number]:
+    """A batch with no target has a mean of NaN, and no weight."""
     sums = [
-        loss.value * (weight / share) if _is_plain(weight) else _times(loss.value / share, weight)
-        for loss, share, weight in zip(losses, shares, weights, strict=True)
-        if not _is_plain(weight) or weight
+        mean * weight if is_plain(weight) else (weight * mean).where(weight != 0, 0)
+        for mean, weight in pairs
+        if not is_plain(weight) or weight
     ]
-    weight = total(weights)
-    return Mean(total(sums) / weight if sums else math.nan, weight if is_known else None)
-
-
-def _times(mean: Number, weight: Number) -> Number:
-    return (weight * mean).where(weight != 0, 0)
+    weight = total(weight for _, weight in pairs)
+    return total(sums) / weight if sums else math.nan, weight
 
 
 def _divisor_of(loss: Formula) -> Number:
     """The product of the factors up to the innermost that is on a device, if one is."""
-    on_device = [index for index, each in enumerate(loss.factors) if not _is_plain(each)]
+    on_device = [index for index, each in enumerate(loss.factors) if not is_plain(each)]
     if not on_device or any(each is None for each in loss.factors):
         return None
     return math.prod(loss.factors[: on_device[-1] + 1])
@@ -219,4 +203,4 @@ def _are_undivided(losses: list[Formula]) -> bool:
     if any(loss.factors or not any(term.factor == 1 for term in loss.terms) for loss in losses):
         return False
     by_term = zip(*([term.factor for term in loss.terms] for loss in losses), strict=False)
-    return not any(None not in factors and _is_one(sum(factors)) for factors in by_term)
+    return not any(None not in factors and is_one(sum(factors)) for factors in by_term)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..losses.weighing import total
 from ..probes.events import CLASS_LOSSES, LossCalled, Place, Sums
-from .accumulation import total
 from .passes import Pass
 from .updates import Objective
 

@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..losses.weighing import Weighed, main_term
 from ..probes.events import (
     BackwardFailed,
     Number,
@@ -17,7 +18,7 @@ from ..probes.events import (
     WeightsMoved,
     build,
 )
-from .accumulation import Accumulation, Part, main_term, may_be_short, share_a_batch
+from .accumulation import Accumulation, Part, may_be_short, share_a_batch
 
 _MOST_PARTS = 4096
 _MOST_SLOTS = 16
@@ -61,12 +62,14 @@ class Update(NamedTuple):
     classified: list[Term]
     #: True if a `GradScaler` held every optimizer back.
     skipped: bool
+    #: Where the loss has terms that are averaged apart.
+    weighed: Weighed | None = None
 
 
 class Objective(NamedTuple):
     """What training has shown of its loss, by which evaluations are named."""
 
-    #: The function whose mean is the whole loss, if one is, and the `Mean.per` of that.
+    #: The function whose mean is the whole loss, if one is, and the `UpdateLoss.per` of that.
     function: str | None = None
     per: str | None = None
 
@@ -233,7 +236,7 @@ class Rounds:
         self.moved = self.closure_passes = None
         turns = [build(Turn, (slot, parts, rates, False, True))]
         named = {"lr": rates[0][1]} if rates else {}
-        return build(Update, (turns, losses, named, size, weight, classified, False))
+        return build(Update, (turns, losses, named, size, weight, classified, False, None))
 
     def may_be_short(self, turns: list[Turn]) -> bool:
         """Whether only the next update can tell, as in a loop that steps when `i % 4 == 0`."""
@@ -268,7 +271,7 @@ class Rounds:
         losses: dict[str, Number] = {}
         rates: dict[str, Number] = {}
         classified: list[Term] = []
-        size, weight, skipped = 0, None, True
+        size, weighed, skipped = 0, Weighed(), True
         self._rates_by_slot = self._rates_by_slot or self.several or len(turns) > 1
         for turn in turns:
             slot, parts = turn.slot, turn.parts
@@ -286,7 +289,7 @@ class Rounds:
                 continue
             name = "loss" if mean.sure else "backward_loss"
             losses[f"{name}_{slot.number}" if self.several else name] = mean.value
-            weight, function = None if self.several else mean.weight, None
+            weighed, function = Weighed() if self.several else mean.weighed, None
             for term in loss.terms:
                 if term.call is not None:
                     function = term.call.name
@@ -297,9 +300,9 @@ class Rounds:
         if not size and losses:
             size = max(map(_samples_shown, turns))
         classified = classified if len(self._classifiers) == 1 else []
-        return Update(
-            turns, losses, rates, size, size or 1 if weight is None else weight, classified, skipped
-        )
+        weight = size or 1 if weighed.weight is None else weighed.weight
+        apart = weighed if weighed.others else None
+        return Update(turns, losses, rates, size, weight, classified, skipped, apart)
 
     def _classified(self, turn: Turn) -> list[Term]:
         """With several losses over classes, of one optimizer or more, none has the accuracy."""

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ..losses.alignment import are_sequences
-from ..losses.weighing import WEIGHED, Parts, TracedLosses, Weighed, loss_weight
+from ..losses.tracing import Parts, TracedLosses, loss_weight
+from ..losses.weighing import WEIGHED, Weighed
 from ..metrics.next_token import IGNORED, USE_NEXT_TOKEN
 from ..observers.batch import TARGET_NAMES, default_targets, describe
 from ..probes.operations import Trace
@@ -48,7 +49,7 @@ class Losses(TracedLosses):
         is_counted = "tokens" in context or "batch_size" in context
         weighed = self.weighed(context["loss"], trace, parts, samples, is_counted)
         if self.by_sample and "sample_losses" not in context:
-            context["sample_losses"] = self.sample_losses(samples)
+            context["sample_losses"] = self.sample_losses(trace, samples)
         weighed = weighed._replace(alignment=self.lined_up(*pair, trace is not None))
         if weighed.mean is not None and not weighed.others:
             context["loss"] = weighed.mean

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..losses.alignment import Alignment, alignments_by_value, alignments_seen, are_sequences
-from ..losses.weighing import WEIGHED, Weighed, excerpt_of, loss_weight
+from ..losses.tracing import excerpt_of, loss_weight
+from ..losses.weighing import WEIGHED, Weighed
 from ..metrics.next_token import IGNORED, USE_NEXT_TOKEN
 from ..models import accepts, signature_of
 from ..observers.batch import TARGET_NAMES, default_targets, describe
@@ -153,7 +154,8 @@ class ModelContexts:
         context |= {"batch_size": samples} if is_replaced else {}
         weighed = self._own.weigh(context, trace, batch, samples, (None, None))
         if logits is None:
-            context["loss"] = context["loss"].clone()  # A CUDA graph's next replay overwrites it.
+            if context["loss"] is own:  # A CUDA graph's next replay overwrites it.
+                context["loss"] = own.clone()
             predictions = self._predictions_apart(batch, predictions)
             logits = predictions if getattr(predictions, "ndim", 0) else None
         context["predictions"] = predictions if logits is None else logits

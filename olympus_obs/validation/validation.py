@@ -108,8 +108,8 @@ class Validation(Evaluator):
     The loss is that of all samples at once: each of its terms is weighed by what it was a mean
     over, and a sum becomes a mean. The metrics leave out the padding that the loss leaves out,
     and follow its shift. To see that, the first batch of a pass runs uncompiled; so do the others,
-    if the loss masks its targets or has several terms. A function of a mean, such as the root of
-    a mean squared error, is averaged over the batches.
+    if the loss masks its targets or has several terms. A square root is taken of the whole mean;
+    any other function of a mean counts as a loss of its batch, and is averaged.
 
     A dict that fits the model's `forward` is passed whole, if the model then returns a scalar
     `loss`. Otherwise the model gets the items other than the labels, so that those cannot leak: a

@@ -106,18 +106,38 @@ def test_micro_batches_that_are_recorded_as_one():
     assert obs.value() == {"loss": pytest.approx(LOSSES["ignoring"](SCORES, TOKENS).item())}
 
 
-def test_a_loop_that_tells_of_its_start_only_with_its_first_batch():
-    def loss_of(name):
-        obs = oo.ObserverList(oo.Loss())
-        for step, (p, t) in enumerate(PAIRS[::-1], 1):
-            (loss := LOSSES[name](p.clone().requires_grad_(), t)).backward()
-            obs.end_batch(step, (p, t), {"loss": loss})
-        obs.end_train()
-        return obs.value()["loss"]
+@pytest.mark.parametrize("loss", ["ignoring", "weighted", "values"])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_loop_that_tells_of_its_start_only_with_its_first_batch(loss, reduction):
+    obs = oo.ObserverList(oo.Loss())
+    for step, (p, t) in enumerate(PAIRS[::-1], 1):
+        (value := LOSSES[loss](p.clone().requires_grad_(), t, reduction=reduction)).backward()
+        obs.end_batch(step, (p, t), {"loss": value})
+    obs.end_train()
+    assert obs.value()["loss"] == pytest.approx(LOSSES[loss](SCORES, TOKENS).item())
 
-    assert loss_of("ignoring") == pytest.approx(LOSSES["ignoring"](SCORES, TOKENS).item())
-    with pytest.raises(ValueError, match="start_train"):
-        loss_of("weighted")
+
+def test_sums_are_not_mixed_with_means_if_the_first_could_not_be_seen():
+    obs, sums = oo.ObserverList(oo.Loss()), []
+    for step in range(1, 4):
+        p, t = PAIRS[2]
+        (loss := LOSSES["values"](step * p.clone().requires_grad_(), t, reduction="sum")).backward()
+        sums.append(loss.item())
+        obs.end_batch(step, (p, t), {"loss": loss.item()})
+    obs.end_train()
+    assert obs.value()["loss"] == pytest.approx(sum(sums) / 3)
+
+
+def test_a_padded_cross_entropy_of_the_batchs_own_targets_needs_the_probes_for_one_batch():
+    def loss(p, t):
+        patched.append(torch.autograd.backward is not own)
+        return F.cross_entropy(p.flatten(0, 1), t.flatten(), ignore_index=0)
+
+    own, patched = torch.autograd.backward, []
+    values = trained(loss, oo.Loss(), oo.Accuracy())
+    assert patched == [True, False, False, False]
+    right = (SCORES.argmax(2) == TOKENS)[TOKENS > 0].double().mean().item()
+    assert values == pytest.approx({"loss": loss(SCORES, TOKENS).item(), "accuracy": right})
 
 
 def test_a_plain_mean_needs_the_probes_for_one_batch_and_any_loss_only_while_the_loop_runs():

@@ -66,7 +66,10 @@ WAYS = pytest.mark.parametrize("way", [by_model, by_step, by_loss_fn])
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_one_of_torchs_losses(way, loss, reduction):
     values = way(lambda p, t: LOSSES[loss](p, t, reduction=reduction))
-    assert values == {"loss": pytest.approx(LOSSES[loss](SCORES, TOKENS).item())}
+    expected = LOSSES[loss](SCORES, TOKENS)
+    if (loss, reduction) == ("ctc", "sum"):  # Its mean also divides by each sequence's length.
+        expected = ctc(SCORES, TOKENS, reduction="none").mean()
+    assert values == {"loss": pytest.approx(expected.item())}
 
 
 @pytest.mark.parametrize("way", [by_model, by_step])

@@ -1,0 +1,118 @@
+"""The wrappers, `Validation` and `observe` give a loss the value that it has over all samples."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+import olympus_obs as oo
+from tests.validation.test_counting import BY_HAND, LOSSES, MASKED, SCORES, TOKENS, errors
+
+pytestmark = pytest.mark.usefixtures("small_heap")
+
+IGNORING, VALUES = LOSSES["ignoring"], LOSSES["values"]
+LOADER = DataLoader(
+    TensorDataset(SCORES, TOKENS), batch_sampler=[range(5), range(5, 7), [7], range(8, 12)]
+)
+
+
+def divergence(p):
+    mean, log_variance = p[:, 0], p[:, 1]
+    return -0.5 * torch.sum(1 + log_variance - mean.pow(2) - log_variance.exp())
+
+
+def autoencoder(p, t):
+    return F.binary_cross_entropy(p[..., 0].sigmoid(), t / 3, reduction="sum") + divergence(p)
+
+
+def added_in_place(p, t):
+    loss = IGNORING(p, t)
+    loss += 0.3 * F.cross_entropy(p[:, 0], t[:, 0])
+    return loss
+
+
+#: Each is a mean as it stands.
+MEANS = {
+    **{name: loss for name, loss in LOSSES.items() if name != "ctc"},
+    **{f"{name}, by hand": loss for name, loss in BY_HAND.items()},
+    **MASKED,
+    "smoothed": lambda p, t: IGNORING(p, t, label_smoothing=0.1),
+    "root": lambda p, t: VALUES(p, t).sqrt(),
+    "root with a floor": lambda p, t: (errors(p, t).square().mean() + 1e-3) ** 0.5,
+    "root of a masked mean": lambda p, t: 2 * MASKED["divided"](p, t).sqrt(),
+    "root and a mean": lambda p, t: VALUES(p, t).sqrt() + IGNORING(p, t),
+    "two heads": added_in_place,
+    "less an entropy": lambda p, t: IGNORING(p, t) - 0.1 * p.softmax(2).log().mean(),
+    "a mean less another": lambda p, t: errors(p, t).mean() - IGNORING(p, t) / 2,
+    "stacked": lambda p, t: torch.stack([IGNORING(p, t), VALUES(p, t)]).mean(),
+    "distilled": lambda p, t: (
+        IGNORING(p, t) + F.kl_div(p.log_softmax(2), p.flip(1).softmax(2), reduction="batchmean")
+    ),
+    "by the mask's mean": lambda p, t: (errors(p, t) * (t > 0)).mean() / (t > 0).float().mean(),
+    "by a reciprocal": lambda p, t: (errors(p, t) * (t > 0)).sum() * (1 / (t > 0).sum()),
+    "signed weights": lambda p, t: (errors(p, t) * (t - 1.5)).sum() / len(t),
+    "autoencoder a sample": lambda p, t: autoencoder(p, t) / len(t),
+    "position by position": lambda p, t: sum(map(F.cross_entropy, p.unbind(1), t.unbind(1))) / 6,
+    "sample by sample": lambda p, t: sum(map(IGNORING, p.split(1), t.split(1))) / len(t),
+}
+#: Each with what makes a mean of it.
+SUMS = {
+    "summed": (lambda p, t: IGNORING(p, t, reduction="sum"), LOSSES["ignoring"]),
+    "half a sum": (lambda p, t: 0.5 * VALUES(p, t, reduction="sum"), lambda *a: VALUES(*a) / 2),
+    "summed by hand": (lambda p, t: errors(p, t).sum(), lambda p, t: errors(p, t).mean()),
+    "masked sum": (
+        lambda p, t: (errors(p, t) * (t > 0)).sum(),
+        lambda p, t: errors(p, t)[t > 0].sum() / len(t),
+    ),
+    "autoencoder": (autoencoder, MEANS["autoencoder a sample"]),
+}
+FORMS = {name: (loss, loss) for name, loss in MEANS.items()} | SUMS
+
+
+def wrapped(loss_fn, read=lambda loss: loss, parts=1):
+    obs = oo.ObserverList(oo.Loss())
+    for p, t in obs.batches(LOADER):
+        ((loss := loss_fn(p.requires_grad_(), t)) / parts).backward()
+        obs.record(loss=read(loss))
+    obs.end_train()
+    return obs.value()["loss"]
+
+
+def validated(loss_fn):
+    obs = oo.ObserverList(oo.Validation(LOADER, step=lambda batch: {"loss": loss_fn(*batch)}))
+    obs.end_epoch(1)
+    return obs.value()["validation_loss"]
+
+
+def observed(loss_fn, parts=1):
+    shift = torch.nn.Parameter(torch.zeros(()))
+    optimizer, obs = torch.optim.SGD([shift], lr=0), oo.ObserverList(oo.Loss())
+    with oo.observe(obs):
+        for step, (p, t) in enumerate(LOADER, 1):
+            loss = loss_fn(p + shift, t)
+            (loss / parts if parts > 1 else loss).backward()
+            if step % parts == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+    return obs.value().get("loss")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_all_ways_in_give_the_loss_of_all_samples(form):
+    loss_fn, mean = FORMS[form]
+    values = {
+        "wrappers": wrapped(loss_fn),
+        "wrappers, a number": wrapped(loss_fn, torch.Tensor.item),
+        "wrappers, accumulating": wrapped(loss_fn, torch.Tensor.item, 3),
+        "validation": validated(loss_fn),
+        "observe": observed(loss_fn),
+    }
+    expected = mean(SCORES, TOKENS).item()
+    assert values == pytest.approx(dict.fromkeys(values, expected), rel=1e-5)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_an_unedited_loop_that_accumulates_gives_that_loss_or_none(form):
+    loss_fn, mean = FORMS[form]
+    expected = pytest.approx(mean(SCORES, TOKENS).item(), rel=1e-5)
+    assert observed(loss_fn, 2) in (expected, None)
