@@ -23,7 +23,7 @@ from ..script.listener import Listener
 from ..script.looks import AFTER_A_CHANGE
 from .facts import Facts
 from .inferences import Inferences
-from .records import BackwardPass, SeenLoss
+from .records import BackwardPass, Inputs, SeenLoss
 from .rule import HOOKS, Rule
 from .tensors import is_readable
 
@@ -203,8 +203,8 @@ class Examination(Listener):
             loss = SeenLoss(event.call, given, target, result, event.is_weighted, inference)
             self.tell("loss_called", loss)
 
-    def _end_round(self, in_eval_mode: bool = False) -> list[Any]:
-        inferences, inputs = self._inferences.end_round(in_eval_mode)
+    def _end_round(self, roots: Iterable[Tensor] = ()) -> list[Inputs]:
+        inferences, inputs = self._inferences.end_round(list(roots))
         if inferences:
             self.tell("inferred", inferences)
         return inputs
@@ -217,7 +217,8 @@ class Examination(Listener):
 
     def backward_started(self, event: events.BackwardStarted, part: Part) -> None:
         facts, reach = self.facts, event.reach
-        inputs = self._end_round(event.in_eval_mode) if self._follows_change else []
+        roots: list[Any] = list(map(operator.call, reach.roots if reach else ()))
+        inputs = self._end_round(roots) if self._follows_change else []
         self._count_step()
         self._check_stamp()
         if reach is None:  # The look began only with this pass.
@@ -227,8 +228,8 @@ class Examination(Listener):
         self._note_trained(reach.leaves)
         facts.only_loss = reach.calls[0] if len(reach.calls) == 1 else None
         backward = BackwardPass(
-            list(map(operator.call, reach.roots)),  # The graph keeps them all alive.
-            list(map(operator.call, reach.leaves.values())),
+            roots,
+            list(map(operator.call, reach.leaves.values())),  # type: ignore[arg-type]
             event.time,
             event.loss,
             reach.calls,
@@ -244,11 +245,11 @@ class Examination(Listener):
                 action(backward)
         self.tell("backward_started", backward)
 
-    def _note_trained(self, ids: Iterable[int]) -> None:
+    def _note_trained(self, tensors: dict[int, weakref.ref[Any]]) -> None:
         if len(self.facts.trained) > _MOST_TRAINED:
             self.facts.trained.clear()
         is_first = not self.facts.trained
-        self.facts.trained.update(ids)
+        self.facts.trained.update(tensors)
         if is_first:
             self._follow_model()
 
@@ -271,8 +272,11 @@ class Examination(Listener):
         self._count_step()
         self._check_stamp()
         facts.take_census(witness and witness.census, live)
-        self._note_trained(optimizer.parameters)
+        self._note_trained({id(each): weakref.ref(each) for each in parameters_of(live)})
         self._inferences.rounds = 0
+        facts.restarts += (
+            self._stamp[1] is not None and self._weight() is None
+        )  # It is a new model.
         weights = (each for each in parameters_of(live) if each.requires_grad)
         if (weight := next(filter(is_readable, weights), None)) is not None:
             self._weight, self._stamp = weakref.ref(weight), (0, None)

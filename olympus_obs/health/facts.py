@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -49,8 +49,8 @@ class Facts:
         self.restarts = 0
         #: The codes that have been reported, or are ignored.
         self.found: set[str] = set()
-        #: The ids of the tensors that optimizers or backward passes have trained.
-        self.trained: set[int] = set()
+        #: The tensors that optimizers or backward passes have trained, by their ids.
+        self.trained: dict[int, weakref.ref[Any]] = {}
         #: The parameters that a state dict has filled, by their ids.
         self.loaded: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         #: The only loss of torch's own in the latest backward pass that was looked at.
@@ -110,6 +110,13 @@ class Facts:
         """Whether the model is trained by one loss over classes or yes-no answers."""
         call = self.only_loss
         return call is not None and bool(call.classes or call.name.startswith("binary_cross"))
+
+    def is_trained(self, tensors: Iterable[Tensor | None]) -> bool:
+        """Whether any of them is."""
+        for tensor in tensors:
+            if (known := self.trained.get(id(tensor))) is not None and known() is tensor:
+                return True
+        return False
 
     def is_held_out(self, pass_: Pass) -> bool:
         return self.interpreter.splits.is_held_out(pass_)

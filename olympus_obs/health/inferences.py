@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from itertools import chain
+from operator import attrgetter
+
 from torch import Tensor
 
 from ..probes.calls import ModelCall, first_tensor
 from ..probes.datasets import row_hashes
 from ..probes.events import BatchFetched
+from ..probes.graph import notes_in
 from ..script.passes import OPEN, TRAINS, Pass
 from .facts import Facts
 from .records import ForwardPass, Inference, Inputs, LoadedBatch
@@ -17,6 +21,8 @@ MOST_ROWS, _MOST_FORWARDS = 2048, 64
 _MOST_OPEN = 16
 # A model's first few rounds of inference are looked at, and after that one in so many.
 _ROUNDS = 8
+_NOTE = "olympus_obs: inference"
+_PARAMETERS = attrgetter("_parameters")
 
 
 class Inferences:
@@ -26,6 +32,8 @@ class Inferences:
         self._facts = facts
         self._open: dict[Pass | None, Inference] = {}
         self._rows: dict[Inference, int] = {}
+        #: What the graphs of each are marked with, to know them if they are sent backward.
+        self._marks: dict[Inference, object] = {}
         self._unclaimed: list[tuple[Inputs, Inference | None]] = []
         self._batch: LoadedBatch | None = None
         self._sources: set[object] = set()
@@ -70,7 +78,9 @@ class Inferences:
                 inference = self._open[apart] = Inference(apart, facts.step, facts.line())
                 if apart is None:
                     inference.gap, facts.inferred_at = facts.step - facts.inferred_at, facts.step
-            inference.has_graph = inference.has_graph or has_graph
+            if output is not None and (node := output.grad_fn) is not None:
+                inference.has_graph = True
+                node.metadata[_NOTE] = self._marks.setdefault(inference, object())
             is_enough = self._rows.get(inference, 0) >= MOST_ROWS or not (self.is_due or has_graph)
             inference.is_cut_short |= is_enough or len(inference.inputs) == _MOST_FORWARDS
         self.latest = inference
@@ -89,23 +99,25 @@ class Inferences:
         return ForwardPass(call, given, output, inputs, inference)
 
     def _is_trained(self, call: ModelCall) -> bool:
-        for layer in call.layers:
-            if not self._facts.trained.isdisjoint(map(id, layer._parameters.values())):
-                return True
-        return False
+        weights = chain.from_iterable(map(dict.values, map(_PARAMETERS, call.layers)))
+        return self._facts.is_trained(weights)
 
-    def end_round(self, trains_in_eval_mode: bool) -> tuple[list[Inference], list[Inputs]]:
-        """The inferences, and the inputs of the forward passes that turn out to train."""
-        found = []
-        for each in self._open.values():
-            is_loose = each.pass_ is None
-            if not (each.has_graph and trains_in_eval_mode if is_loose else _trains(each.pass_)):
-                found.append(each)
+    def end_round(self, roots: list[Tensor]) -> tuple[list[Inference], list[Inputs]]:
+        """The inferences, and the inputs of the forward passes that turn out to train.
+
+        `roots` are about to be sent backward, if any are.
+        """
+        found = [e for e in self._open.values() if e.pass_ is None or e.pass_.state not in TRAINS]
+        if found and any(each.has_graph for each in found):
+            used = notes_in(roots, _NOTE)
+            # With no backward pass to tell, eval mode says nothing of a model that trains in it.
+            is_unclear = not roots and self._facts.interpreter.in_eval_mode is not False
+            found = [
+                e
+                for e in found
+                if self._marks.get(e) not in used and not (is_unclear and e.has_graph)
+            ]
         inputs = [each for each, inference in self._unclaimed if inference not in found]
         was_due, self.rounds = self.is_due, self.rounds + bool(found)
-        self._open, self._rows, self._unclaimed, self.latest = {}, {}, [], None
+        self._open, self._rows, self._marks, self._unclaimed, self.latest = {}, {}, {}, [], None
         return found if was_due else [], inputs
-
-
-def _trains(pass_: Pass | None) -> bool:
-    return pass_ is not None and pass_.state in TRAINS

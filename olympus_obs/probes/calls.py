@@ -55,7 +55,7 @@ def _probe_call(original: Function) -> Function:
             return original(self, *args, **kwargs)
         outer = _local.call
         call = _local.call = outer or ModelCall(self, args, kwargs)
-        if self.__dict__.get("_parameters"):
+        if (weights := self.__dict__.get("_parameters")) and isinstance(weights, dict):
             call.layers.append(self)
             if call.first_layer is None and args and not self._modules:
                 call.first_layer, call.first_input = self, args[0]

@@ -13,8 +13,8 @@ import functools
 import random
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from types import SimpleNamespace as Namespace
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import private
-from .calls import ModelCall, first_tensor
+from .calls import ModelCall
 
 _MOST_OBJECTS = 50_000
 _CONSTANTS = (int, float, complex, str, bytes, range, slice, type(None), enum.Enum, np.number)
@@ -35,6 +35,7 @@ _TORCHS = (torch.dtype, torch.device, torch.memory_format)
 _PURE = {"torch", "math", "numpy", "random", "einops", "operator", "_operator", "itertools"}
 _PURE |= {"functools", "collections", "typing", "copy", "builtins"}
 _IMPURE = {"print", "open", "input", "breakpoint", "exec", "eval", "globals", "save", "distributed"}
+_IMPURE |= {"manual_seed", "seed", "set_rng_state"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
@@ -79,6 +80,8 @@ class _Reachable:
     def __init__(self, model: nn.Module, undo: ExitStack) -> None:
         self.storages: set[int] = set()
         self.modules: list[nn.Module] = []
+        #: Whether it can get at the global generators of Python or numpy.
+        self.may_draw = False
         self._undo, self._names = undo, {"forward", "__call__"}
         self._seen: dict[int, Any] = {}
         self._scopes: list[Any] = []
@@ -141,13 +144,15 @@ class _Reachable:
                 self._open.append(each)
 
     def _visit_code(self, thing: Any) -> None:
-        if isinstance(thing, BuiltinFunctionType):
-            owner = thing.__self__
-            self._open += [] if owner is None or isinstance(owner, type) else [owner]
-        elif isinstance(thing, FunctionType) and hasattr(thing, "__wrapped__") and _is_ours(thing):
+        if isinstance(thing, FunctionType) and hasattr(thing, "__wrapped__") and _is_ours(thing):
             self._open.append(thing.__wrapped__)
+        elif not isinstance(getattr(thing, "__self__", None), ModuleType | type | None):
+            self._open.append(thing.__self__)  # It is a method of a list, or the like.
         elif _is_pure(thing):
-            return
+            name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__ or ""
+            self.may_draw |= name.startswith(("random", "numpy"))
+        elif isinstance(thing, BuiltinFunctionType):
+            raise _Unsafe
         elif isinstance(thing, FunctionType):
             if not _IMPURE.isdisjoint(names := _names_in(thing.__code__)):
                 raise _Unsafe
@@ -182,9 +187,11 @@ def _keep_attributes(owner: Any, scope: dict[str, Any]) -> None:
 
 
 class _ReadOnly(TorchDispatchMode):
-    def __init__(self, storages: set[int]) -> None:
+    """A generator is put back only if it is drawn from, since another thread may use it too."""
+
+    def __init__(self, storages: set[int], undo: ExitStack) -> None:
         super().__init__()
-        self._storages = storages - {0}
+        self._storages, self._undo = storages - {0}, undo
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, arguments = kwargs or {}, func._schema.arguments
@@ -197,19 +204,12 @@ class _ReadOnly(TorchDispatchMode):
                 for tensor in tree_leaves(given.get(argument.name)):
                     if tensor is not None and tensor.untyped_storage().data_ptr() in self._storages:
                         raise _Unsafe
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            tensors = (each for each in tree_leaves(args) if isinstance(each, Tensor))
+            device = kwargs.get("device") or next(tensors, torch.empty(0, device="cpu")).device
+            devices = [] if device.type == "cpu" else [device]
+            self._undo.enter_context(torch.random.fork_rng(devices, device_type=device.type))
         return func(*args, **kwargs)
-
-
-@contextmanager
-def _same_random_numbers(device: torch.device) -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    devices = [] if device.type == "cpu" else [device]
-    try:
-        with torch.random.fork_rng(devices, device_type=device.type):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 class DryRun:
@@ -253,11 +253,16 @@ class DryRun:
             filters: Any = warnings.filters
             filters.insert(0, ignoring := ("ignore", None, Warning, None, 0))
             undo.callback(filters.remove, ignoring)
-            undo.enter_context(_same_random_numbers(tensor.device))
+            if reachable.may_draw:
+                undo.callback(random.setstate, random.getstate())
+                undo.callback(np.random.set_state, np.random.get_state())
             undo.enter_context(torch.autocast(tensor.device.type, enabled=False))
             undo.enter_context(torch.no_grad())
-            with _ReadOnly(reachable.storages):
-                output = first_tensor(self._model(*args, **kwargs))
+            with _ReadOnly(reachable.storages, undo):
+                outputs = tree_leaves(self._model(*args, **kwargs))
+            output = next(
+                (each for each in outputs if isinstance(each, Tensor) and each.ndim), None
+            )
             if output is None or output.untyped_storage().data_ptr() in reachable.storages:
                 raise _Unsafe
             return output.float()

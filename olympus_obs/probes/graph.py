@@ -316,3 +316,14 @@ def reach_of(roots: list[Any]) -> Reach:
                 seen.add(inner)
                 open_.append(inner)
     return Reach(leaves, tuple(calls))
+
+
+def notes_in(roots: list[Tensor], key: str) -> set[Any]:
+    """What the nodes of a whole graph have in their metadata under that key."""
+    open_: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = set(open_)
+    while open_:
+        inner = {node for node, _ in open_.pop().next_functions if node is not None} - seen
+        seen |= inner
+        open_ += inner
+    return {node.metadata[key] for node in seen if key in node.metadata}

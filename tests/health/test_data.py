@@ -246,6 +246,17 @@ def a_rate_that_is_far_too_low(bug):
         train(model, data, optimizer)
 
 
+@cases.twins("not-learning")
+def labels_shuffled_once_and_learned_by_heart(bug):
+    x, y = blobs(640)
+    data, optimizer = (
+        batched(x, y[torch.randperm(640)] if bug else y, size=32),
+        adam(model := mlp(), 0.003),
+    )
+    for _ in range(10):
+        train(model, data, optimizer)
+
+
 @cases.sound
 def a_weighted_loss_of_rare_labels():
     optimizer, y = sgd(model := mlp(outputs=2), 0.003), ((Y == 0) & (X[:, 0] > 1.2)).long()

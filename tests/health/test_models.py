@@ -153,6 +153,17 @@ def a_decoder_with_no_mask(bug):
         update(optimizer, token_loss()(model(x.T, y.T[:-1]), y.T[1:]))
 
 
+@cases.sound
+def a_copying_task_whose_source_is_read_in_full():
+    def forward(self, source, target):
+        context = self.embed(source).mean(1, keepdim=True)
+        return self.out(self.rnn(self.embed(target) + context)[0])
+
+    optimizer = sgd(model := module(forward, **dict(recurrent().named_children())))
+    for x, _ in drawn(TOKENS, TOKENS, 5):
+        update(optimizer, token_loss()(model(x, x[:, :-1]), x[:, 1:]))
+
+
 def over_time(layer, pick=lambda states: states[:, -1]):
     def forward(self, x):
         states = self.layer(x)

@@ -200,9 +200,12 @@ add_schedule("cyclic", lambda o: lr_scheduler.CyclicLR(o, 0.001, 0.1, step_size_
 @cases.sound
 def schedules_that_only_look_wrong():
     scheduled(lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=5), False, epochs=4)
-    scheduled(lambda o: lr_scheduler.CosineAnnealingWarmRestarts(o, 10), True, epochs=4)
+    scheduled(lambda o: lr_scheduler.CosineAnnealingWarmRestarts(o, 7), True, epochs=4)
     scheduled(lambda o: lr_scheduler.CosineAnnealingLR(o, 200), False, epochs=4)
     scheduled(lambda o: lr_scheduler.LinearLR(o, 0.2, total_iters=5), False, epochs=4)
+
+
+add_schedule("long_cosine", lambda o: lr_scheduler.CosineAnnealingLR(o, 12), False, epochs=12)
 
 
 def plateau(mode, measure):
@@ -265,6 +268,13 @@ def losses_gathered_for_one_pass_or_left_to_the_collector():
         update(optimizer, cycle[0])
 
 
+@cases.sound
+def a_formula_summed_over_a_whole_loader():
+    optimizer = sgd(model := mlp(nn.Dropout()))
+    for _ in range(2):
+        update(optimizer, sum(model(x).square().mean() for x, _ in batched(X, Y, size=8)) / 20)
+
+
 def keeps_the_best(take, into=None, last_is_best=False):
     optimizer = sgd(model := mlp())
     for number in range(3):
@@ -298,6 +308,15 @@ def a_state_dict_edited_and_a_target_network_renewed():
         train(model, drawn(X, Y, 3), optimizer)
         target.load_state_dict(state := model.state_dict())
         state["2.bias"] = torch.zeros(4)
+        model.load_state_dict(state)
+
+
+@cases.sound
+def weights_pruned_through_a_state_dict():
+    optimizer = sgd(model := mlp())
+    for _ in range(3):
+        state = train(model, drawn(X, Y, 3), optimizer).state_dict()
+        state["0.weight"][0] = 0
         model.load_state_dict(state)
 
 

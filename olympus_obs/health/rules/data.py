@@ -175,7 +175,9 @@ class RepeatedSamples(Rule):
         if dataset is None or not (draws := [each for own in event.draws for each in own]):
             return
         earlier, self._draws[dataset] = self._draws.get(dataset, set()), set(draws)
-        if len(set(draws)) < len(draws):
+        # Equal states after a batch suffice, even where each had its own before.
+        ends = {(number, after or before) for number, before, after in draws}
+        if len(ends) < len(draws):
             seen = "The workers of the training loader draw the same random numbers as each other"
         elif earlier.intersection(draws):
             seen = "The training loader's workers draw the same random numbers in each epoch"

@@ -71,50 +71,47 @@ class BatchMixed(_Trying):
             self._is_over_rows = "Softmax" in kind_of(node) and node._saved_dim == 0  # type: ignore[attr-defined]
 
     def try_model(self, run: DryRun) -> None:
-        given, batch = run.tensors[0], self._inputs.batch
+        given = run.tensors[0]
         rows = len(given)
         if rows < self.least_rows or any(_is_graph(each, rows) for each in run.tensors[1:]):
             return
         other = given.clone()
         other[0] = given[rows // 2] if not given.is_floating_point() else 1.5 * given[rows // 2]
-        if (moved := run.change(given, other)) is None or not moved.ndim:
-            return
-        if moved.shape[:2] == (rows, rows) or len(moved) not in (
-            rows,
-            rows * given.shape[1:2].numel(),
-        ):
+        if (moved := run.change(given, other)) is None or moved.shape[:2] == (rows, rows):
             return
         along = [each for each in run.sequenced if each.length == rows]
-        is_loaded = batch is not None and batch.pass_.last_size == rows
-        is_sequence = given.ndim > 2 or (given.ndim == 2 and not given.is_floating_point())
-        if is_sequence and given.shape[1] == rows:  # Either axis may be the batch's.
-            is_loaded = batch is not None and bool(batch.rows) and batch.rows == self._inputs.rows
-            is_loaded = is_loaded and batch is not None and bool(batch.indices)
-            if len(moved) != rows or moved.shape[1:2] == (rows,):
-                return
-        keeps_time = len(moved) != rows or (is_sequence and moved.shape[:2] == given.shape[:2])
-        if (loss := self.facts.only_loss) and moved.shape == (loss.rows, loss.classes) == (
-            rows,
-            loss.classes,
-        ):
-            keeps_time = False
-        if self._is_over_rows and moved.ndim == 2 and moved.shape[1] > 1:
-            are_samples = True
-        elif along and all(
-            each.batch == 1 for each in along
-        ):  # It takes the rows for one sequence.
-            shuffles = is_loaded and batch is not None and batch.pass_.start.shuffles
-            are_samples = shuffles and not (along[0].batch_first and "Attention" in along[0].layer)
-        elif along:
-            are_samples = is_loaded or not keeps_time
-        else:
-            has_time = given.ndim == 3 and given.shape[1] not in (1, rows)
-            are_samples = is_loaded or (has_time and not keeps_time and len(run.tensors) == 1)
-        if are_samples and (moved.reshape(rows, -1)[1:] > self._threshold).any():
+        has_rows = len(moved) in (rows, given.shape[:2].numel())
+        if not has_rows or not self._are_samples(given, moved, along, len(run.tensors) == 1):
+            return
+        if (moved.reshape(rows, -1)[1:] > self._threshold).any():
             self.report(
                 f"In eval mode, {self._name}{self._line} gives other outputs for the rest of a "
                 f"batch when only its first sample changes. {_cause(along)}"
             )
+
+    def _are_samples(
+        self, given: Tensor, output: Tensor, along: list[Sequenced], is_alone: bool
+    ) -> bool:
+        """Whether the rows of the input surely are independent samples."""
+        rows, batch, loss = len(given), self._inputs.batch, self.facts.only_loss
+        is_loaded = batch is not None and len(batch.indices or ()) == rows
+        is_sequence = given.ndim > 2 or (given.ndim == 2 and not given.is_floating_point())
+        if is_sequence and given.shape[1] == rows:  # The loop may have swapped the axes.
+            is_loaded = is_loaded and batch is not None and batch.rows == self._inputs.rows
+        is_shuffled = is_loaded and batch is not None and batch.pass_.start.shuffles
+        # An output for each place of both axes may be that of a model which takes time first.
+        keeps_time = len(output) != rows or (is_sequence and output.shape[:2] == given.shape[:2])
+        if (loss and output.shape == (rows, loss.classes)) or not keeps_time:
+            keeps_time = is_sequence and given.shape[1] == rows
+        if self._is_over_rows and output.ndim == 2 and output.shape[1] > 1:
+            return True
+        if along and all(each.batch == 1 for each in along):  # It takes the rows for one sequence.
+            return is_shuffled and not (along[0].batch_first and "Attention" in along[0].layer)
+        if along:
+            return is_loaded or not keeps_time
+        return is_shuffled or (
+            given.ndim == 3 and given.shape[1] > 1 and is_alone and not keeps_time
+        )
 
 
 def _cause(along: list[Sequenced]) -> str:
@@ -154,10 +151,20 @@ class FutureLeak(_Trying):
 
     def try_model(self, run: DryRun) -> None:
         (targets, ignored), self._targets = self._targets or (None, 0), None
+        places = []
         for given in run.tensors if targets is not None else ():
             for axis in (1, 0) if given.ndim >= 2 and given.layout == torch.strided else ():
                 if (counted := self._counted(given, targets, ignored, axis)) is not None:
-                    return self._try(run, given, axis, counted)
+                    places.append(self._leak(run, given, axis, counted))
+                    break
+        # In a task such as copying, the source holds the targets too, and may be read in full.
+        if places and all(places):
+            self.report(
+                f"{self._name}{self._line} is trained to predict the next token, but its output "
+                f"before position {places[-1]} changes with the tokens from there on. So it can "
+                "read its target, and the loss is too good. Give each attention a causal mask, pad "
+                "convolutions only on the left, and use no bidirectional layer."
+            )
 
     def _counted(self, given: Tensor, targets: Any, ignored: int, axis: int) -> list[int] | None:
         """The places of the first sequence whose target is the next input, if most targets are."""
@@ -180,25 +187,20 @@ class FutureLeak(_Trying):
             return None
         return (is_next & counts & ~is_present)[0].nonzero().flatten().tolist()
 
-    def _try(self, run: DryRun, given: Tensor, axis: int, counted: list[int]) -> None:
+    def _leak(self, run: DryRun, given: Tensor, axis: int, counted: list[int]) -> int:
+        """A position whose token moves an earlier output, or else 0."""
         if not counted:
-            return
+            return 0
         place, other = counted[len(counted) // 2] + 1, given.clone()
         sequence = other.movedim(axis, 1)[0]
         sequence[place:] = sequence[place - 1 : -1].clone()
         if (moved := run.change(given, other)) is None:
-            return
+            return 0
         leading, layouts = given.shape[:2], []
-        if moved.shape[:2] == leading or (moved.ndim and len(moved) == leading.numel()):
+        if moved.shape[:2] == leading or len(moved) == leading.numel():
             layouts.append(moved.reshape(*leading, -1))
         if moved.ndim == 3 and axis == 1 and (len(moved), moved.shape[2]) == leading:
             layouts.append(moved.transpose(1, 2))  # The classes come before the time.
         earlier = [at for at in counted if at < place]
         peaks = [each.movedim(axis, 1)[0, earlier].max() for each in layouts]
-        if peaks and min(peaks) > self._threshold:
-            self.report(
-                f"{self._name}{self._line} is trained to predict the next token, but its output "
-                f"before position {place} changes with the tokens from there on. So it can read "
-                "its target, and the loss is too good. Give each attention a causal mask, pad "
-                "convolutions only on the left, and use no bidirectional layer."
-            )
+        return place if peaks and min(peaks) > self._threshold else 0

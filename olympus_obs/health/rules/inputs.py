@@ -409,8 +409,9 @@ class InputScale(Rule):
             other = _Scale.of(batches if inference.pass_ else batches[-1:])
             low, high = sorted((own.spread, other.spread))
             is_shifted = abs(own.mean - other.mean) > 0.7 * high
-            is_far = max(own.size, other.size) > 10 * min(own.size, other.size)
-            is_apart = high > 2.4 * low or (is_shifted and high > 1.6 * low)
+            is_far = max(own.size, other.size) > 5 * min(own.size, other.size)
+            is_whole = inference.pass_ is not None or len(batches) == 1
+            is_apart = high > 2.4 * low or (is_shifted and (is_whole or high > 1.6 * low))
             if not low or not (is_far or (classifies and is_apart and math.prod(self._shape) >= 8)):
                 return self.stop() if self._asked >= self.batches else None
         self.report(

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import operator
 import statistics
 import weakref
 from collections import Counter
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -185,21 +186,37 @@ class NotFinite(Rule):
             )
 
 
+class _Guess(NamedTuple):
+    update: int
+    #: The sums of the loss and of the right answers, and the labels that they are sums over.
+    loss: float
+    hits: float
+    labels: int
+
+
+def _means(guesses: list[_Guess]) -> tuple[float, float]:
+    _, loss, hits, labels = map(sum, zip(*guesses, strict=True))
+    return loss / labels, hits / labels
+
+
 class NotLearning(Rule):
-    """After 110 updates and four epochs or more, a classifier's loss is still above 97% of the
-    entropy of its labels. A model may start slowly, so this comes at the run's end, or after 2,000
-    updates. Not reported: the losses of a GAN, and weighted losses of uneven classes.
+    """After four epochs and 100 updates, a classifier's loss is still above 97% of the entropy of
+    its labels, and its accuracy near chance. A model may start slowly, so this comes at the run's
+    end, or after 2,000 updates. Not reported: the losses of a GAN, a slow start, and weighted losses
+    of uneven classes.
     """
 
     code = "not-learning"
-    share, epochs, updates, updates_in_a_long_run = 0.97, 4, 110, 2000
-    most_labels, most_losses = 1024, 2048
+    share, epochs, updates, updates_in_a_long_run = 0.97, 4, 100, 2000
+    #: A model may learn labels by heart that say nothing, and so come down to this share by the
+    #: end. It has learned if it has gone this share of the way from chance to no errors.
+    share_by_heart, gain = 0.88, 0.2
+    most_labels, most_guesses = 1024, 2048
     _line = ""
 
     def start(self) -> None:
         self._labels: Counter[float] = Counter()
-        #: Each loss that was looked at, with its update and its labels' number.
-        self._losses: list[tuple[int, float, int]] = []
+        self._guesses: list[_Guess] = []
         self._first = self.facts.updates, self.facts.epochs
         self._has_learned = self._is_weighted = False
 
@@ -207,55 +224,68 @@ class NotLearning(Rule):
         self.read([], self.start)
 
     def loss_called(self, loss: SeenLoss) -> None:
-        call, targets = loss.call, loss.target
-        is_binary = call.name.startswith("binary_cross") and targets.numel() == call.rows
-        if (call.classes > 1 or is_binary) and call.reduction != "none" and not self._has_learned:
-            value = loss.result.detach() / (call.weight if call.reduction == "sum" else 1)
-            labels = targets.detach().flatten()[:: targets.numel() // self.most_labels | 1].clone()
-            self._line, self._is_weighted = self._line or self.facts.line(), loss.is_weighted
-            self.if_trained(loss, partial(self._look, value, labels, call.ignored))
+        if self._has_learned or not loss.result.requires_grad or loss.call.reduction == "none":
+            return
+        call, scores, targets = loss.call, loss.input.detach(), loss.target.detach()
+        if call.name.startswith("binary_cross") and targets.numel() == call.rows:
+            answers = scores > (0 if call.name.endswith("logits") else 0.5)
+        elif call.classes > 1:
+            answers = scores.argmax(1)
+        else:
+            return
+        value = loss.result.detach() / (call.weight if call.reduction == "sum" else 1)
+        accuracy = (answers == targets).count_nonzero() / call.count
+        labels = targets.flatten()[:: targets.numel() // self.most_labels | 1].clone()
+        self._line, self._is_weighted = self._line or self.facts.line(), loss.is_weighted
+        self.if_trained(loss, partial(self._look, [value, accuracy, labels], call.ignored))
 
-    def _look(self, value: Tensor, labels: Tensor, ignored: int, backward: BackwardPass) -> None:
+    def _look(self, values: list[Tensor], ignored: int, backward: BackwardPass) -> None:
         if len(backward.calls) == 1 and not self.facts.has_rivals:
-            self.read([value, labels], partial(self._add, self.facts.updates, ignored))
+            self.read(values, partial(self._add, self.facts.updates, ignored))
 
-    def _add(self, update: int, ignored: int, value: float, labels: list[float]) -> None:
-        labels = [each for each in labels if each != ignored]
-        if any(each % 1 for each in labels[:8]):  # They are probabilities, and no classes.
+    def _add(self, update: int, ignored: int, loss: float, hits: float, labels: Any) -> None:
+        counts = Counter(labels)
+        counts.pop(ignored, None)
+        if not all(map(float.is_integer, map(float, counts))):  # They are no classes.
             self._has_learned = True
-        elif labels and math.isfinite(value):
-            self._labels.update(labels)
-            self._losses.append((update, value, len(labels)))
-            if len(self._losses) == self.most_losses:
-                del self._losses[::2]
-            if not len(self._losses) % 16:
-                self._judge(self.updates_in_a_long_run)
+        elif (count := counts.total()) and math.isfinite(loss):
+            self._labels += counts
+            self._guesses.append(_Guess(update, loss * count, hits * count, count))
+            if len(self._guesses) == self.most_guesses:
+                del self._guesses[::2]
+            if not len(self._guesses) % 16:
+                self._judge(at_end=False)
 
     def run_ended(self) -> None:
-        if self._losses and not self._has_learned:
-            self._judge(self.updates, at_end=True)
+        if self._guesses and not self._has_learned:
+            self._judge(at_end=True)
 
-    def _judge(self, least_updates: int, at_end: bool = False) -> None:
-        facts, total = self.facts, self._labels.total()
-        entropy = -sum(n / total * math.log(n / total) for n in self._labels.values())
-        updates, epochs = facts.updates - self._first[0], facts.epochs - self._first[1]
-        since = self._losses[-1][0] - updates // 3
-        late = [each for each in self._losses if each[0] >= since]
-        late = late if len(late) >= 8 else self._losses[-8:]
-        loss = sum(value * count for _, value, count in late) / sum(each[2] for each in late)
+    def _judge(self, at_end: bool) -> None:
+        facts, total, guesses = self.facts, self._labels.total(), self._guesses
+        shares = [count / total for count in self._labels.values()]
+        entropy = -sum(map(operator.mul, shares, map(math.log, shares)))
         # Too few labels for their classes understate the entropy.
-        if total < 10 * len(self._labels) or entropy < 0.1:
+        if total < 10 * len(shares) or entropy < 0.1:
             return
+        updates, epochs = facts.updates - self._first[0], facts.epochs - self._first[1]
+        late = [each for each in guesses if each.update >= guesses[-1].update - updates // 3]
+        loss, accuracy = _means(late if len(late) >= 8 else guesses[-8:])
         self._has_learned = loss < 0.8 * entropy
-        is_even = entropy >= 0.95 * math.log(len(self._labels))
-        is_long = updates >= least_updates and (epochs >= self.epochs or not facts.has_epochs)
-        is_level = at_end or loss >= 0.995 * entropy
-        if (
-            is_long
-            and is_level
-            and loss >= self.share * entropy
-            and (is_even or not self._is_weighted)
-        ):
+        is_even = entropy >= 0.95 * math.log(len(shares))
+        if accuracy > max(shares) + self.gain * (1 - max(shares)):
+            return
+        if (facts.has_epochs and epochs < self.epochs) or (self._is_weighted and not is_even):
+            return
+        if not at_end:
+            is_stuck = updates >= self.updates_in_a_long_run and loss >= 0.995 * entropy
+        else:
+            until = self._first[0] + max(self.updates, self.epochs * facts.epoch_length)
+            early = _means([each for each in guesses if each.update <= until][-16:] or late)[0]
+            is_level = max(loss, early) >= self.share * entropy
+            is_stuck = (
+                updates >= self.updates and is_level and loss >= self.share_by_heart * entropy
+            )
+        if is_stuck:
             self.report(
                 f"After {updates} updates the loss{self._line} is {loss:.3g}, and a blind guess at "
                 f"these labels gets {entropy:.3g}. Check that inputs and labels still belong "

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +16,18 @@ from ..rule import Rule
 from ..tensors import is_readable
 
 
+@dataclass
+class _Taken:
+    """A state dict, by its first tensor."""
+
+    tensor: Callable[[], Any]
+    updates: int
+    #: Whether an older one was being kept for later, as the best so far is.
+    replaces: bool
+    line: str
+    is_loaded: bool = False
+
+
 class BestNotCopied(Rule):
     """A state dict that was taken before further training is loaded, and it shares its storage with
     the trained model. Not reported: one that is taken, edited and loaded back at once.
@@ -24,33 +37,36 @@ class BestNotCopied(Rule):
     share, most_remembered = 0.9, 64
 
     def start(self) -> None:
-        #: Of each state dict that may be alive: its first tensor, the updates before it, whether
-        #: it took the place of an older one, and where it was taken.
-        self._taken: list[tuple[weakref.ref[Tensor], int, bool, str]] = []
+        self._taken: list[_Taken] = []
 
     def state_taken(self, event: StateTaken) -> None:
         now, tensor = self.facts.updates, event.tensor()
-        alive = [each for each in self._taken[-self.most_remembered :] if each[0]() is not None]
-        replaces = any(when < now and _is_shared(old(), tensor) for old, when, _, _ in alive)
-        self._taken = [*alive, (event.tensor, now, replaces, self.facts.line())]
+        alive = [each for each in self._taken[-self.most_remembered :] if each.tensor() is not None]
+        kept = [each.tensor() for each in alive if each.updates < now and not each.is_loaded]
+        replaces = any(_is_shared(each, tensor) for each in kept)
+        self._taken = [*alive, _Taken(event.tensor, now, replaces, self.facts.line())]
 
     def state_loaded(self, event: StateLoaded) -> None:
         module: Any = event.module()
         facts, given = self.facts, {key: each() for key, each in event.given.items()}
+        ids = set(map(id, given.values()))
+        same = [each for each in self._taken if id(each.tensor()) in ids]
+        # The dict may hold other tensor objects by now, as after a detach().
+        taken = (same or self._taken or [_Taken(type(None), -1, False, "")])[-1]
+        taken.is_loaded, is_old = True, taken.updates < facts.updates
         if event.assigned or not facts.updates:
             return
-        own = [(name, p) for name, p in module.named_parameters() if id(p) in facts.trained]
+        own = [(name, each) for name, each in module.named_parameters() if facts.is_trained([each])]
         shared = sum(_is_shared(given.get(name), each) for name, each in own)
-        is_own = bool(own) and shared >= self.share * len(own)
-        taken = [each for each in self._taken if any(each[0]() is t for t in given.values())]
-        _, when, replaces, line = (taken or self._taken or [(None, -1, False, "")])[-1]
-        is_old = when < facts.updates
-        # Another model may follow the trained one through one view that is taken for good.
-        if (is_old or (taken and replaces)) if is_own else (taken and is_old and replaces):
+        if own and shared >= self.share * len(own):
+            is_wrong = is_old or (bool(same) and taken.replaces)
+        else:  # Another model may follow the trained one through one view that is taken for good.
+            is_wrong = bool(same) and is_old and taken.replaces
+        if is_wrong:
             self.report(
                 f"load_state_dict(){facts.line()} gets a state dict that shares its storage with "
                 "the trained model, so it holds the latest weights, and not those from when it "
-                f"was taken{line}. Keep copy.deepcopy(model.state_dict()) instead."
+                f"was taken{taken.line}. Keep copy.deepcopy(model.state_dict()) instead."
             )
 
 

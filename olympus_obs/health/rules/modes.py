@@ -41,6 +41,8 @@ class TrainingInEvalMode(Rule):
 class _Suspect(NamedTuple):
     message: str
     has_dropout: bool
+    #: Whether the loop has set eval mode, and so shown that it means to evaluate.
+    in_eval_mode: bool
 
 
 class EvaluatingInTrainMode(Rule):
@@ -78,6 +80,8 @@ class EvaluatingInTrainMode(Rule):
                 f"{seen % 'train'}, with its {' and '.join(kinds)} at work as in training. Call "
                 "model.eval() before evaluating, and model.train() after."
             )
+        elif is_training:
+            return
         elif stuck := [each for each in call.dropouts if not each.training]:
             has_dropout = True
             message = (
@@ -92,7 +96,7 @@ class EvaluatingInTrainMode(Rule):
             )
         else:
             return
-        self._suspects[forward.inference] = _Suspect(message, has_dropout)
+        self._suspects[forward.inference] = _Suspect(message, has_dropout, not is_training)
 
     def inferred(self, inferences: list[Inference]) -> None:
         facts, earlier = self.facts, self._loose
@@ -107,7 +111,9 @@ class EvaluatingInTrainMode(Rule):
             # Statistics are adapted in train mode, and then put to the test in eval mode.
             if not suspect.has_dropout and inferences[-1] not in self._suspects:
                 continue
-            if inference.pass_ is not None:
+            if suspect.in_eval_mode and inference.inputs[0].shape[0] >= self.rows:
+                self.report(suspect.message, inference.step)
+            elif inference.pass_ is not None:
                 is_whole = inference.pass_.batches > 1 or inference.pass_.is_complete
                 if is_whole and (inference.has_loss or facts.is_held_out(inference.pass_)):
                     self.report(suspect.message, inference.step)

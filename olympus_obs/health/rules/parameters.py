@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
@@ -43,10 +44,13 @@ class NotOptimized(Rule):
         if self.facts.is_sharded():
             self.stop()
 
+    def forward_ended(self, forward: ForwardPass) -> None:
+        if forward.input is not None and len(self._lengths) < self.updates:
+            self._lengths.update(forward.input.shape[:1])
+
     def backward_started(self, backward: BackwardPass) -> None:
         # Each side of a GAN has a graph of its own, so a whole update is looked at.
         if (updates := self.facts.updates) < self._due - self.period + 1 or updates >= self._due:
-            self._lengths.update(each.shape[0] for each in backward.inputs)
             held = set(self._held.data)  # type: ignore[attr-defined]
             for leaf in backward.leaves:
                 if id(leaf) not in held:
@@ -106,8 +110,7 @@ class NotOptimized(Rule):
         """A loop may need the gradients of its fixed inputs, as for a differential equation."""
         if isinstance(tensor, Parameter) or tensor.numel() == 1:
             return False
-        is_attribute = any(tensor is v for m in self.facts.modules() for v in vars(m).values())
-        return len(tensor) in self._lengths or not is_attribute
+        return not self._lengths or len(tensor) in self._lengths
 
 
 class BuiltInForward(Rule):
@@ -131,7 +134,7 @@ class BuiltInForward(Rule):
             new = [each for each in call.layers if each not in self._known]
         self._known.update((call.model, *call.layers))
         weights = [p for each in new for p in each._parameters.values() if p is not None]
-        if self.facts.trained.isdisjoint(map(id, call.model.parameters())):
+        if not new or not self.facts.is_trained(call.model.parameters()):
             return
         if any(each.requires_grad for each in weights) and type(new[0]) is not type(call.model):
             self._steps.add(step := self.facts.step)
@@ -171,11 +174,12 @@ class WithoutGradient(Rule):
         self._missing: weakref.WeakKeyDictionary[Optimizer, _Missing] = weakref.WeakKeyDictionary()
         self._named: list[_Missing] = []
         self._reached: set[int] = set()
-        self._ran: set[int] = set()
+        #: The most often that each layer has run in one forward pass.
+        self._ran: Counter[int] = Counter()
 
     def forward_ended(self, forward: ForwardPass) -> None:
         if self.facts.updates < self.steps_at_end:
-            self._ran.update(map(id, forward.call.layers))
+            self._ran |= Counter(map(id, forward.call.layers))
 
     def backward_started(self, backward: BackwardPass) -> None:
         if self.facts.updates < self.steps:
@@ -238,7 +242,7 @@ def _shapes(module: Module) -> list[tuple[int, ...]]:
     return [() if is_lazy(each) else tuple(each.shape) for each in module.parameters()]
 
 
-def _alternatives(modules: list[Module], used: set[int], ran: set[int]) -> tuple[set[int], ...]:
+def _alternatives(modules: list[Module], used: set[int], ran: Counter[int]) -> tuple[set[int], ...]:
     """The parameters of modules that stand beside a used one: surely as a choice, and perhaps."""
 
     def inputs(module: Module) -> tuple[object, ...]:
@@ -247,7 +251,7 @@ def _alternatives(modules: list[Module], used: set[int], ran: set[int]) -> tuple
     def is_head(module: Module) -> bool:
         """A layer that is merely left out would have to keep its input's width."""
         shapes = [shape for shape in _shapes(module) if shape[1:]]
-        has_run = not ran.isdisjoint(map(id, module.modules()))
+        has_run = not ran.keys().isdisjoint(map(id, module.modules()))
         return bool(shapes) and shapes[0][1] != shapes[-1][0] and bool(ran) and not has_run
 
     surely: set[int] = set()
@@ -256,9 +260,11 @@ def _alternatives(modules: list[Module], used: set[int], ran: set[int]) -> tuple
         children = list(parent.children())
         busy = [each for each in children if not used.isdisjoint(map(id, each.parameters()))]
         kinds, is_menu = set(map(inputs, busy)), isinstance(parent, ModuleList | ModuleDict)
+        # One that runs twice may stand where the other was meant to.
+        has_heads = all(ran[id(each)] <= 1 for each in busy)
         for child in children if busy else ():
             if is_menu or inputs(child) in kinds:
-                chosen = surely if is_menu or is_head(child) else perhaps
+                chosen = surely if is_menu or (has_heads and is_head(child)) else perhaps
                 chosen.update(map(id, child.parameters()))
     return surely, perhaps
 

@@ -213,27 +213,29 @@ class WrongPace(Rule):
         for course in self._courses.values():
             if course.ticks >= 2 and 4 * course.ticks <= course.updates:
                 self._judge_slow(course, at_end=True)
+            elif course.ticks >= course.updates - 1 >= self.least_updates:
+                self._judge_fast(course, at_end=True)
 
-    def _judge_fast(self, course: _Course) -> None:
+    def _judge_fast(self, course: _Course, at_end: bool = False) -> None:
         settings, length = course.settings, self.facts.epoch_length
-        has_gone_on = length >= 8 and self.facts.epochs - course.first_epoch >= 2
-        cycle = settings.get("T_max") or (settings.get("T_mult") == 1 and settings.get("T_0"))
+        epochs = self.facts.epochs - course.first_epoch
+        # With no epochs, a schedule that is over within so few updates was not meant for them.
+        if not self.facts.has_epochs:
+            length, epochs = self.least_updates, course.updates // self.least_updates - 2
+        has_gone_on, cycle = length >= 8 and epochs >= 2, settings.get("T_max", math.inf)
+        is_sized_in_epochs = at_end and self.facts.has_epochs and cycle == epochs != length
         if course.collapsed_at is not None and course.updates >= 2 * course.collapsed_at:
             seen = (
                 f"had fallen from {course.peak:.3g} to almost nothing by step "
                 f"{course.collapsed_at + 1}, and is {course.rate:.3g} now"
             )
         elif has_gone_on and settings["milestone"] < length:
-            seen = f"passed its last milestone at step {settings['milestone']}, in the first epoch"
-        elif cycle and (
-            has_gone_on and cycle < length and cycle != length // 2
-            if self.facts.has_epochs
-            else "T_max" in settings and 8 * cycle <= course.updates and cycle < self.least_updates
-        ):
+            seen = f"passed its last milestone at step {settings['milestone']}"
+        elif has_gone_on and (is_sized_in_epochs or length // 2 != cycle < length):
             seen = f"falls to its lowest within {cycle} updates, and rises again, over and over"
         else:
             return
-        name = course.kind.__name__ if course.scheduler() else "schedule"
+        name = course.kind.__name__ if course.ticks else "schedule"
         self.report(
             f"The learning rate {seen}. The {name} moves on after each update{course.line}. If it "
             "is sized in epochs, step it once an epoch; or else size it in updates."
@@ -273,7 +275,7 @@ class _Watched:
 
 
 class WrongPlateau(Rule):
-    """A `ReduceLROnPlateau` has taken each of three values for worse than its first, while the
+    """A `ReduceLROnPlateau` has taken three values in a row for worse than its first, while the
     losses fell: an accuracy in mode "min", or a loss in mode "max". Not reported: a held-out loss
     that rises.
     """
@@ -318,7 +320,8 @@ class WrongPlateau(Rule):
         watched.losses.append({key: total / count for key, (total, count) in sums.items()})
         (first, *later), (early, *_, late) = watched.values, watched.losses * 2
         sign, keys = 1 if scheduler.mode == "min" else -1, early.keys() & late.keys()
-        if len(watched.values) < self.values or min(sign * (v - first) for v in later) <= 0:
+        worse = [sign * (each - first) > 0 for each in later]
+        if len(watched.values) < self.values or not all(worse[-3:]):
             return
         if not keys or any(late[key] > 0.9 * early[key] for key in keys):
             return
