@@ -33,7 +33,7 @@ def device_waits(monkeypatch):
 
 @pytest.fixture(scope="module")
 def small_heap():
-    """The taps look through the heap once a run, and that of a test session is large."""
+    """The probes look through the heap once a run, and that of a test session is large."""
     torch.optim.SGD([torch.zeros(1)])  # The first optimizer imports much of torch.
     gc.freeze()
     yield

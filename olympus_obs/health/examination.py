@@ -195,7 +195,8 @@ class Examination(Listener):
             self.tell("forward_ended", forward)
 
     def _loss_called(self, event: events.LossCalled) -> None:
-        given, target, result = map(operator.call, event[-4:-1])
+        references: Any = event.input, event.target, event.result
+        given, target, result = map(operator.call, references)
         if (inference := self._inferences.latest) is not None:
             inference.has_loss = True
         if isinstance(target, Tensor) and private.is_local(target):
@@ -325,11 +326,11 @@ class Examination(Listener):
 
     def meet_ranks(self, observers: Host, at_end: bool = False) -> None:
         """A rule may have stopped on one rank alone, so the ranks meet whatever rules are left."""
-        step, rules = observers.clock.global_step, self._hooks["share"]
-        own = {rule.code: self.guarded(rule, rule.share, step, at_end) for rule in rules}
+        step, rules = observers.clock.global_step, self._hooks["share_with_ranks"]
+        own = {rule.code: self.guarded(rule, rule.share_with_ranks, step, at_end) for rule in rules}
         shares = observers.ranks.gather("Health's last look" if at_end else IN_PASSING, own)
-        for rule in self._hooks["compare"]:
-            self.guarded(rule, rule.compare, [each.get(rule.code) for each in shares], at_end)
+        for rule in self._hooks["compare_ranks"]:
+            self.guarded(rule, rule.compare_ranks, [each.get(rule.code) for each in shares], at_end)
 
     def end_run(self) -> None:
         self._count_step(begun=0)

@@ -80,7 +80,7 @@ class Inferences:
                     inference.gap, facts.inferred_at = facts.step - facts.inferred_at, facts.step
             if output is not None and (node := output.grad_fn) is not None:
                 inference.has_graph = True
-                node.metadata[_NOTE] = self._marks.setdefault(inference, object())
+                node.metadata[_NOTE] = self._marks.setdefault(inference, object())  # type: ignore[index]
             is_enough = self._rows.get(inference, 0) >= MOST_ROWS or not (self.is_due or has_graph)
             inference.is_cut_short |= is_enough or len(inference.inputs) == _MOST_FORWARDS
         self.latest = inference

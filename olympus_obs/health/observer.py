@@ -37,7 +37,7 @@ def _checked(rules: Any) -> tuple[Rule | type[Rule], ...]:
             raise TypeError(f"Health: a rule is a subclass of oo.extend.Rule, and {rule!r} is not.")
         if not isinstance(code := getattr(rule, "code", None), str) or not code:
             raise TypeError(f'Health: {kind.__name__} needs a code, as in code = "rate-too-high".')
-    return rules
+    return tuple(rules)
 
 
 class Health(Observer, every={"epoch": 1}, keep_defaults=True, same_on_ranks=("ignore",)):

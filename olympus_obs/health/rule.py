@@ -114,11 +114,11 @@ class Rule:
 
     # These come on all ranks together, every 20 updates and at the end.
 
-    def share(self, step: int, at_end: bool) -> Any:
+    def share_with_ranks(self, step: int, at_end: bool) -> Any:
         """Plain values for the other ranks."""
 
-    def compare(self, shares: list[Any], at_end: bool) -> None:
-        """What `share` gave on each rank. It is None for a rank whose rule has stopped."""
+    def compare_ranks(self, shares: list[Any], at_end: bool) -> None:
+        """What `share_with_ranks` gave on each rank, or None where the rule has stopped."""
 
 
 HOOKS = [

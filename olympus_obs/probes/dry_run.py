@@ -33,7 +33,7 @@ _CONSTANTS = (int, float, complex, str, bytes, range, slice, type(None), enum.En
 _TORCHS = (torch.dtype, torch.device, torch.memory_format)
 #: Libraries whose functions change nothing but tensors and the global generators.
 _PURE = {"torch", "math", "numpy", "random", "einops", "operator", "_operator", "itertools"}
-_PURE |= {"functools", "collections", "typing", "copy", "builtins"}
+_PURE |= {"functools", "collections", "typing", "copy", "builtins", "warnings", "_warnings"}
 _IMPURE = {"print", "open", "input", "breakpoint", "exec", "eval", "globals", "save", "distributed"}
 _IMPURE |= {"manual_seed", "seed", "set_rng_state"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -190,7 +190,7 @@ class _ReadOnly(TorchDispatchMode):
     """A generator is put back only if it is drawn from, since another thread may use it too."""
 
     def __init__(self, storages: set[int], undo: ExitStack) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._storages, self._undo = storages - {0}, undo
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -88,7 +88,7 @@ def _probe_delivery(original: Function) -> Function:
     def _process_data(self: Any, *args: Any) -> Any:
         if self._num_yielded == self._num_workers - 1 and WorkersDrew in LOCAL.stream.handlers:
             draws = tuple(
-                tuple((number, *row) for number, row in enumerate(rows[1:]) if row[0])
+                tuple((number, row[0], row[1]) for number, row in enumerate(rows[1:]) if row[0])
                 for rows in _shared[: self._num_workers].tolist()
                 if rows[0][0] == id(self._dataset)
             )

@@ -107,7 +107,7 @@ def test_bad_options_are_named():
         oo.Health(strict="no")
 
 
-def test_a_list_that_is_dropped_in_mid_run_takes_its_taps_with_it():
+def test_a_list_that_is_dropped_in_mid_run_takes_its_probes_with_it():
     obs = oo.ObserverList(oo.Health())
     obs.start_train()
     assert torch.autograd.backward is not BACKWARD

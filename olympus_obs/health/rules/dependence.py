@@ -175,7 +175,7 @@ class FutureLeak(_Trying):
         inputs, targets = given.movedim(axis, 1), targets.reshape(shape).movedim(axis, 1)
         targets = targets[:, : length - 1].to(inputs.device)
 
-        def equal(other: Tensor) -> Tensor:
+        def equal(other: Tensor) -> Any:
             return (targets == other).reshape(*targets.shape[:2], -1).all(2)
 
         is_next, is_present = equal(inputs[:, 1:]), equal(inputs[:, :-1])

@@ -45,7 +45,7 @@ class GraphKept(Rule):
 
     def _mark(self, tensor: Tensor | None, inference: Inference | None = None) -> None:
         if tensor is not None and (node := tensor.grad_fn) is not None:
-            marker = node.metadata.setdefault(_KEY, _Marker())
+            marker = node.metadata.setdefault(_KEY, _Marker())  # type: ignore[attr-defined]
             alive = [each for each in self._marks[-self.most_marks :] if each.marker() is not None]
             self._marks = [*alive, _Mark(weakref.ref(marker), self.facts.step, inference)]
 

@@ -115,7 +115,9 @@ class DataLeak(Rule):
                 size = math.inf if inference.is_cut_short else size
             for key, rows in groups.items():
                 if key not in self._evaluated and len(self._evaluated) < _MOST_SETS:
-                    found = _Evaluated(rows, pass_ and pass_.source, inference, size, 0, is_scored)
+                    found = _Evaluated(
+                        rows, getattr(pass_, "source", None), inference, size, 0, is_scored
+                    )
                     found.share, self._evaluated[key] = self._share_of(found), found
                     is_partial = self.share <= (self._by_indices(found) or 0) <= 1 - self.share
                     if is_partial and self._is_small(found) and len(self._sources) == 1:

@@ -202,8 +202,8 @@ def _means(guesses: list[_Guess]) -> tuple[float, float]:
 class NotLearning(Rule):
     """After four epochs and 100 updates, a classifier's loss is still above 97% of the entropy of
     its labels, and its accuracy near chance. A model may start slowly, so this comes at the run's
-    end, or after 2,000 updates. Not reported: the losses of a GAN, a slow start, and weighted losses
-    of uneven classes.
+    end, or after 2,000 updates. Not reported: the losses of a GAN, a slow start, and weighted
+    losses of uneven classes.
     """
 
     code = "not-learning"
@@ -211,6 +211,7 @@ class NotLearning(Rule):
     #: A model may learn labels by heart that say nothing, and so come down to this share by the
     #: end. It has learned if it has gone this share of the way from chance to no errors.
     share_by_heart, gain = 0.88, 0.2
+    share_in_a_short_run = 0.99
     most_labels, most_guesses = 1024, 2048
     _line = ""
 
@@ -281,7 +282,8 @@ class NotLearning(Rule):
         else:
             until = self._first[0] + max(self.updates, self.epochs * facts.epoch_length)
             early = _means([each for each in guesses if each.update <= until][-16:] or late)[0]
-            is_level = max(loss, early) >= self.share * entropy
+            share = self.share if updates >= 1.5 * self.updates else self.share_in_a_short_run
+            is_level = max(loss, early) >= share * entropy
             is_stuck = (
                 updates >= self.updates and is_level and loss >= self.share_by_heart * entropy
             )

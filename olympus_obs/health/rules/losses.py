@@ -37,7 +37,8 @@ class WrongLossInput(Rule):
         if (node := _source_of(loss.input.grad_fn)) is None:
             return
         name, kind, is_compiled = loss.call.name, kind_of(node), isinstance(node, BackwardCFunction)
-        scores, evidence = loss.input.detach(), True
+        scores = loss.input.detach()
+        evidence: Any = True
         is_logarithmic = name == "kl_div" or (name == "nll_loss" and loss.call.reduction != "none")
         before = kind
         if (kind, name) in (("LogSoftmax", "nll_loss"), ("Sigmoid", "binary_cross_entropy")):

@@ -69,7 +69,7 @@ class NotOptimized(Rule):
 
     def run_ended(self) -> None:
         self._look()
-        self.read([], lambda: self._message and self.report(self._message))
+        self.read([], lambda: self.report(self._message) if self._message else None)
 
     def _look(self, check_gradients: bool = False) -> None:
         for key, tensor in list(self._loose.items()):

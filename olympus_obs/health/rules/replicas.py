@@ -55,7 +55,7 @@ class RanksDiverged(Rule):
     def _alive(self) -> list[Tensor]:
         return [each for reference in self._parameters if (each := reference()) is not None]
 
-    def share(self, step: int, at_end: bool) -> Any:
+    def share_with_ranks(self, step: int, at_end: bool) -> Any:
         if at_end or step < self.period or step % self.period <= self.period // 10:
             parameters = self._alive()
             shapes = [tuple(each.shape) for each in parameters]
@@ -67,7 +67,7 @@ class RanksDiverged(Rule):
     def _note(self, step: int, shapes: list[Any], *sums: float) -> None:
         self._reading = step, shapes, sums, self._first_sums
 
-    def compare(self, shares: list[Any], at_end: bool) -> None:
+    def compare_ranks(self, shares: list[Any], at_end: bool) -> None:
         own = self._reading
         if own is None or not all(each and each[:2] == own[:2] for each in shares):
             return

@@ -1,6 +1,6 @@
 """What `Health` and `olympus-obs run` add to a script, as ratios to the bare script.
 
-python benchmarks/taps.py [step] [start] [flat] [parameters] [--quick]
+python benchmarks/watching.py [step] [calls] [start] [flat] [memory] [parameters] [--quick]
 """
 
 import argparse
@@ -14,23 +14,27 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
+from collections import Counter
+from functools import partial
 from operator import truediv
 from pathlib import Path
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from olympus_obs.runner.parameters import ScriptArguments
 from tabulate import tabulate
 from timing import prepare
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import olympus_obs as oo
+from olympus_obs.runner.options import Ranks
 from olympus_obs.runner.session import Session
 
 FORK = multiprocessing.get_context("fork")
-BLOCK = 80  # Steps. It holds five looks at the weights, and eight log rows.
+BLOCK = 140  # Steps. It holds about one close look, and 14 log rows.
+LONG = 5600  # The batches of a long epoch.
 SCRIPT = """
 import torch
 model = torch.nn.Linear(4, 3)
@@ -40,15 +44,16 @@ optimizer.step()
 """
 
 
-def training(width, depth=2, batch=64, batches=160):
+def training(width, depth=2, batch=64, batches=LONG, wrap=iter):
     """An endless loop, which yields after each step."""
     torch.manual_seed(0)
     hidden = [m for _ in range(depth - 1) for m in (nn.Linear(width, width), nn.ReLU())]
     model = nn.Sequential(nn.Linear(64, width), nn.ReLU(), *hidden, nn.Linear(width, 10))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    data = TensorDataset(torch.randn(batch * batches, 64), torch.randint(10, (batch * batches,)))
+    inputs = torch.randn(batch * batches, 64)
+    data = TensorDataset(inputs, inputs[:, :10].argmax(1))
     while True:
-        for x, y in DataLoader(data, batch, shuffle=True):
+        for x, y in wrap(DataLoader(data, batch, shuffle=True)):
             optimizer.zero_grad()
             F.cross_entropy(model(x), y).backward()
             optimizer.step()
@@ -66,25 +71,28 @@ def seconds_a_step(loop, steps):
 def under_run():
     quiet = mock.patch.object(sys, "__stderr__", io.StringIO())  # That is where run reports.
     with tempfile.TemporaryDirectory() as folder, quiet:
-        session = Session(Path(folder), ScriptArguments(["train.py"]), None, True, 1)
-        yield
-        assert session in session.loop.listeners, "The observing stopped."
+        session = Session(Path(folder), dict, None, True, Ranks())
+        yield iter
+        assert session.is_connected, "The observing stopped."
         session.close(None)
 
 
 @contextlib.contextmanager
 def under_health():
     with oo.ObserverList(oo.Health()) as obs:
-        obs.start_train()
-        yield
+        yield obs.batches
 
 
-CONTENDERS = {"bare": contextlib.nullcontext, "Health": under_health, "run": under_run}
+CONTENDERS = {
+    "bare": partial(contextlib.nullcontext, iter),
+    "Health": under_health,
+    "run": under_run,
+}
 
 
 def serve(context, shape, pipe):
-    with context():
-        seconds_a_step(loop := training(**shape), BLOCK)
+    with context() as wrap:
+        seconds_a_step(loop := training(**shape, wrap=wrap), BLOCK)
         while pipe.recv():
             pipe.send(seconds_a_step(loop, BLOCK))
 
@@ -92,7 +100,7 @@ def serve(context, shape, pipe):
 def compare(rounds, **shape):
     """The bare seconds a step, and each contender's ratio to that.
 
-    The taps are global, so each contender has a process. They take turns, a block of steps each,
+    The probes are global, so each has a process. They take turns, a block of steps each,
     and a ratio is the median over those rounds.
     """
     pipes, seconds = {}, {name: [] for name in CONTENDERS}
@@ -111,7 +119,7 @@ def compare(rounds, **shape):
 
 def step(quick):
     def seconds_at(width):
-        loop = training(width)
+        loop = training(width, batches=80)
         return min(seconds_a_step(loop, 20) for _ in range(4))
 
     width = next(width for width in itertools.count(512, 32) if seconds_at(width) >= 0.0048)
@@ -119,6 +127,50 @@ def step(quick):
     targets = {"Health": "1.02", "run": "1.05"}
     rows = [(name, bare * ratio * 1e3, ratio, targets.get(name)) for name, ratio in ratios.items()]
     return rows, (f"a step, width {width}", "ms", "ratio", "target")
+
+
+def calls(quick):
+    """Python calls, over a whole epoch but its first step, which looks through the heap."""
+    steps, counts = 300 if quick else LONG, Counter()
+    for name, context in CONTENDERS.items():
+        with context() as wrap:
+            next(loop := training(8, batch=4, batches=steps + 1, wrap=wrap))
+            events = Counter()
+
+            def count(frame, event, argument, events=events):
+                events[event] += 1
+
+            sys.setprofile(count)
+            seconds_a_step(loop, steps)
+            sys.setprofile(None)
+            loop.close()
+        counts[name] = events["call"] / steps
+    targets = {"Health": 40, "run": 80}
+    rows = [(name, counts[name] - counts["bare"], most) for name, most in targets.items()]
+    return rows, ("a step", "calls added", "target")
+
+
+class Endless(IterableDataset):
+    def __iter__(self):
+        while True:
+            yield (inputs := torch.randn(1000, 16)), inputs[:, :4].argmax(1)
+
+
+def memory(quick):
+    """What Python holds under `Health`, as the samples that it has seen go up."""
+    optimizer, rows = torch.optim.SGD((model := nn.Linear(16, 4)).parameters(), 0.1), []
+    marks = (100, 200) if quick else (100, 1000, 10_000)
+    tracemalloc.start()
+    with under_health() as wrap:
+        batches = itertools.islice(DataLoader(Endless(), None), marks[-1])
+        for number, (x, y) in enumerate(wrap(batches), 1):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            if number in marks:
+                rows.append((1000 * number, tracemalloc.get_traced_memory()[0] / 2**20))
+    tracemalloc.stop()
+    return rows, ("Health, up to sample", "MiB")
 
 
 def start(quick):
@@ -158,7 +210,7 @@ def parameters(quick):
 
 
 def main():
-    parts = {each.__name__: each for each in (step, start, flat, parameters)}
+    parts = {each.__name__: each for each in (step, calls, start, flat, memory, parameters)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--quick", action="store_true", help="only check that it runs")
