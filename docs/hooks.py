@@ -18,7 +18,9 @@ from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parent.parent
 FENCE = re.compile(r"(^```.*?^```)", re.MULTILINE | re.DOTALL)
-ALIASES = {"MetricList": "ObserverList", "Metric": "Observer"}
+ALIASES = {"MetricList", "Metric"}
+RECORDS = "LoadedBatch", "ForwardPass", "SeenLoss", "BackwardPass"
+GIVEN_TO_RULES = ["facts.Facts", *(f"records.{name}" for name in RECORDS)]
 
 
 class CodeInDocstrings(griffe.Extension):
@@ -94,6 +96,7 @@ def with_links(markdown):
 def entries(section):
     found = [entry(name) for name in listed(section)]
     if section.startswith("## Health"):
+        found += [entry(f"health.{name}") for name in GIVEN_TO_RULES]
         found += ["### The built-in rules\n", *sorted(rules())]
     if section.startswith("## Commands"):
         names = re.findall(r"`([a-z]+)`", section)
@@ -102,11 +105,11 @@ def entries(section):
 
 
 def entry(name):
-    """With the members that the tests hold to be public. All of a rule's are."""
+    """With the members that the tests hold to be public, or for a rule and what it gets, all."""
     public = (ROOT / "tests/public_api.txt").read_text()
     members = re.findall(rf"^{name}\.(\w+)", public, re.MULTILINE)
     options = {"members": members, "inherited_members": ["__init__", *members]}
-    if name == "extend.Rule":
+    if name.startswith(("extend.Rule", "health.")):
         options = {}
     options["show_if_no_docstring"] = True
     return f"::: olympus_obs.{name}\n    options: {json.dumps(options)}\n"
