@@ -86,7 +86,8 @@ def source_of(dataset: Any, sampler: Any) -> Source:
         chosen = indices if chosen is None else indices[chosen[chosen < len(indices)]]
         dataset = dataset.dataset
     if chosen is None:
-        return Source(*_identify(dataset))
+        is_own = isinstance(sampler, data.Sampler) and not sampler.__module__.startswith("torch")
+        return Source(*_identify(dataset), None, _identify(sampler)[0] if is_own else None)
     bits = np.zeros(chosen.max(initial=0) + 1, bool)
     bits[chosen] = True
     packed = np.packbits(bits, bitorder="little").tobytes()

@@ -83,6 +83,8 @@ class Source(NamedTuple):
     content: int | None = None
     #: A bit for each of that dataset's samples that was chosen. None if all may be.
     chosen: int | None = None
+    #: It stands for a sampler of the user's own, which may choose any part.
+    sampler: Hashable = None
 
 
 class PassStarted(NamedTuple):

@@ -147,9 +147,8 @@ class Session(Driver):
         given = [] if self._configured is None else self._configured()
         self.detail, self._is_configured = max(Detail.LABELS, detail_for(given)), bool(given)
         self.connection.set_listeners(self.connection.listeners)
-        census = (
-            Census() if _world_size() > 1 or "torch.distributed.tensor" in sys.modules else None
-        )
+        witness = self.connection.stream.witness
+        census = Census() if witness is None else witness.census
         own: list[Any] = [Loss(), Accuracy(), self._scalars, Speed(), Memory(), self._values]
         own += [self._logger, self._health, None if self._is_sharded(census) else self._gradients]
         names = {name for each in given for name in each.modes()}
@@ -159,7 +158,7 @@ class Session(Driver):
         observers += [each for each in given if self._health or type(each) is not Health]
         if self._health is not None and self._health not in observers:
             self._health.unwatch()
-        group = False if census is None else self._group(census)
+        group = self._group(census)
         is_first = not (
             dist.get_rank() if _world_size() > 1 else self._ranks.are_spawned and self._ranks.rank
         )
@@ -174,10 +173,8 @@ class Session(Driver):
         if _world_size() == 1:
             self.begin()
 
-    def _is_sharded(self, census: Census | None) -> bool:
+    def _is_sharded(self, census: Census) -> bool:
         """The norm of such a model's gradients would need messages on the script's own group."""
-        if census is None:
-            return False
         parameters = (each for owner in census.optimizers() for each in parameters_of(owner))
         is_staged = _world_size() > 1 and "torch.distributed.pipelining" in sys.modules
         is_whole = all(map(private.is_local, parameters)) and not is_staged

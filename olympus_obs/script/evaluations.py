@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..losses.weighing import total
 from ..probes.events import CLASS_LOSSES, LossCalled, Place, Sums
 from .passes import Pass
-from .updates import Objective
+from .updates import Objective, Use
 
 _MOST_CALLS = 8  # Of one function for one batch.
 
@@ -28,6 +28,14 @@ class _Tally:
         self.sums = Sums(*map(total, zip(self.sums, event.sums, strict=True)))
         self.last = event.by_sample
         self.rows, self.items = self.rows + event.call.rows, self.items + event.call.items
+
+    def counts(self, use: Use | None) -> bool:
+        """No graph shows what the loop does with an unreduced result. So that counts only if
+        training takes the function with no mask, and no padding is left for the loop to mask.
+        """
+        if self.reduction != "none" or use is None:
+            return self.reduction != "none"
+        return not use.pads or float(self.sums.count) < self.items
 
     def divisor(self, per: str | None, samples: int) -> float | None:
         """What gives the training loss on its batches. None for the weight of torch's mean."""
@@ -96,14 +104,12 @@ class Evaluation:
         tallies = (tally for each in self._tallies.values() for tally in each)
         return not all(isinstance(tally.sums.total, float) for tally in tallies)
 
-    def share(self, objective: Objective, functions: Mapping[str, bool]) -> Share:
-        """It reads the device. What the loop does with an unreduced result has no graph to show
-        it, so that counts only if training takes the same function with no mask.
-        """
+    def share(self, objective: Objective, functions: Mapping[str, Use]) -> Share:
+        """It reads the device."""
         found = {
             name: _distinct(known)
             for name, tallies in self._tallies.items()
-            if (known := [t for t in tallies if name in functions or t.reduction != "none"])
+            if (known := [t for t in tallies if t.counts(functions.get(name))])
             and len(tallies) <= _MOST_CALLS
         }
         same = CLASS_LOSSES if objective.function in CLASS_LOSSES else (objective.function,)
@@ -118,7 +124,8 @@ class Evaluation:
                 if name in same and is_alone and (is_alike or divisor == float(tally.sums.weight)):
                     values["loss"] = tally, 0, divisor
                 else:
-                    rows = tally.rows if functions.get(name) and tally.reduction == "sum" else None
+                    by_sample = functions.get(name, Use()).by_sample and tally.reduction == "sum"
+                    rows = tally.rows if by_sample else None
                     values[name if len(tallies) == 1 else f"{name}_{index}"] = tally, 0, rows
         scored = [tally for tallies in found.values() for tally in tallies if tally.sums.count]
         if len(scored) == 1:

@@ -242,6 +242,8 @@ class Interpreter:
         else:
             terms = () if loss is None else loss.terms
             passes, size = self._claim(calls or [term.call for term in terms])
+        if feed.passed_over and loss is not None and len(loss.terms) > 1:
+            size, feed.passed_over = size + feed.passed_over, 0
         self.backwards, self._is_rewritten = self.backwards + 1, event.rewritten
         part = events.build(Part, (loss, size or rounds.discarded_size, passes, leaves, calls))
         rounds.add(part)

@@ -103,12 +103,16 @@ class Feed:
         self.latest: Pass | None = None
         #: Whether a loss was taken since that batch, and whether one is yet to be sent backward.
         self.is_scored = self.awaits_backward = False
+        #: The samples of the batches just before the latest that had no backward pass of their own.
+        self.passed_over = 0
         self._open: dict[int, Pass] = {}
+        self._started: deque[Pass] = deque(maxlen=_MOST_FRESH)  # Since the last claim.
 
     def start_pass(self, event: PassStarted) -> None:
         if len(self._open) == _MOST_OPEN:  # A script may keep its iterators.
             del self._open[next(n for n, each in self._open.items() if each is not self.epoch)]
         self._open[event.number] = Pass(event)
+        self._started.append(self._open[event.number])
 
     def end_pass(self, event: PassEnded) -> Pass | None:
         if (pass_ := self._open.pop(event.number, None)) is not None:
@@ -122,9 +126,10 @@ class Feed:
             pass_.batch_size, pass_.first_indices = event.size, event.indices
         pass_.batches, pass_.samples = pass_.batches + 1, pass_.samples + event.size
         pass_.last_size, pass_.last_indices = event.size, event.indices
-        # Where the loop adds several batches' losses up, one backward pass uses them all.
+        # A batch with a loss and no backward pass was skipped, or its loss is added to later ones.
         is_added = self.awaits_backward and pass_ is self.latest and pass_.unused
-        pass_.unused.append(event.size + (pass_.unused.pop() if is_added else 0))
+        self.passed_over = self.passed_over + pass_.unused.pop() if is_added else 0
+        pass_.unused.append(event.size)
         pass_.rows += event.rows
         if not event.grad_enabled:
             pass_.note(Sign.NO_GRADIENTS)
@@ -164,6 +169,7 @@ class Feed:
         `scored` are those whose losses it is known to use.
         """
         fresh, self.fresh, self.latest, self.awaits_backward = self.fresh, [], None, False
+        started, self._started = self._started, deque(maxlen=_MOST_FRESH)
         candidates = [each for each in fresh if each.state in OPEN]
         # `zip` takes one batch more from its first loader when the second has run out.
         ended = [each for each in fresh if each.state in EXHAUSTED and _may_be_read_ahead(each)]
@@ -175,12 +181,9 @@ class Feed:
         # A loop may take a new pass for each batch, as in `next(iter(loader))`. Or it may evaluate
         # between reading its first batch and training on it.
         feeding = feeding or [each for each in fresh if each.state is GLANCED][-1:]
-        if not feeding and self.source is None:
-            feeding = [
-                each
-                for each in self._open.values()
-                if each.state is UNKNOWN and each.unused and not each.was_evaluated
-            ][-1:]
+        if not feeding:
+            unknown = (each for each in started if each.state is UNKNOWN)
+            feeding = [each for each in unknown if not each.was_evaluated][-1:]
         for each in feeding:
             each.note(Sign.TRAINED_ON)
         epoch = self.epoch

@@ -121,7 +121,7 @@ class Splits:
     def _split_of(self, pass_: Pass, site: int | None, step: int) -> _Split | None:
         def is_same(split: _Split) -> bool:
             chosen = split.latest.source.chosen == pass_.source.chosen
-            is_other = split.latest.source.identity != pass_.source.identity and pass_.rows
+            is_other = split.latest.source != pass_.source and pass_.rows
             if is_other and set(pass_.rows).isdisjoint(split.first.rows):
                 return False
             return chosen and _hold_the_same(split.latest, pass_)
@@ -131,7 +131,8 @@ class Splits:
             is_gone = dataset is None or dataset() is None
             return is_gone and split.site == site and split.step < step
 
-        split = next(filter(is_same, self._splits), None)
+        split = next((each for each in self._splits if each.latest.source == pass_.source), None)
+        split = split or next(filter(is_same, self._splits), None)
         if (split := split or next(filter(is_renewed, self._splits), None)) is None:
             if len(self._splits) == 2 * _MOST_NAMES:
                 return None

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from ..losses.weighing import Weighed, main_term
 from ..probes.events import (
+    IGNORED,
     BackwardFailed,
+    LossCall,
     Number,
     OptimizerInfo,
     OptimizersFound,
@@ -74,6 +76,15 @@ class Objective(NamedTuple):
     per: str | None = None
 
 
+class Use(NamedTuple):
+    """How training takes a loss function."""
+
+    #: Whether it sums it beside other terms, so that the loss has its sum for a sample.
+    by_sample: bool = False
+    #: Whether it has the function leave targets out.
+    pads: bool = False
+
+
 class Rounds:
     """Optimizers that take turns make one update. It is over once all of them have stepped; or
     else when one is about to step again, or the loop moves on to another batch.
@@ -91,9 +102,8 @@ class Rounds:
         #: Whether the loop runs the passes of several optimizers first, and then all their steps.
         self.interleaves = False
         self.objective = Objective()
-        #: The functions that training takes with no mask, and whether it sums each beside other
-        #: terms, so that the loss has its sum for a sample.
-        self.functions: dict[str, bool] = {}
+        #: The functions that training takes with no mask.
+        self.functions: dict[str, Use] = {}
         #: Whether a probe has seen a step, and whether weights have moved since the latest pass.
         self.has_stepped = False
         self.moved: WeightsMoved | None = None
@@ -294,7 +304,10 @@ class Rounds:
                 if term.call is not None:
                     function = term.call.name
                     is_term = len(loss.terms) > 1 and not term.call.classes
-                    self.functions[function] = is_term and term.call.reduction == "sum"
+                    had_padding = function in self.functions and self.functions[function].pads
+                    self.functions[function] = Use(
+                        is_term and term.call.reduction == "sum", had_padding or _pads(term.call)
+                    )
             is_whole = mean.sure and mean.per is not None and not self.several
             self.objective = Objective(function, mean.per) if is_whole else Objective()
         if not size and losses:
@@ -332,6 +345,10 @@ class Rounds:
         if not slot.by_group:
             return {name: turn.rates[0][1]}
         return {f"{name}_{group}": rate for group, rate, _ in turn.rates}
+
+
+def _pads(call: LossCall) -> bool:
+    return call.ignored != IGNORED or (type(call.count) is int and call.count < call.items)
 
 
 def _samples_shown(turn: Turn) -> int:

@@ -358,3 +358,57 @@ def test_a_second_cross_entropy_that_only_a_close_look_sees_leaves_no_accuracy_i
 
     obs = observed(lambda: fit(network(), epochs=5, loss_fn=loss_fn), oo.Accuracy())[0]
     assert "accuracy" not in obs.value()
+
+
+def test_an_evaluation_that_masks_its_own_padding_is_not_averaged_over_it():
+    model, data = network(), TensorDataset(X, PADDED.clamp(min=0))
+
+    def train():
+        padded = nn.CrossEntropyLoss(ignore_index=0)
+        epoch(
+            lambda x: by_position(model(x)),
+            sgd(model),
+            DataLoader(Subset(data, range(48)), 16),
+            padded,
+        )
+        with torch.no_grad():
+            for x, y in DataLoader(Subset(data, range(48, 96)), 16):
+                F.cross_entropy(by_position(model(x)), y, reduction="none")[y != 0].mean()
+
+    assert observed(train)[1].results == []
+
+
+def test_splits_by_samplers_of_ones_own_do_not_share_a_name():
+    class Chunk(torch.utils.data.Sampler):
+        def __init__(self, start):
+            self.start = start
+
+        def __iter__(self):
+            return iter(range(self.start, self.start + 32))
+
+    model, data = network(), dataset(96)
+    training, *held_out = (DataLoader(data, 8, sampler=Chunk(start)) for start in (0, 32, 64))
+
+    def train():
+        optimizer = sgd(model)
+        for batches in (*held_out, *held_out):
+            epoch(model, optimizer, training)
+            evaluate(model, batches)
+
+    names = [next(iter(values)) for _, values in observed(train)[1].results]
+    assert names == ["evaluation_loss", "evaluation2_loss"] * 2
+
+
+def test_samples_are_counted_where_the_loop_evaluates_before_it_trains_on_a_batch_or_skips_one():
+    optimizer = sgd(model := network())
+
+    def train():
+        for _ in range(2):
+            for index, (x, y) in enumerate(loader(44)):
+                if index % 3 == 0:
+                    evaluate(model, loader(16, seed=1))
+                loss = F.cross_entropy(model(x), y)
+                if index != 2:
+                    update(optimizer, loss)
+
+    assert observed(train)[1].of("batch_size") == [8, 8, 8, 8, 4] * 2
