@@ -54,6 +54,8 @@ class Speed(MergeableMetric[Laps]):
     `step_time` includes the wait for data, which is `data_time` under `batches()` or `new_batch`.
     `eta` includes validation and saving. Rates and `eta` are measured anew after a resume.
 
+    The rates are `samples_per_second` and, if the loop records `tokens`, `tokens_per_second`.
+
     Args:
         flops_per_sample: The floating-point operations of training on one sample, for `mfu`.
         peak_flops: The operations a second of which one device is capable, for `mfu`.
