@@ -77,7 +77,7 @@ def _secrecy_of_setting(name: str) -> _Secrecy:
 #: What stands where a secret would: a switch, a template's field, a variable or a file's path.
 _PLACEHOLDER = re.compile(
     r"(?i:none|null|true|false|yes|no|empty|str|basic|bearer|token|~|\?+|\.+|\*+|-?\d*\.\d+(e-?\d+)?|)\s*"
-    r"|((Bearer|Basic) )?(\$?\{.*|\$[A-Z_]+|%s|%\(\w+\)s)|<[^<>]*>|\[[A-Z]+\]"
+    r"|((Bearer|Basic) )?(\$?\{(?![\"']).*|\$[A-Z_]+|%s|%\(\w+\)s)|<[^<>]*>|\[[A-Z]+\]"
     r"|[a-z_/.-]+\.(json|ya?ml|pem|txt)|(~|\.{0,2})(/[a-z_.-][a-z\d_.-]*+)++/?"
 )
 _WORD = re.compile(
@@ -147,6 +147,19 @@ def masked(value: Any) -> Any:
     return result if _known is known else _masked(value, _Secrecy.NONE)
 
 
+def masked_texts(value: Any) -> Any:
+    """As `masked`, for results and states: their numbers and the keys of their dicts all stay."""
+    return _with_texts_of(masked(value), value)
+
+
+def _with_texts_of(safe: Any, value: Any) -> Any:
+    if isinstance(value, dict) and len(safe) == len(value):
+        return dict(zip(value, map(_with_texts_of, safe.values(), value.values()), strict=True))
+    if isinstance(value, list):
+        return list(map(_with_texts_of, safe, value))
+    return value if isinstance(value, int) else safe
+
+
 def is_masked(value: Any) -> bool:
     """Whether a result of `masked` lacks something."""
     if isinstance(value, Mapping | list | tuple):
@@ -208,7 +221,9 @@ _TOKEN = re.compile(
     re.ASCII,
 )
 _PRIVATE_KEY = re.compile(r"(BEGIN [A-Z ]{0,12}PRIVATE KEY-----)((?:[\w\s+/=:,]|\\[nr]|-(?!-))*+)")
-_URL_LOGIN = re.compile(r"(?<=://)(?:(?:[^\s/\"'\\@]*+@)++|[\w.%-]++:(?!\d*+/)[^\s\"'\\@]{1,99}+@)")
+_URL_LOGIN = re.compile(  # A `Path` has only one slash after the scheme.
+    r"(?:(?<=://)|(?<=[a-z]{2}:/))(?:(?:[^\s/\"'\\@]*+@)++|[\w.%-]++:(?!\d*+/)[^\s\"'\\@]{1,99}+@)"
+)
 _WEBHOOK = re.compile(
     r"((?://hooks?\.[\w.-]++|/(?:web)?hooks?(?:b2)?|//hc-ping\.com)/)([\w/@%.~-]++)", re.ASCII
 )
@@ -240,7 +255,7 @@ _LONG_WORD = re.compile(r"[\w-]{16}", re.ASCII)
 
 def masked_text(text: str) -> str:
     """Output, a message or a traceback without secrets. The time is in proportion to its length."""
-    if "://" in text:
+    if ":/" in text:
         text = _WEBHOOK.sub(_masked_webhook, _URL_LOGIN.sub(_masked_login, text))
     if "PRIVATE KEY-----" in text:
         text = _PRIVATE_KEY.sub(_masked_private_key, text)

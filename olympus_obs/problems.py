@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 import sys
+import sysconfig
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -14,6 +16,10 @@ from types import CodeType, FrameType, ModuleType
 from typing import TextIO
 
 _PACKAGE = str(Path(__file__).parent)
+_INSTALLED = tuple(
+    folder + os.sep
+    for folder in (_PACKAGE, *map(sysconfig.get_path, ("stdlib", "purelib", "scripts")))
+)
 
 
 class ObserverWarning(UserWarning):
@@ -32,6 +38,18 @@ def user_frames() -> Iterator[FrameType]:
     """The calls under way that are not ours, the innermost first."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return (frame for frame in frames if not is_ours(frame.f_code))
+
+
+def is_installed(path: str) -> bool:
+    """Whether the file is Python's or a library's, and not the user's own."""
+    return path.startswith((*_INSTALLED, "<frozen")) or bool(
+        re.search(r"(site|dist)-packages[/\\]", path)
+    )
+
+
+def loop_frame() -> FrameType | None:
+    """The innermost call of the user's own code, past whatever a library has put around us."""
+    return next((f for f in user_frames() if not is_installed(f.f_code.co_filename)), None)
 
 
 def warn(message: str) -> None:

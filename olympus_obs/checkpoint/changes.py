@@ -15,7 +15,14 @@ from ..problems import warn
 from ..runs.formatting import printable
 from ..runs.info import DamagedInfo, changes_between, read_info
 from .edits import Edits
-from .experiment import describe_source, edited_files, is_incidental, is_named, unexplained
+from .experiment import (
+    command_options,
+    describe_source,
+    edited_files,
+    is_incidental,
+    is_named,
+    unexplained,
+)
 from .objects import Objects
 from .settings import (
     Pairs,
@@ -106,7 +113,7 @@ class ScriptChanges:
         self._forget_the_run()
         self._built = built_with(self._objects)
         self._script = script_settings(self._objects, observers) | {"loader": self.first_loader}
-        self._script["source"] = describe_source()
+        self._script |= {"source": describe_source(), "options": command_options()}
         self.first_loader = {}
 
     def remember_objects(self) -> None:
@@ -155,6 +162,9 @@ class ScriptChanges:
     def _compare(self, contents: Mapping[str, Any], observers: Host) -> _Differences:
         saved, script = contents["settings"], self._script
         parameters = changes_between(saved["parameters"], script["parameters"])
+        ended, extended, length = self._progress(saved, observers)
+        if ended and not (extended or script["parameters"]):  # Nothing else tells of a new seed.
+            parameters |= differing(saved.get("options", {}), script["options"])
         found, edits = self._compare_objects(contents)
         misfits = _noting(_CLASS, differing(saved["classes"], script["classes"]))
         for name, old in saved["order"].items():
@@ -164,8 +174,13 @@ class ScriptChanges:
             if not _cut_otherwise(pairs, script["loader"]):
                 found |= _noting(_SCRIPT, pairs, "loader.")
         settings = {label: pair for pairs in edits.values() for label, pair in pairs.items()}
-        incidental = {name: pair for name, pair in parameters.items() if is_incidental(name, *pair)}
-        ended, extended, length = self._progress(saved, observers)
+        was, now = length.get("length", (None, None))
+        same_length = was is not None and was == now
+        incidental = {
+            name: [old, new]
+            for name, (old, new) in parameters.items()
+            if is_incidental(name, old, new, same_length)
+        }
         others = {name: pair for name, pair in parameters.items() if name not in incidental}
         # A change that a parameter such as `epochs` accounts for explains no second one.
         taken = list(incidental.values())
@@ -174,7 +189,12 @@ class ScriptChanges:
         refused += misfits
         if ended and not extended:  # Nothing would be trained with the new settings.
             refused += settings
+        is_used = any(each in _AS_BUILT for each in self._objects.modules.values())
+        layers = {} if is_used else differing(saved.get("layers", {}), script["layers"])
+        found |= _noting(_SCRIPT, layers)
         if ended and "source" in saved:
+            if was is not None and now is not None and now < was:  # A later loop may go further.
+                allowed["later length"] = [was, math.inf]
             files = edited_files(saved["source"], allowed | incidental)
             found |= {name: Change(None, None, _SOURCE) for name in files}
             refused += files
@@ -183,6 +203,10 @@ class ScriptChanges:
         expected = [name for name in found if is_named(name, self._may_change)]
         expected += incidental if self._on_change is None else ()
         refused = [name for name in refused if name not in expected]
+        if any(is_named(name, self._may_change) for name in found):  # That may be their cause.
+            expected += layers
+        elif ended and not refused:
+            refused += layers
         return _Differences(found, refused, expected, edits, anew)
 
     def _progress(self, saved: Mapping[str, Any], observers: Host) -> tuple[bool, bool, Pairs]:

@@ -37,7 +37,10 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
     It saves on its schedule, at a stop, at the end, and whenever `monitor` is among the
     `keep_best`. A script that is started again goes on from the newest checkpoint. A save that is
     due between two micro-batches waits for the update. A loop that counts its batches in a way that
-    a resume cannot repeat, as with `islice` or `zip`, is saved only between epochs.
+    a resume cannot repeat, as with `islice`, `zip` or an `i += 1` that sets the rate, is saved only
+    between epochs, and so is one that carries a hidden state. If the rate or the loss depends on a
+    counter of the whole run that is not among `objects`, a resume is an error. The generators that
+    the loop's function, its loaders and the models hold are saved without being named.
 
     An edited setting of an optimizer or scheduler is in force from the resume. A rate that moves
     from step to step, as under `StepLR`, goes on in proportion. One that is a function of the step,
@@ -90,7 +93,9 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         on_change: For a script that differs from the one that saved the checkpoint. By default,
             another experiment is an error before anything is touched: other `parameters`, another
             class of optimizer or scheduler, or edited source or settings in a finished run. The
-            loop's length, paths and secrets may change, and any other change gets a warning.
+            loop's length, paths and secrets may change, and any other change gets a warning. A
+            finished run also refuses another activation or dropout, and if the list has no
+            `parameters`, another value of an option on the command line.
             `"warn"`, `"raise"` and `"ignore"` treat all changes alike.
         keep_every: Saves at multiples of this many updates are never deleted. It does not itself
             save, so the schedule has to meet those steps.
@@ -146,7 +151,7 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         self._changes = LoopChanges(self._objects)
         self._script = ScriptChanges(self._objects, on_change, names)
         self._loading = Loading(self._objects, self._changes)
-        self._exactness = Exactness(self._objects)
+        self._exactness = Exactness(self._objects, refuses=on_change in (None, "raise"))
         self._store = CheckpointStore(self.directory, keep_last, keep_every)
         self._saver = Saver(self._objects, self._changes, self._script, self._store, keep_every)
         self._signals = Signals(signals)

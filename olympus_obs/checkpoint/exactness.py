@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import dis
-import functools
-import inspect
-import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from types import CodeType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..data.epochs import code_in_reach
 from ..observers.host import Host
 from ..probes.census import Census
 from ..probes.events import StepEnded, StepStarted
 from ..probes.subscribing import Subscription
-from ..problems import user_frames, warn
+from ..problems import warn
+from .counters import carried_variables, counter_around_batches
 from .objects import Objects, optimizer_moved_by, updated_by, without_accelerate
 from .tensors import is_dense, is_sharded, local_part
 
@@ -39,15 +34,15 @@ class _Use:
 class Exactness:
     """It watches the steps of all optimizers in the loop's thread."""
 
-    def __init__(self, objects: Objects) -> None:
-        self._objects = objects
+    def __init__(self, objects: Objects, refuses: bool) -> None:
+        self._objects, self._refuses = objects, refuses
         self._unsubscribe: Callable[[], object] | None = None
         self.reset()
 
     def reset(self) -> None:
         self._uses: weakref.WeakKeyDictionary[Optimizer, _Use] = weakref.WeakKeyDictionary()
         self._said: set[str] = set()
-        #: What counts the batches of the latest `batches()`; None before there is one.
+        #: What a resume within the latest `batches()` would start anew; None before there is one.
         self._counter: str | None = None
         self._deferred = False
         self._versions = self._weight_versions()
@@ -55,7 +50,8 @@ class Exactness:
 
     def go_on(self, batches: int, longest_update: int) -> None:
         """`longest_update` is the most batches that there have been from one step to the next."""
-        self._stepped_at, self.longest_update = batches, longest_update
+        self._stepped_at = self._resumed_at = batches
+        self.longest_update = longest_update
 
     def watch(self, observers: Host, before_step: Callable[[], None] | None) -> None:
         self.pause()
@@ -89,12 +85,25 @@ class Exactness:
 
     def note_pass(self, observers: Host) -> None:
         """As the loop asks `batches()` for its first batch."""
-        self._counter = _counter_in_callers()
+        clock, is_first = observers.clock, self._counter is None
+        self._counter = counter_around_batches()
+        for name, per_epoch, value in carried_variables():
+            if per_epoch and clock.has_epochs:
+                self._counter = self._counter or f"variable {name!r}"
+            elif is_first and type(value) is int and abs(value) <= 1:
+                problem = (
+                    f"Training depends on the loop's counter {name!r}, which a resume starts from "
+                    f"{value} again. Count with obs.clock.global_step, or keep it in a dict among "
+                    "the Checkpointer's objects."
+                )
+                if self._refuses and self._resumed_at > 2:  # Before that, its value may be right.
+                    raise ValueError(f"{problem} To go on as it is, pass on_change='warn'.")
+                self._warn_once(observers, problem)
         if self._counter and observers.run.replaying:  # An older version or script saved it.
             self._warn_once(
                 observers,
-                f"The run goes on in mid-epoch, where the loop's {self._counter} starts from 0 "
-                "again, so this epoch is not exact. Count with obs.clock.batch.",
+                f"The run goes on in mid-epoch, where the loop's {self._counter} starts anew, so "
+                "this epoch is not exact. Count with obs.clock.batch.",
             )
 
     # Where a run can go on
@@ -112,10 +121,10 @@ class Exactness:
         if resumable and self._counter and clock.has_epochs:
             self._warn_once(
                 observers,
-                f"The loop counts its batches with {self._counter}, which would start from 0 at a "
-                "resume, so checkpoints are written only between epochs. For more, use "
-                "obs.clock.batch, batches(loader, limit=n), batches(zip(a, b)), or "
-                "tqdm(enumerate(obs.batches(loader))).",
+                f"The loop's {self._counter} would start anew at a resume in mid-epoch, so "
+                "checkpoints are written only between epochs. For more, use obs.clock.batch, "
+                "batches(loader, limit=n), batches(zip(a, b)), "
+                "tqdm(enumerate(obs.batches(loader))), or a dict among the objects.",
             )
             return False
         if resumable and self._is_accumulating(observers):
@@ -231,38 +240,3 @@ def _missing(uses: Mapping[Optimizer, _Use], objects: Iterable[Any]) -> Iterator
         if left := [tuple(p.shape) for p in trained if id(p) not in covered]:
             shapes = ", ".join(map(str, left[:3])) + ", ..." * (len(left) > 3)
             yield f"{len(left)} of the parameters that {kind} updates (shapes {shapes})"
-
-
-def _counter_in_callers() -> str:
-    """What is wrapped around `batches()` and would count from 0 again at a resume, if anything.
-
-    An iterator does not know what consumes it, so this reads the names on the calling lines. The
-    list advances an `enumerate` that is directly around it, but none with a generator in between.
-    """
-    through_generator = False
-    for frame in itertools.islice(user_frames(), 4):
-        code = frame.f_code
-        current = _names_by_line(code).get(frame.f_lineno, [])
-        lines = (n for each in code_in_reach(frame) for n in _names_by_line(each).values())
-        calls = [current] if "batches" in current else [n for n in lines if "batches" in n]
-        if "clock" not in current:
-            if through_generator and current[:1] == ["enumerate"]:
-                return "enumerate"
-            for names in (current, *calls):
-                for name in itertools.takewhile(lambda name: name != "batches", names):
-                    if name in ("islice", "zip"):
-                        return name
-        if calls:
-            break
-        through_generator = through_generator or bool(code.co_flags & inspect.CO_GENERATOR)
-    return ""
-
-
-@functools.lru_cache(64)
-def _names_by_line(code: CodeType) -> dict[int | None, list[str]]:
-    """The global names and the attributes that each line reads, in order."""
-    lines: dict[int | None, list[str]] = {}
-    for each in dis.get_instructions(code):
-        if each.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD"):
-            lines.setdefault(each.positions and each.positions.lineno, []).append(each.argval)
-    return lines

@@ -11,9 +11,10 @@ import os
 import re
 import zlib
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
-from ..masking import is_masked, is_secret
+from ..masking import is_masked, is_secret, masked
 from ..runs import source
 from .settings import Pairs
 
@@ -27,7 +28,7 @@ _RATE = re.compile(r"(.*_)?(b?lr|learning_rate)(_.*)?")
 
 def _last_word(name: str) -> str:
     """`train.maxSteps` gives `max_steps`."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name.rpartition(".")[2]).lower()
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name.rpartition(".")[2].lstrip("-")).lower()
 
 
 def _is_path(value: Any) -> bool:
@@ -43,9 +44,11 @@ def is_named(name: str, names: Collection[str]) -> bool:
     return any(name == each or name.startswith(f"{each}.") for each in names)
 
 
-def is_incidental(name: str, old: Any, new: Any) -> bool:
+def is_incidental(name: str, old: Any, new: Any, same_length: bool) -> bool:
     """Whether the parameter is the loop's length, a path or a secret."""
     word = _last_word(name)
+    if same_length and _LENGTH.fullmatch(word):  # `num_steps` may be a sequence's or a sampler's.
+        return bool(re.search("epoch|max|total|train", word))
     if is_secret(word) or (is_masked([old, new]) and None in (old, new)):
         return True
     if re.search("model|pretrained|init|weights", word) and not re.search("dir|save|out", word):
@@ -113,6 +116,20 @@ def _files() -> Iterator[tuple[str, str, bytes]]:
     for name, file in source.source_files().items():
         if file.data is not None:
             yield "__main__" if file.module == "__main__" else name, name, file.data
+
+
+def command_options() -> dict[str, Any]:
+    """The options of the script's command line that have a value, as `{"--seed": 1}`."""
+    program, options = source.program(), {}
+    words = masked(program.command[1:]) if program.script else []
+    for word, after in zip(words, [*words[1:], "--"], strict=False):
+        name, has_value, text = word.partition("=")
+        if has_value or (word.startswith("--") and not after.startswith("--")):
+            options[name] = text = text if has_value else after
+            with suppress(ValueError):
+                options[name] = float(text)
+                options[name] = int(text)
+    return options
 
 
 def describe_source() -> dict[str, Any]:

@@ -205,7 +205,9 @@ class Loading:
             # Or a scheduler whose first step comes next would warn that the optimizer made none.
             vars(without_accelerate(optimizer))["_opt_called"] = True
         if rank < len(contents["ranks"]):
-            restore_random(unpack(contents["ranks"][rank]["random"]))
+            restore_random(
+                unpack(contents["ranks"][rank]["random"]), [self._objects.held_generators]
+            )
         if rank == 0:
             if any(differences.values()):
                 warn(f"{path} was saved with other observers or objects: {describe(differences)}.")

@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from ..data.randomness import Generator, set_state, state_of, untouched_random
-from ..masking import MASK, is_secret
+from ..data.randomness import Generator, NamedGenerators, set_state, state_of, untouched_random
+from ..masking import MASK, masked_texts
 from ..packing import pack, unpack
 from ..ranks import Ranks
 from .tensors import is_placeholder, is_sharded, map_tensors, shape_of
@@ -85,8 +85,12 @@ class Objects:
                 )
             inner = [*thing.modules(), *thing.parameters()] if isinstance(thing, nn.Module) else []
             _refuse_unsupported(name, [thing, *inner])
+        plain = {n: thing for n, thing in self.by_name.items() if not _is_stateful(thing)}
+        self._secrets = {n: _secrets_in(thing, masked_texts(thing)) for n, thing in plain.items()}
         self.modules: dict[str, nn.Module] = self._of_type(nn.Module)
         self.optimizers: dict[str, Optimizer] = self._of_type(Optimizer)
+        #: Those that the loop and the objects hold, found when a run starts.
+        self.held_generators = NamedGenerators()
         self.schedulers = list(self._of_type(LRScheduler))
         self.generators: list[Generator] = list(self._of_type(Generator).values())
 
@@ -132,8 +136,10 @@ class Objects:
         thing = self.by_name[name]
         if isinstance(thing, Generator):
             state = state_of(thing)
+        elif _is_stateful(thing):
+            state = thing.state_dict()
         else:
-            state = thing.state_dict() if _is_stateful(thing) else _without_secrets(thing)
+            state = _without(self._secrets[name], thing)
         state = with_plain_names(state) if name in self.modules else state
         state = pack(state, f"The state of {name!r}", copy=False)
         _refuse_unsupported(name, tensors_in(state).values())
@@ -403,14 +409,30 @@ def _module_misfit(own: Mapping[str, Any], saved: Any, left_out: Collection[str]
     return None
 
 
-def _without_secrets(plain: Any) -> Any:
-    """A dict such as `vars(args)`. A resume keeps the secrets that the script has."""
-    if type(plain) is not dict:
+def _items(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        return value.items()
+    return enumerate(value) if isinstance(value, list) else ()
+
+
+def _secrets_in(plain: Any, safe: Any) -> Any:
+    """The texts of `plain` that `safe` has masked, in nested dicts by their keys and indices."""
+    if isinstance(plain, str):
+        return plain != safe and plain
+    pairs = zip(_items(plain), _items(safe), strict=False)
+    return {key: found for (key, a), (_, b) in pairs if (found := _secrets_in(a, b))}
+
+
+def _without(secrets: Any, plain: Any) -> Any:
+    """A dict such as `vars(args)`, without the secrets that the script will give it again."""
+    if isinstance(secrets, str):
+        return MASK if isinstance(plain, str) and plain == secrets else plain
+    if not secrets or not isinstance(plain, dict | list):
         return plain
-    return {
-        key: MASK if isinstance(item, str) and is_secret(str(key), item) else _without_secrets(item)
-        for key, item in plain.items()
-    }
+    safe = copy.copy(plain)
+    for key, item in _items(plain):
+        safe[key] = _without(secrets.get(key), item)
+    return safe
 
 
 def refill(live: Any, saved: Any, seen: set[int] | None = None) -> Any:

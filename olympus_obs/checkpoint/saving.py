@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..data.holders import generators_of_the_loop
 from ..data.randomness import capture_random
 from ..masking import masked
 from ..observers.host import Host
@@ -224,6 +225,11 @@ class Saver:
         """Things as the script built them, before any checkpoint is loaded."""
         self.kept, self._origin = [], None
         self._objects.check_ranks(observers.ranks)
+        held = self._objects.held_generators
+        held.clear()
+        held.update(generators_of_the_loop(self._objects.modules))
+        if not any(each is held for each in observers.run.generators):
+            observers.watch_objects([held])
         self._changes.note_start()
         self._script.note_start(observers)
         if trainable_only:
@@ -273,7 +279,7 @@ class Saver:
         with together(ranks, "taking the list's state"):
             state = pack(observers.state_dict(), "The list", copy=False, host=True)
         own = {
-            "random": pack(capture_random(), "The random generators"),
+            "random": pack(capture_random([self._objects.held_generators]), "The generators"),
             "objects": {},
             "loaders": pack(self._script.loaders, "The loaders"),
         }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -107,6 +108,17 @@ def classes_of(objects: Objects) -> dict[str, str]:
     return {f"{n}.type": type(without_accelerate(objects.by_name[n])).__name__ for n in names}
 
 
+def layers_of(objects: Objects) -> dict[str, str]:
+    """Torch's layers that leave no trace in a state dict, such as activations and dropout."""
+    return {
+        f"{name}.{key}": re.sub(r"(, )?inplace=\w+", "", repr(layer))
+        for name, module in objects.modules.items()
+        for key, layer in module.named_modules()
+        if re.search(r"^torch\.nn\.modules\.(activation|dropout|pooling)", type(layer).__module__)
+        and not layer._modules
+    }
+
+
 def rate_functions(objects: Objects) -> dict[str, Any]:
     """What is in no state dict: a `LambdaLR`'s function, as in the schedulers of transformers."""
     found = {}
@@ -185,6 +197,7 @@ def script_settings(objects: Objects, observers: Host) -> dict[str, Any]:
     return {
         **_plain({"parameters": parameters, "decisions": decisions, "validations": sets}),
         "classes": classes_of(objects),
+        "layers": layers_of(objects),
         "functions": rate_functions(objects),
         "order": parameter_order(objects),
     }

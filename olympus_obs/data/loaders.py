@@ -4,21 +4,14 @@ from __future__ import annotations
 
 import copy
 import itertools
-import random
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from functools import partial
-from types import FunctionType, MethodType, ModuleType, NoneType
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
 
-from .randomness import Generator, untouched_random
-
-_SEARCH_DEPTH, _SEARCH_ITEMS, _SEARCH_OBJECTS = 8, 100, 2000
-_NO_HOLDERS = (NoneType, int, float, str, torch.Tensor, type, ModuleType, random.SystemRandom)
+from .holders import generators_in
+from .randomness import Generator, NamedGenerators, untouched_random
 
 
 def check_loader(owner: str, loader: Any) -> None:
@@ -93,40 +86,9 @@ def generators_of(loader: Any) -> list[Generator]:
     return list(held_generators(loader).values())
 
 
-def held_generators(loader: Any) -> dict[str, Generator]:
+def held_generators(loader: Any) -> NamedGenerators:
     """The generators in a loader, its samplers, its datasets and their transforms, by path."""
-    found: dict[str, Generator] = {}
-    level, seen = [("", inside_progress_bar(loader))], set()
-    for _ in range(_SEARCH_DEPTH):
-        level, holders = [], level
-        for path, holder in holders:
-            for name, part in _parts_of(holder):
-                if id(part) in seen or isinstance(part, _NO_HOLDERS):
-                    continue
-                seen.add(id(part))
-                if isinstance(part, Generator):
-                    found[f"{path}.{name}"] = part
-                elif len(seen) < _SEARCH_OBJECTS:
-                    level.append((f"{path}.{name}", part))
-    return found
-
-
-def _parts_of(holder: Any) -> Iterable[tuple[Any, Any]]:
-    """It calls no property. Of a long container, which holds data, it gives only the start."""
-    if isinstance(holder, MethodType):
-        return [("self", holder.__self__)]
-    if isinstance(holder, partial):
-        return [("func", holder.func), *enumerate(holder.args), *holder.keywords.items()]
-    if isinstance(holder, FunctionType):
-        with suppress(ValueError):  # A variable has no value yet.
-            return list(enumerate(cell.cell_contents for cell in holder.__closure__ or ()))
-    if type(holder) in (list, tuple):
-        return enumerate(holder[:_SEARCH_ITEMS])
-    named = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
-    items = itertools.islice(dict.items(named) if isinstance(named, dict) else (), _SEARCH_ITEMS)
-    return [
-        (name, part) for name, part in items if type(name) in (str, int) and name != "_iterator"
-    ]
+    return generators_in(inside_progress_bar(loader))
 
 
 def keeps_own_state(loader: Any) -> bool:

@@ -20,6 +20,7 @@ from ..problems import warn
 from . import loaders
 from .epochs import EpochSetter, note_epochs, order_of
 from .randomness import Generator, capture_random, restore_random, same_random, set_state, state_of
+from .samplers import MovedAttributes
 
 #: Tells the observers of an event.
 Send = Callable[..., None]
@@ -36,7 +37,7 @@ class _Pass:
         self.random_at_end: dict[str, Any] | None = None
         samplers = loaders.stateful_samplers_of(loader)
         self.samplers_at_start = [copy.deepcopy(sampler.state_dict()) for sampler in samplers]
-        self.generators_at_start = self.generator_states()
+        self.generators_at_start = state_of(self.generators)
         #: As the loop left them, before the code that precedes the next pass.
         self.generators_left = self.generators_at_start
         self.warm = loaders.is_warm(loader)
@@ -52,9 +53,6 @@ class _Pass:
             if previous is not None
         }
 
-    def generator_states(self) -> dict[str, Any]:
-        return {path: state_of(generator) for path, generator in self.generators.items()}
-
     def state_dict(self) -> dict[str, Any]:
         loader: Any = self.loader()
         return {
@@ -62,7 +60,7 @@ class _Pass:
             "random_at_end": self.random_at_end,
             "samplers_at_start": self.samplers_at_start,
             "generators_at_start": self.generators_at_start,
-            "generators": self.generator_states(),
+            "generators": state_of(self.generators),
             "samplers": [each.state_dict() for each in loaders.stateful_samplers_of(loader)],
             "warm": self.warm,
             "batch_size": self.batch_size,
@@ -87,12 +85,6 @@ def _with_paths(saved: dict[str, Any], loader: Any) -> dict[str, Any]:
     }
     carried = {} if same is None else dict.fromkeys(paths, same)
     return saved | by_path | {"carried": carried, "samplers": []}
-
-
-def _set_generators(loader: Any, states: Mapping[str, Any]) -> None:
-    for path, generator in loaders.held_generators(loader).items():
-        if path in states:
-            set_state(generator, states[path])
 
 
 def _skip(loader: Any, batches: Iterator[Any], count: int, send: Send) -> None:
@@ -147,6 +139,7 @@ class LoaderPosition:
         self._sampler_epochs: dict[int, EpochSetter] = defaultdict(EpochSetter)
         self._unset_epoch: int | None = None  # It began without the dataset's `set_epoch`.
         self._passes: dict[int, _Pass] = {}
+        self._moved: dict[int, MovedAttributes] = defaultdict(MovedAttributes)
         self._random_at_epoch: dict[str, Any] | None = None
         self._saved: dict[int, dict[str, Any]] = {}
         self._target: tuple[int, int] | None = None  # A resume's pass, and its batches to skip.
@@ -157,7 +150,7 @@ class LoaderPosition:
         if self._target is None or epoch != self.epoch:
             self._random_at_epoch, self._begun = capture_random(self.generators), 0
             for each in self._passes.values():
-                each.generators_left = each.generator_states()
+                each.generators_left = state_of(each.generators)
         elif self._random_at_epoch is not None:
             self._random_at_resume = capture_random(self.generators)
             restore_random(self._random_at_epoch, self.generators)
@@ -213,6 +206,9 @@ class LoaderPosition:
             return self._find_position(given, index, saved, self._target[1], send)
         if saved is not None:
             carried = self._carry_over(loader, saved)
+            if saved["same_loader"]:
+                self._moved[index].restore(loader, saved.get("moved"), "now")
+        self._moved[index].note_start(loader)
         current = _Pass(loader, self._passes.get(index), capture_random(self.generators))
         self._passes[index] = current
         if saved is not None:
@@ -228,8 +224,9 @@ class LoaderPosition:
         """After a pass. What the body draws before the next one has to be drawn again too."""
         if (current := self._passes.get(self._begun - 1)) is not None:
             current.random_at_end = capture_random(self.generators)
-            current.generators_left = current.generator_states()
+            current.generators_left = state_of(current.generators)
             loader = current.loader()
+            self._moved[self._begun - 1].note_moves(loader)
             note_epochs(getattr(loader, "dataset", None), *(each for each, _ in order_of(loader)))
 
     def _carry_over(self, loader: Any, saved: Mapping[str, Any]) -> dict[str, bool]:
@@ -265,10 +262,12 @@ class LoaderPosition:
         if saved["warm"] and not stateful:
             loaders.warm_up(loader)
         restore_random(saved["random"], self.generators)
-        _set_generators(loader, saved["generators_at_start"])
+        set_state(loaders.held_generators(loader), saved["generators_at_start"])
+        self._moved[index].restore(loader, saved.get("moved"), "at_start")
         samplers = loaders.stateful_samplers_of(loader)
         for sampler, state in zip(samplers, saved["samplers_at_start"], strict=False):
             sampler.load_state_dict(state)
+        self._moved[index].note_start(loader)
         self._passes[index] = current = _Pass(loader, None, saved["random"])
         current.same_loader, current.carried = saved["same_loader"], saved["carried"]
         current.offset, taken = _in_new_batches(loader, saved, taken)
@@ -286,7 +285,7 @@ class LoaderPosition:
             _skip(loader, batches, taken, send)
         send("loader_restored", [loader, *samplers])
         restore_random(at_resume, self.generators)
-        _set_generators(loader, saved["generators"])
+        set_state(current.generators, saved["generators"])
         return batches
 
     def redistribute(self, ratio: float) -> None:
@@ -306,7 +305,11 @@ class LoaderPosition:
             "set_by_others": {i: each.set_by_others for i, each in self._dataset_epochs.items()},
             "samplers_set_by_others": {i: e.set_by_others for i, e in self._sampler_epochs.items()},
             "unset_epoch": self._unset_epoch,
-            "passes": self._saved | {i: each.state_dict() for i, each in self._passes.items()},
+            "passes": self._saved
+            | {
+                i: each.state_dict() | {"moved": self._moved[i].state_dict(each.loader())}
+                for i, each in self._passes.items()
+            },
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -13,10 +13,19 @@ import torch
 from ..packing import plain
 from .threads import warn_of_drawing_threads
 
-Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+
+class NamedGenerators(dict[str, "Generator"]):
+    """Several as one. A state fits also if the script has gained or lost some of them."""
+
+
+Generator = (
+    torch.Generator | np.random.Generator | np.random.RandomState | random.Random | NamedGenerators
+)
 
 
 def state_of(generator: Generator) -> Any:
+    if isinstance(generator, NamedGenerators):
+        return {name: state_of(each) for name, each in generator.items()}
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if isinstance(generator, random.Random):
@@ -27,7 +36,10 @@ def state_of(generator: Generator) -> Any:
 
 
 def set_state(generator: Generator, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
+    if isinstance(generator, NamedGenerators):
+        for name in generator.keys() & state.keys():
+            set_state(generator[name], state[name])
+    elif isinstance(generator, torch.Generator):
         generator.set_state(state.cpu())
     elif isinstance(generator, random.Random):
         generator.setstate(state)

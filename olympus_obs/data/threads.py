@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import re
 import sys
-import sysconfig
 import threading
 import traceback
 import weakref
@@ -16,9 +15,8 @@ from types import CodeType, FrameType
 
 from torch.utils.data import DataLoader
 
-from ..problems import is_ours, warn
+from ..problems import is_installed, warn
 
-_INSTALLED = (*map(sysconfig.get_path, ("stdlib", "purelib")), "<frozen")
 _MODULES = {"torch", "np", "numpy", "random"}
 _DRAW = re.compile(r"rand(?!om$)\w*|shuffle|choices?|sample|permutation|uniform|normal|multinomial")
 _OWN_GENERATOR = re.compile(r"generator|rng|Random")
@@ -27,7 +25,7 @@ _warned_of: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 def _is_users(code: CodeType) -> bool:
-    return not code.co_filename.startswith(_INSTALLED) and not is_ours(code)
+    return not is_installed(code.co_filename)
 
 
 def _named_in(frame: FrameType) -> Iterator[object]:

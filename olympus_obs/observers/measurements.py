@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..masking import masked
+from ..masking import masked, masked_texts
 from ..runs.info import jsonable
 from .clock import Clock
 
@@ -35,12 +35,17 @@ class Best(NamedTuple):
     epoch: int
 
 
-def _storable(value: Any) -> Any:
-    """A picture or the like goes to the observers once. Only its description is kept."""
+def _storable(values: dict[str, Any]) -> dict[str, Any]:
+    """A secret, a picture or the like goes to the observers once, and is not kept."""
+    others = {name: v for name, v in values.items() if type(v) not in (float, int)}
+    return values | masked_texts(_described(others)) if others else dict(values)
+
+
+def _described(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _storable(item) for key, item in value.items()}
+        return {key: _described(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_storable(item) for item in value]
+        return [_described(item) for item in value]
     return str(value) if hasattr(value, "to_file") else value
 
 

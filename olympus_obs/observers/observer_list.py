@@ -395,7 +395,7 @@ class ObserverList:
         """
         if not isinstance(error, BaseException | None):
             raise TypeError(f"request_stop(): error must be an exception object, not {error!r}.")
-        self._lifecycle.request_stop(Stop(str(reason), str(status), error))
+        self._lifecycle.request_stop(Stop(masked(str(reason)), str(status), error))
 
     @property
     def should_stop(self) -> bool:

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from ..masking import masked
+from ..masking import masked, masked_texts
 from ..problems import warn
 from .durable import replacing
 from .folder import INFO_FILE as INFO_FILE
@@ -55,6 +55,8 @@ def jsonable(value: Any, *, strict: bool = True, within: tuple[int, ...] = ()) -
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return {_text(key): inner(item) for key, item in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):  # Only its names tell a secret.
+        return list(masked_texts(inner(value._asdict())).values())
     if isinstance(value, list | tuple):
         return [inner(item) for item in value]
     if hasattr(value, "tolist") and not isinstance(value, type):

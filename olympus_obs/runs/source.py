@@ -13,7 +13,6 @@ import json
 import os
 import re
 import sys
-import sysconfig
 import tokenize
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -24,6 +23,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from ..masking import has_known_secret, is_secret, masked, masked_source, remember_environment
+from ..problems import is_installed
 
 MAX_FILE_BYTES = 2**20
 #: A larger JSON or YAML file is taken for data.
@@ -32,10 +32,6 @@ MAX_FILES, MAX_BYTES = 500, 10 * 2**20
 LIMITS = "1 MB a file, 128 kB a JSON or YAML file, and 500 files or 10 MB in all"
 
 _MAIN = "__main__"
-_INSTALLED = (
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "scripts")),
-    str(Path(__file__).parents[1]) + os.sep,
-)
 _SETTINGS = re.compile(r"conf|cfg|param|setting|arg|opt", re.IGNORECASE)
 _DATA = re.compile(
     r"(?<![a-z])(data|train|val|eval|test|dev|ann|label|vocab|corpus|sample|input|out|result"
@@ -93,7 +89,7 @@ def program() -> Program:
         command = sys.orig_argv[sys.orig_argv.index("-c") :]
     elif script and command and script.endswith(os.sep + command[0]):
         cwd = script.removesuffix(os.sep + command[0])  # Even if the script has left it since.
-    is_own = isinstance(script, str) and not _is_installed(script) and os.path.isabs(script)
+    is_own = isinstance(script, str) and not is_installed(script) and os.path.isabs(script)
     return Program(command, cwd, os.path.normpath(str(script)) if is_own else None)
 
 
@@ -127,10 +123,10 @@ class _Watcher:
 
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None = None, target: object = None) -> None:
-        if path is None or not all(_is_installed(str(folder) + os.sep) for folder in path):
+        if path is None or not all(is_installed(str(folder) + os.sep) for folder in path):
             with suppress(Exception):  # The import itself will say what is wrong.
                 origin = PathFinder.find_spec(name, path).origin  # type: ignore[union-attr]
-                if origin and origin.endswith(".py") and not _is_installed(origin):
+                if origin and origin.endswith(".py") and not is_installed(origin):
                     _loaded[os.path.abspath(origin)] = _head(origin)
 
 
@@ -185,10 +181,6 @@ def _fields(module: str) -> dict[str, Any]:
     return object.__getattribute__(found, "__dict__") if issubclass(type(found), ModuleType) else {}
 
 
-def _is_installed(path: str) -> bool:
-    return path.startswith(_INSTALLED) or bool(re.search(r"(site|dist)-packages[/\\]", path))
-
-
 def _own_modules(root: Path) -> list[SourceFile]:
     names = set(sys.modules.copy())
     reloaded = {name for name in _modules if _fields(name).get("__spec__") is not _modules[name][0]}
@@ -207,7 +199,7 @@ def _own_path(name: str, spec: Any, root: Path) -> str | None:
     if not isinstance(getattr(spec, "loader", None), SourceFileLoader) or spec.name != name:
         return None
     path = str(spec.origin)
-    if _is_installed(path) or _is_installed(str(_fields(name.partition(".")[0]).get("__file__"))):
+    if is_installed(path) or is_installed(str(_fields(name.partition(".")[0]).get("__file__"))):
         return None
     path = os.path.abspath(path)
     # Debuggers, caches and libraries that generate code keep modules in such places.

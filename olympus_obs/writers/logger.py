@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.randomness import untouched_random
-from ..masking import MASK, is_secret, masked
+from ..masking import masked, masked_texts
 from ..observers.folder import FolderObserver
 from ..observers.observer import schedule_of
 from ..observers.schedule import checked_count
@@ -422,8 +422,7 @@ def _flattened(
         elif _holds_large(value):
             flat |= _flattened(dict(enumerate(value)), store, f"{name}_")
         else:
-            plain = jsonable(value, strict=False)
-            flat[label] = MASK if isinstance(plain, str) and is_secret(name) else masked(plain)
+            flat[label] = masked_texts({name: jsonable(value, strict=False)})[name]
     return flat
 
 

@@ -1,7 +1,10 @@
 """Another experiment gets no earlier run's folder, and a run that only goes on does."""
 
+import collections
+import copy
 import json
 import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -157,3 +160,63 @@ def test_a_parameter_that_grows_as_the_loop_does_is_no_length(tmp_path):
     run(2)
     with pytest.raises(ValueError, match="layers"):
         run(3)
+
+
+def test_a_number_of_steps_is_no_length_if_the_loop_is_as_long_as_before(tmp_path):
+    train(tmp_path, {"num_steps": 35})
+    with pytest.raises(ValueError, match="num_steps"):
+        train(tmp_path, {"num_steps": 70})
+
+
+def test_the_second_of_two_loops_may_grow(script):
+    second = {'"pre-empted")\n': '"")\nlist(obs.epochs(4))\n'}
+    assert script(second) == 4
+    assert script(second | {"epochs(4)": "epochs(6)"}) == 6
+
+
+@pytest.mark.parametrize("layer", [torch.nn.Tanh(), torch.nn.Dropout(0.2)])
+def test_a_notebooks_edited_layer_in_a_finished_folder_is_refused(tmp_path, layer):
+    def cell(layer):
+        list(
+            oo.ObserverList(oo.Checkpointer(tmp_path, {"net": torch.nn.Sequential(layer)})).steps(1)
+        )
+
+    cell(torch.nn.Dropout(0.1))
+    cell(torch.nn.Dropout(0.1, inplace=True))
+    with pytest.raises(ValueError, match=r"net\.0: was 'Dropout"):
+        cell(layer)
+
+
+def test_without_parameters_a_finished_run_goes_by_the_command_line(tmp_path):
+    def run(*words, steps=1):
+        with source.launched(["train.py", *words], tmp_path / "train.py", b""):
+            return list(oo.ObserverList(oo.Checkpointer(tmp_path / "run", {})).steps(steps))
+
+    run("--seed", "1", "--steps=1", "--data-dir", "a")
+    assert run("--seed=1", "--steps=1", "--data-dir", "b", "--evaluate") == []
+    with pytest.raises(ValueError, match="--seed: was 1, is 2"):
+        run("--seed", "2")
+    assert run("--seed", "1", "--steps=2", steps=2) == [2]
+
+
+@pytest.mark.parametrize("place", ["parameters", "published", "reason", "objects"])
+def test_a_secret_of_any_shape_is_in_no_file_and_no_report(tmp_path, capsys, place):
+    secrets = [f"{place}{i}{SECRET}" for i in range(4)]  # Each is new to this process.
+    url = f"postgresql://me:{secrets[0]}@db.invalid/a"
+    plain = {"db": url, "api_keys": [secrets[1]], "jobs": [{"password": secrets[2]}]}
+    login = collections.namedtuple("Login", "user password")("me", secrets[1])
+    odd = {"db": Path(url), "login": login, "api_keys": {secrets[2]}}
+    given = copy.deepcopy(plain)
+    for count in (1, 2):
+        checkpointer = oo.Checkpointer(tmp_path, {"state": given} if place == "objects" else {})
+        parameters = odd if place == "parameters" else None
+        obs = oo.ObserverList(oo.Logger(tmp_path), checkpointer, parameters=parameters)
+        for _ in obs.steps(count):
+            if place == "published":
+                obs.publish(**plain, note=oo.Text(f"api_key={secrets[3]}"), token=50000)
+            elif place == "reason":
+                obs.request_stop(f"{url} is down")
+    obs.report()
+    assert SECRET not in "".join(capsys.readouterr()) and given == plain
+    assert [p.name for p, data in contents_of(tmp_path).items() if SECRET.encode() in data] == []
+    assert place != "published" or oo.read_log(tmp_path)[-1]["token"] == 50000
