@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import TextIO
 
 _PACKAGE = str(Path(__file__).parent)
@@ -50,6 +50,13 @@ def is_installed(path: str) -> bool:
 def loop_frame() -> FrameType | None:
     """The innermost call of the user's own code, past whatever a library has put around us."""
     return next((f for f in user_frames() if not is_installed(f.f_code.co_filename)), None)
+
+
+def code_in_reach(frame: FrameType) -> list[CodeType]:
+    """The code of a frame, and of the functions that it names."""
+    code, scope = frame.f_code, {**frame.f_globals, **frame.f_locals}
+    named = map(scope.get, (*code.co_names, *code.co_varnames, *code.co_freevars))
+    return [code, *(each.__code__ for each in named if type(each) is FunctionType)]
 
 
 def warn(message: str) -> None:

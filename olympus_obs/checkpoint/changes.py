@@ -40,6 +40,7 @@ _CLASS = "the new one is in force, but gets the state and settings of the old, w
 _ORDER = "the new order is in force, so the saved state now goes to other parameters"
 _PARAMETER = "the new one is in force, except in objects that the checkpoint restores"
 _ANEW = "the new one is in force, and best scores and patience start anew"
+_PHASE = "this run still descends from the old weights"
 _SOURCE = "the results are still those of the old one"
 
 # A notebook may hand the same objects to a new list, after a loop has moved their settings.
@@ -116,6 +117,10 @@ class ScriptChanges:
         self._script |= {"source": describe_source(), "options": command_options()}
         self.first_loader = {}
 
+    def note_earlier_updates(self, updates: int | None) -> None:
+        """Those of an earlier phase, from whose weights this run starts."""
+        self._script["earlier"] = {} if updates is None else {"earlier_phase.updates": updates}
+
     def remember_objects(self) -> None:
         for name, settings in self._built.items():
             with suppress(TypeError):  # Not every object can be a weak key.
@@ -167,6 +172,7 @@ class ScriptChanges:
             parameters |= differing(saved.get("options", {}), script["options"])
         found, edits = self._compare_objects(contents)
         misfits = _noting(_CLASS, differing(saved["classes"], script["classes"]))
+        misfits |= _noting(_PHASE, differing(saved.get("earlier", {}), script["earlier"]))
         for name, old in saved["order"].items():
             misfits |= _first_out_of_order(name, old, script["order"].get(name, []))
         if self._on_change == "raise":  # A warning can wait for the loader's first pass.

@@ -21,7 +21,7 @@ from ..runs.source import source_files
 from .changes import ScriptChanges
 from .exactness import Exactness
 from .export import export
-from .interruptions import Signals, check_finished, check_same_loop, note_ending
+from .interruptions import Lineage, Signals, check_finished, check_same_loop, note_ending
 from .loading import Loading, LoopChanges
 from .objects import Objects, why_unsavable
 from .saving import CheckpointStore, Saver, holds_already, trial_text
@@ -92,7 +92,8 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         background: Whether the loop waits only for a copy in host memory.
         on_change: For a script that differs from the one that saved the checkpoint. By default,
             another experiment is an error before anything is touched: other `parameters`, another
-            class of optimizer or scheduler, or edited source or settings in a finished run. The
+            class of optimizer or scheduler, an earlier phase that has been trained further,
+            or edited source or settings in a finished run. The
             loop's length, paths and secrets may change, and any other change gets a warning. A
             finished run also refuses another activation or dropout, and if the list has no
             `parameters`, another value of an option on the command line.
@@ -156,7 +157,7 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         self._saver = Saver(self._objects, self._changes, self._script, self._store, keep_every)
         self._signals = Signals(signals)
         self.state.best = []  # Scores and file names, the best first.
-        self._knows_start = False
+        self._lineage: Lineage | None = None  # Known once a run has started.
         self._start = Start()  # Without its contents.
         self._waiting = False  # Whether the restored checkpoint is that of a loop still to come.
         self._reset()
@@ -322,9 +323,11 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
         if not self._waiting:
             self._reset()
             self._loading.edits = None
-        if anew := fresh or not self._knows_start:
+        if anew := fresh or self._lineage is None:
             self._exactness.reset()
             self._saver.note_start(observers, self.trainable_only)
+            self._lineage = Lineage(self.run_directory, self._objects.weights())
+            self._script.note_earlier_updates(self._lineage.updates)
         if fresh:
             trial = trial_text(observers)
             self._go_on_from(find_start(self._files, self.resume, trial, may_restore, self._ranks))
@@ -333,7 +336,6 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
             self._reset()
             self._restore(path, read_checkpoint(path))
         self._saver.open(self._files, self._ranks, anew)
-        self._knows_start = True
 
     def _go_on_from(self, start: Start) -> None:
         if start.path is not None:  # All that may refuse it, while nothing has been touched.
@@ -494,6 +496,11 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
             if status != "failed":
                 reason, length = self._cut_short_by(), progress_of(self.observers)[1]
                 note_ending(self.run_directory, self._objects.weights(), reason, length)
+                if self._lineage is not None:
+                    clock = self.observers.clock
+                    self._lineage.note_end(
+                        self._objects.weights(), clock.global_step or clock.epoch
+                    )
             self._store.check(wait=True)
             self._script.say(self.observers)
             super().on_close_run(task, status)

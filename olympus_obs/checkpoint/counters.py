@@ -17,8 +17,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
-from ..data.epochs import code_in_reach
-from ..problems import loop_frame, user_frames
+from ..problems import code_in_reach, loop_frame, user_frames
 
 _SETS_A_RATE = re.compile(r"(adjust|set|update|warmup|warm_up)\w*_(lr|learning_rate)\w*")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)

@@ -19,7 +19,7 @@ from ..runs import source
 from .settings import Pairs
 
 _LENGTH = re.compile(
-    r"((n|nb|num|number|of|max|total|train|training|end|last)_?)*"
+    r"((n|nb|num|number|of|max|total|train|training|end|last|fine|tune|tuning|ft)_?)*"
     r"(epoch|step|iter|iteration|update)s?(_?(num|count|max|total))?"
 )
 _PATH = re.compile(r"(.*_)?(\w*dir|directory|folder|paths?|files?|filename|root|checkpoint|ckpt)")
@@ -48,7 +48,7 @@ def is_incidental(name: str, old: Any, new: Any, same_length: bool) -> bool:
     """Whether the parameter is the loop's length, a path or a secret."""
     word = _last_word(name)
     if same_length and _LENGTH.fullmatch(word):  # `num_steps` may be a sequence's or a sampler's.
-        return bool(re.search("epoch|max|total|train", word))
+        return bool(re.search("epoch|max|total|train|fine|ft", word))
     if is_secret(word) or (is_masked([old, new]) and None in (old, new)):
         return True
     if re.search("model|pretrained|init|weights", word) and not re.search("dir|save|out", word):

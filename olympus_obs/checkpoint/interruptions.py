@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from ..observers.host import Host
 from .tensors import bytes_of, is_dense, local_part
@@ -114,6 +114,26 @@ def note_ending(
         _unfinished[folder] = _Unfinished(cut_short_by, length, trained, _samples(trained.values()))
 
 
+class Lineage:
+    """Whether a run begins with weights that the one before it in this process has trained."""
+
+    #: That run's folder, its updates, and the first numbers of the weights that it moved.
+    _last: ClassVar[tuple[Path | None, int, set[bytes]]] = None, 0, set()
+
+    def __init__(self, folder: Path, weights: Iterable[Any]) -> None:
+        self._folder, self._samples = folder, _samples(weights)
+        other, updates, moved = Lineage._last
+        #: The updates of that run, if so.
+        self.updates = updates if other != folder and _are_copies(self._samples, moved) else None
+
+    def note_end(self, weights: Iterable[Any], updates: int) -> None:
+        Lineage._last = self._folder, updates, _samples(weights) - self._samples
+
+
+def _are_copies(samples: set[bytes], others: set[bytes]) -> bool:
+    return 2 * len(samples & others) > min(len(samples), len(others))
+
+
 def check_same_loop(folder: Path, length: int | None) -> None:
     """A list that was cut short may run that loop again, but no later phase."""
     if (run := _unfinished.get(folder)) is not None and run.length != length:
@@ -128,8 +148,7 @@ def check_finished(folder: Path, weights: Collection[Any]) -> None:
     others = {other: run for other, run in _unfinished.items() if other != folder}
     samples = _samples(weights) if others else set()
     for other, run in others.items():
-        copied = 2 * len(samples & run.samples) > min(len(samples), len(run.samples))
-        if copied or any(id(each) in run.weights for each in weights):
+        if _are_copies(samples, run.samples) or any(id(each) in run.weights for each in weights):
             raise RuntimeError(
                 f"The run in {other} is unfinished ({run.reason}), so the one in {folder} does not "
                 f"start from its weights. {_ADVICE}"

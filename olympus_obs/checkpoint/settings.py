@@ -141,7 +141,7 @@ def _functions_in(scheduler: Any) -> Iterator[Any]:
 
 
 def _numbers_of(function: Any) -> dict[str, Any]:
-    """Those that it was given or refers to, also as `args.warmup`. It is not called."""
+    """Those that it was given or refers to, also as `args.warmup` or `config["warmup"]`."""
     plain = getattr(function, "func", function)
     seen = inspect.getclosurevars(plain)
     values = {name: each.default for name, each in signature(function).parameters.items()}
@@ -149,7 +149,9 @@ def _numbers_of(function: Any) -> dict[str, Any]:
     for name, value in list(values.items()):
         if not inspect.ismodule(value):
             attributes = getattr(value, "__dict__", {})
-            values |= {f"{name}.{key}": attributes.get(key) for key in plain.__code__.co_names}
+            attributes = value if isinstance(value, dict) else attributes
+            keys = (*plain.__code__.co_names, *plain.__code__.co_consts)
+            values |= {f"{name}.{key}": attributes.get(key) for key in keys if type(key) is str}
     return {name: value for name, value in values.items() if isinstance(value, int | float)}
 
 

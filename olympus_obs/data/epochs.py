@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import suppress
-from types import CodeType, FrameType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
-from ..problems import user_frames
+from ..problems import code_in_reach, user_frames
 from .loaders import samplers_of
 
 #: The settings with which the last pass, of any list, left each object that has `set_epoch`.
@@ -85,10 +84,3 @@ def _settings(owner: Any) -> dict[str, Any]:
 
 def _caller_sets_an_epoch() -> bool:
     return any("set_epoch" in code.co_names for f in user_frames() for code in code_in_reach(f))
-
-
-def code_in_reach(frame: FrameType) -> list[CodeType]:
-    """The code of a frame, and of the functions that it names."""
-    code, scope = frame.f_code, {**frame.f_globals, **frame.f_locals}
-    named = map(scope.get, (*code.co_names, *code.co_varnames, *code.co_freevars))
-    return [code, *(each.__code__ for each in named if type(each) is FunctionType)]

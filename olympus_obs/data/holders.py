@@ -11,11 +11,12 @@ from functools import partial
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from ..problems import is_installed, loop_frame
-from .randomness import Generator, NamedGenerators
+from ..problems import code_in_reach, is_installed, loop_frame
+from .randomness import Generator, NamedGenerators, Order
 
 _DEPTH, _ITEMS, _OBJECTS = 8, 100, 2000
 _NO_HOLDERS = (NoneType, int, float, str, torch.Tensor, ModuleType, random.SystemRandom)
@@ -75,11 +76,13 @@ def generators_of_the_loop(objects: dict[str, Any]) -> NamedGenerators:
 
     It looks into no library's object but torch's, since a tuner's generator is not the run's.
     """
-    variables = {}
+    variables, orders = {}, {}
     if (frame := loop_frame()) is not None:
         code, scope = frame.f_code, {**frame.f_globals, **frame.f_locals}
         names = {*_names_in(code), *code.co_varnames, *code.co_freevars, *code.co_cellvars}
         variables = {name: scope[name] for name in sorted(names & scope.keys())}
+        if any("shuffle" in each.co_names for each in code_in_reach(frame)):
+            orders = {name: Order(each) for name, each in variables.items() if _has_order(each)}
     root = object()
 
     def parts_of(holder: Any) -> Parts:
@@ -88,7 +91,14 @@ def generators_of_the_loop(objects: dict[str, Any]) -> NamedGenerators:
         return _users_parts(holder)
 
     found = generators_in(root, parts_of).items()
-    return NamedGenerators({f"{path} ({type(each).__name__})": each for path, each in found})
+    return NamedGenerators(
+        {f"{path} ({type(each).__name__})": each for path, each in found}, **orders
+    )
+
+
+def _has_order(value: Any) -> bool:
+    is_indices = type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "iu"
+    return (type(value) is list or (is_indices and value.flags.writeable)) and len(value) > 1
 
 
 def _users_parts(holder: Any) -> Parts:

@@ -83,7 +83,7 @@ def samplers_of(loader: Any) -> list[Any]:
 
 
 def generators_of(loader: Any) -> list[Generator]:
-    return list(held_generators(loader).values())
+    return [each for each in held_generators(loader).values() if isinstance(each, Generator)]
 
 
 def held_generators(loader: Any) -> NamedGenerators:

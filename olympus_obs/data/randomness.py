@@ -14,7 +14,32 @@ from ..packing import plain
 from .threads import warn_of_drawing_threads
 
 
-class NamedGenerators(dict[str, "Generator"]):
+class Order:
+    """That of a list, or of an array of indices, which a loop may shuffle in place.
+
+    Each shuffle starts from the last, so the order is as much a random state as a generator's.
+    """
+
+    def __init__(self, items: Any) -> None:
+        self._items, self._built = items, items.copy()
+
+    def getstate(self) -> Any:
+        """Where each item was at first; nothing if none has moved, and None for other items."""
+        items, built = self._items, self._built
+        if isinstance(items, list):
+            items, built = (np.fromiter(map(id, each), np.uint64) for each in (items, built))
+        if np.array_equal(items, built):
+            return ()
+        now, first = np.argsort(items, kind="stable"), np.argsort(built, kind="stable")
+        return first[np.argsort(now)] if np.array_equal(items[now], built[first]) else None
+
+    def setstate(self, state: Any) -> None:
+        fits = state is not None and len(state) in (0, len(self._built))
+        if fits and self.getstate() is not None:
+            self._items[:] = [self._built[i] for i in state] if len(state) else self._built
+
+
+class NamedGenerators(dict[str, "Generator | Order"]):
     """Several as one. A state fits also if the script has gained or lost some of them."""
 
 
@@ -23,25 +48,25 @@ Generator = (
 )
 
 
-def state_of(generator: Generator) -> Any:
+def state_of(generator: Generator | Order) -> Any:
     if isinstance(generator, NamedGenerators):
         return {name: state_of(each) for name, each in generator.items()}
     if isinstance(generator, torch.Generator):
         return generator.get_state()
-    if isinstance(generator, random.Random):
+    if isinstance(generator, random.Random | Order):
         return generator.getstate()
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
     return generator.bit_generator.state
 
 
-def set_state(generator: Generator, state: Any) -> None:
+def set_state(generator: Generator | Order, state: Any) -> None:
     if isinstance(generator, NamedGenerators):
         for name in generator.keys() & state.keys():
             set_state(generator[name], state[name])
     elif isinstance(generator, torch.Generator):
         generator.set_state(state.cpu())
-    elif isinstance(generator, random.Random):
+    elif isinstance(generator, random.Random | Order):
         generator.setstate(state)
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(state)

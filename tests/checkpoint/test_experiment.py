@@ -220,3 +220,33 @@ def test_a_secret_of_any_shape_is_in_no_file_and_no_report(tmp_path, capsys, pla
     assert SECRET not in "".join(capsys.readouterr()) and given == plain
     assert [p.name for p, data in contents_of(tmp_path).items() if SECRET.encode() in data] == []
     assert place != "published" or oo.read_log(tmp_path)[-1]["token"] == 50000
+
+
+def test_the_last_phase_may_grow_but_keeps_no_result_of_a_shorter_first_one(tmp_path):
+    def job(first, second):
+        torch.manual_seed(0)
+        model, parameters = torch.nn.Linear(2, 2), {"finetune_epochs": second}
+        for phase, epochs in (("pretrain", first), ("finetune", second)):
+            checkpointer = oo.Checkpointer(tmp_path / phase, {"model": model})
+            obs = oo.ObserverList(checkpointer, parameters=parameters)
+            for _ in obs.epochs(epochs):
+                model.weight.data /= 2
+        return obs.clock.epoch
+
+    assert [job(1, 1), job(1, 1), job(1, 2)] == [1, 1, 2]
+    with pytest.raises(ValueError, match=r"earlier_phase\.updates: was 1, is 2"):
+        job(2, 2)
+
+
+def test_a_warm_up_that_a_schedule_reads_from_a_dict_may_be_edited(tmp_path):
+    def last_rate(config):
+        sgd = torch.optim.SGD([torch.zeros(1)], 1.0)
+        schedule = torch.optim.lr_scheduler.LambdaLR(sgd, lambda step: step / config["warmup"])
+        checkpointer = oo.Checkpointer(tmp_path, {"sgd": sgd, "schedule": schedule})
+        for _ in oo.ObserverList(checkpointer, parameters=config).steps(config["steps"]):
+            rate = sgd.param_groups[0]["lr"]
+            sgd.step()
+            schedule.step()
+        return rate
+
+    assert [last_rate({"warmup": w, "steps": n}) for w, n in [(4, 2), (8, 3)]] == [1 / 4, 2 / 8]

@@ -100,6 +100,16 @@ def in_a_sampler_that_counts_and_shuffles(obs, job):
     through(DataLoader(range(5), batch_sampler=Buckets()), obs, job)
 
 
+def in_lists_that_are_shuffled_in_place(obs, job):
+    rows, indices, seen = [(x,) for x in range(5)], np.array([4, 1, 1, 3, 0]), [0, 0]
+    for _ in obs.epochs(3):
+        random.Random(0).shuffle(rows)
+        np.random.default_rng(0).shuffle(indices)
+        for i, (x,) in enumerate(obs.batches(rows)):
+            job.work(x + 2 * indices[i])
+            seen.append(x)
+
+
 def only_for_a_printed_mean(obs, job):
     steps = waiting = 0
     for _ in obs.epochs(3):
@@ -126,6 +136,7 @@ def only_for_a_printed_mean(obs, job):
         in_the_model,
         in_zipped_loaders,
         in_a_sampler_that_counts_and_shuffles,
+        in_lists_that_are_shuffled_in_place,
         only_for_a_printed_mean,
     ],
 )
