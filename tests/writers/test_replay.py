@@ -36,14 +36,12 @@ def verdict(folder, old, new, observers=tuple):
     return resume["replay"]
 
 
-def test_a_generator_that_is_not_saved_is_found_out(tmp_path):
-    first, second, reference = (random.Random(0) for _ in range(3))
-    draws = [reference.random() for _ in range(17)]
+def test_state_that_is_not_saved_is_found_out(tmp_path):
+    draws = [1 / count for count in range(1, 25)]
+    first, second = iter(draws), iter(draws)
     message = f"differs at step 17, where 'loss' is {draws[0]:.6g} and was {draws[16]:.6g}.*objects"
     with pytest.warns(oo.ObserverWarning, match=message) as caught:
-        found = verdict(
-            tmp_path, lambda _: {"loss": first.random()}, lambda _: {"loss": second.random()}
-        )
+        found = verdict(tmp_path, lambda _: {"loss": next(first)}, lambda _: {"loss": next(second)})
     assert (found, len(caught)) == ("differs", 1)
 
 
