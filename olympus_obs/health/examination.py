@@ -50,6 +50,8 @@ class Examination(Listener):
         self._optimizers: set[int] = set()
         self._epochs = {"interpreter": 0, "list": 0}
         self._epoch_began = 0
+        #: The number of the latest loss over classes or yes and no, and how many targets it had.
+        self._labelled = (-1, 0)
         #: One trained weight, and what it was after the latest step.
         self._weight: Callable[[], Any] = type(None)
         self._stamp: tuple[int, Any] = (0, None)
@@ -200,6 +202,8 @@ class Examination(Listener):
         if (inference := self._inferences.latest) is not None:
             inference.has_loss = True
         if isinstance(target, Tensor) and private.is_local(target):
+            if event.has_graph and (event.call.classes or "binary_cross" in event.call.name):
+                self._labelled = event.call.number, target.numel()
             del self.facts.awaited[:-_MOST_AWAITED]
             loss = SeenLoss(event.call, given, target, result, event.is_weighted, inference)
             self.tell("loss_called", loss)
@@ -228,6 +232,9 @@ class Examination(Listener):
             facts.take_census(self.connection.stream.witness.census)
         self._note_trained(reach.leaves)
         facts.only_loss = reach.calls[0] if len(reach.calls) == 1 else None
+        if inputs:
+            call, samples = facts.only_loss, inputs[0].shape[0]
+            facts.classifies = call is not None and self._labelled == (call.number, samples)
         backward = BackwardPass(
             roots,
             list(map(operator.call, reach.leaves.values())),  # type: ignore[arg-type]

@@ -55,6 +55,8 @@ class Facts:
         self.loaded: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         #: The only loss of torch's own in the latest backward pass that was looked at.
         self.only_loss: LossCall | None = None
+        #: Whether that loss has one class, or one yes or no, for each sample.
+        self.classifies = False
         #: The `GradScaler` of the latest step that was looked at, held weakly.
         self.scaler: Callable[[], Any] | None = None
         #: The step of the latest inference with no loader, even if no rule was told of it.
@@ -104,12 +106,6 @@ class Facts:
     def has_rivals(self) -> bool:
         """Whether several optimizers have losses of their own, as those of a GAN do."""
         return self.interpreter.rounds.several
-
-    @property
-    def classifies(self) -> bool:
-        """Whether the model is trained by one loss over classes or yes-no answers."""
-        call = self.only_loss
-        return call is not None and bool(call.classes or call.name.startswith("binary_cross"))
 
     def is_trained(self, tensors: Iterable[Tensor | None]) -> bool:
         """Whether any of them is."""

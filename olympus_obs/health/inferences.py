@@ -58,7 +58,9 @@ class Inferences:
         if tensors:
             largest, smallest = max(tensors, key=Tensor.numel), min(tensors, key=Tensor.numel)
             rows = row_hashes(largest[:MOST_ROWS])
-            if pass_.state not in TRAINS and smallest.numel() < largest.numel():
+            # Two of one size are two views of a sample, or a noisy one and its target.
+            sizes = list(map(Tensor.numel, tensors))
+            if pass_.state not in TRAINS and sizes[1:] and sizes.count(max(sizes)) == 1:
                 labels = row_hashes(smallest[:MOST_ROWS])
         self._batch = LoadedBatch(pass_, pass_.batches - 1, event.indices, rows, labels)
         return self._batch

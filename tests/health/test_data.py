@@ -157,6 +157,19 @@ def held_out_inputs_that_differ_on_purpose():
             [F.mse_loss(model(noisy(x)), x) for x, _ in batched(*HELD_OUT, shuffle=False)]
 
 
+@cases.sound
+def pixels_denoised_by_a_cross_entropy():
+    def loss_of(x):
+        return F.binary_cross_entropy_with_logits(model(noisy(x)), (x > 0).float())
+
+    optimizer = sgd(model := mlp(outputs=WIDTH))
+    for _ in range(4):
+        for x, _ in batched(X, Y, size=48):
+            update(optimizer, loss_of(x))
+        with torch.no_grad():
+            [loss_of(x) for x, _ in batched(*HELD_OUT, shuffle=False)]
+
+
 @cases.twins("input-scale", "no layer normalizes")
 def raw_features_with_no_loader(bug):
     model = mlp() if bug else module(lambda self, x: self.net(x / 100), net=mlp())

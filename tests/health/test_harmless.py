@@ -153,4 +153,4 @@ def test_the_loop_does_not_wait_for_a_device_at_each_step():
 
     findings, _ = examined(loop)
     assert [each.code for each in findings] == ["wrong-loss-input"]
-    assert reads[-1] == reads[6]
+    assert reads[-1] == reads[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,7 +84,10 @@ class BatchMixed(_Trying):
         has_rows = len(moved) in (rows, given.shape[:2].numel())
         if not has_rows or not self._are_samples(given, moved, along, len(run.tensors) == 1):
             return
-        if (moved.reshape(rows, -1)[1:] > self._threshold).any():
+        self.read([moved.reshape(rows, -1)[1:].max()], partial(self._judge, along))
+
+    def _judge(self, along: list[Sequenced], moved: float) -> None:
+        if moved > self._threshold:
             self.report(
                 f"In eval mode, {self._name}{self._line} gives other outputs for the rest of a "
                 f"batch when only its first sample changes. {_cause(along)}"

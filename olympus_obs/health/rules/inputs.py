@@ -233,9 +233,8 @@ class RandomEvaluation(Rule):
             pass_, inputs = inference.pass_, inference.inputs
             if sources.count(source) > 1 or not inputs or facts.has_rivals:
                 continue
-            call = facts.only_loss
             # The loop itself may add noise for a reason, unless its task is to classify.
-            in_loop = facts.classifies and call is not None and not inference.has_graph
+            in_loop = facts.classifies and not inference.has_graph
             if pass_ is None:
                 is_alone = len({each.shape for each in inputs}) == len(inputs) == len(inferences)
                 if in_loop and is_alone and not inputs[0].batch:
