@@ -324,7 +324,7 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
             self._reset()
             self._loading.edits = None
         if anew := fresh or self._lineage is None:
-            self._exactness.reset()
+            self._exactness.note_start()
             self._saver.note_start(observers, self.trainable_only)
             self._lineage = Lineage(self.run_directory, self._objects.weights())
             self._script.note_earlier_updates(self._lineage.updates)

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
+from ..data.holders import loop_variables
 from ..problems import code_in_reach, loop_frame, user_frames
 
 _SETS_A_RATE = re.compile(r"(adjust|set|update|warmup|warm_up)\w*_(lr|learning_rate)\w*")
@@ -74,7 +75,7 @@ def carried_variables() -> list[Carried]:
     if frame is None:
         return []
     found = _carried_at("".join(linecache.getlines(frame.f_code.co_filename)), frame.f_lineno)
-    scope = {**frame.f_globals, **frame.f_locals} if found else {}
+    scope = loop_variables() if found else {}
     return [Carried(name, per_epoch, scope.get(name)) for name, per_epoch in found.items()]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ..data.holders import loop_variables
 from ..observers.host import Host
 from ..probes.census import Census
 from ..probes.events import StepEnded, StepStarted
@@ -18,7 +20,10 @@ from ..probes.subscribing import Subscription
 from ..problems import warn
 from .counters import carried_variables, counter_around_batches
 from .objects import Objects, optimizer_moved_by, updated_by, without_accelerate
-from .tensors import is_dense, is_sharded, local_part
+from .tensors import is_dense, is_sharded, local_part, samples_of
+
+#: A copy of a model that a loop moves without an optimizer.
+_FOLLOWER = re.compile(r"(?i)(?<![a-z])(ema|swa|avg|averaged?|target|teacher)(?![a-z])")
 
 
 @dataclass
@@ -45,8 +50,15 @@ class Exactness:
         #: What a resume within the latest `batches()` would start anew; None before there is one.
         self._counter: str | None = None
         self._deferred = False
+        self._followers: dict[str, tuple[weakref.ref[nn.Module], set[bytes]]] = {}
         self._versions = self._weight_versions()
         self.go_on(0, 0)
+
+    def note_start(self) -> None:
+        self.reset()
+        for name, each in loop_variables().items():
+            if issubclass(type(each), nn.Module) and _FOLLOWER.search(name):
+                self._followers[name] = weakref.ref(each), samples_of(_weights_of(each))
 
     def go_on(self, batches: int, longest_update: int) -> None:
         """`longest_update` is the most batches that there have been from one step to the next."""
@@ -182,18 +194,33 @@ class Exactness:
             if optimizer.state:  # Its steps may be compiled, and so unseen.
                 self._uses.setdefault(optimizer, _Use(-1, 0))
         uses = {o: u for o, u in self._uses.items() if (only or u.first < u.last) and not u.checked}
-        if not uses:
+        if not uses and not self._followers:
             return
         for use in uses.values():
             use.checked = True
         objects: list[Any] = []
         observers.broadcast_event("list_saved_objects", observers.task, objects)
-        if missing := [m for m in dict.fromkeys(_missing(uses, objects)) if m not in self._said]:
+        covered = {id(each): each for thing in objects for each in _covered_by(thing)}
+        found = [*_missing(uses, covered), *self._moved_followers(covered)]
+        if missing := [m for m in dict.fromkeys(found) if m not in self._said]:
             self._said.update(missing)
             warn(
                 f"The Checkpointer's objects lack {'; '.join(missing)}. A resume would start that "
                 "afresh and give another run. Add it to objects, and start the run afresh."
             )
+
+    def _moved_followers(self, covered: Mapping[int, Any]) -> Iterator[str]:
+        for name, (reference, samples) in list(self._followers.items()):
+            weights = [] if (module := reference()) is None else _weights_of(module)
+            if not weights or id(weights[0]) in covered:
+                del self._followers[name]
+            elif samples_of(weights) != samples:
+                del self._followers[name]
+                yield f"the module {name!r}, which the loop changes"
+
+
+def _weights_of(module: nn.Module) -> list[Any]:
+    return [each for each in module.parameters() if not nn.parameter.is_lazy(each)]
 
 
 def _has_gradient(weight: Any) -> bool:
@@ -222,8 +249,7 @@ def _covered_by(thing: Any, depth: int = 3) -> Iterator[Any]:
         yield from _covered_by(each, depth - 1)
 
 
-def _missing(uses: Mapping[Optimizer, _Use], objects: Iterable[Any]) -> Iterator[str]:
-    covered = {id(each): each for thing in objects for each in _covered_by(thing)}
+def _missing(uses: Mapping[Optimizer, _Use], covered: Mapping[int, Any]) -> Iterator[str]:
     scheduled = [optimizer_moved_by(each) for each in covered.values()]
     unscheduled = [each for each in uses if each not in scheduled]
     schedulers = Census().schedulers() if unscheduled else []

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any, ClassVar, NamedTuple
 
 from ..observers.host import Host
-from .tensors import bytes_of, is_dense, local_part
+from .tensors import samples_of
 
 # Seconds in which a repeat is no reason to hurry, since SLURM and torchrun may both send one.
 _GRACE = 10
@@ -98,20 +98,15 @@ _ADVICE = (
 _unfinished: dict[Path, _Unfinished] = {}
 
 
-def _samples(weights: Iterable[Any]) -> set[bytes]:
-    parts = (local_part(each.detach()) for each in weights if is_dense(each.detach()))
-    heads = (part.flatten()[:16] for part in parts)
-    # Zeros and ones are how many layers begin, so they show no copy.
-    return {bytes_of(head).numpy().tobytes() for head in heads if ((head != 0) & (head != 1)).any()}
-
-
 def note_ending(
     folder: Path, weights: Iterable[Any], cut_short_by: str | None, length: int | None
 ) -> None:
     _unfinished.pop(folder, None)
     if cut_short_by is not None:
         trained = weakref.WeakValueDictionary({id(w): w for w in weights if w.requires_grad})
-        _unfinished[folder] = _Unfinished(cut_short_by, length, trained, _samples(trained.values()))
+        _unfinished[folder] = _Unfinished(
+            cut_short_by, length, trained, samples_of(trained.values())
+        )
 
 
 class Lineage:
@@ -121,13 +116,13 @@ class Lineage:
     _last: ClassVar[tuple[Path | None, int, set[bytes]]] = None, 0, set()
 
     def __init__(self, folder: Path, weights: Iterable[Any]) -> None:
-        self._folder, self._samples = folder, _samples(weights)
+        self._folder, self._samples = folder, samples_of(weights)
         other, updates, moved = Lineage._last
         #: The updates of that run, if so.
         self.updates = updates if other != folder and _are_copies(self._samples, moved) else None
 
     def note_end(self, weights: Iterable[Any], updates: int) -> None:
-        Lineage._last = self._folder, updates, _samples(weights) - self._samples
+        Lineage._last = self._folder, updates, samples_of(weights) - self._samples
 
 
 def _are_copies(samples: set[bytes], others: set[bytes]) -> bool:
@@ -146,7 +141,7 @@ def check_same_loop(folder: Path, length: int | None) -> None:
 def check_finished(folder: Path, weights: Collection[Any]) -> None:
     """A run that began from another's unfinished weights would keep them when the job goes on."""
     others = {other: run for other, run in _unfinished.items() if other != folder}
-    samples = _samples(weights) if others else set()
+    samples = samples_of(weights) if others else set()
     for other, run in others.items():
         if _are_copies(samples, run.samples) or any(id(each) in run.weights for each in weights):
             raise RuntimeError(

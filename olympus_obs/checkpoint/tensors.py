@@ -7,7 +7,7 @@ Nothing here imports `DTensor`, since that import is slow and most jobs have no 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -77,6 +77,14 @@ def bytes_of(tensor: Tensor) -> Tensor:
     dense = tensor.detach().cpu().resolve_conj().contiguous()
     # A tensor of one item counts as contiguous with any stride, which `view` would refuse.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def samples_of(weights: Iterable[Any]) -> set[bytes]:
+    """The first numbers of each, by which a copy or a change is known."""
+    parts = (local_part(each.detach()) for each in weights if is_dense(each.detach()))
+    heads = (part.flatten()[:16] for part in parts)
+    # Zeros and ones are how many layers begin, so they show no copy.
+    return {bytes_of(head).numpy().tobytes() for head in heads if ((head != 0) & (head != 1)).any()}
 
 
 def same_state(one: Any, other: Any) -> bool:

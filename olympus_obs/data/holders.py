@@ -71,18 +71,23 @@ def generators_in(root: Any, parts_of: Callable[[Any], Parts] = _parts_of) -> Na
     return found
 
 
+def loop_variables() -> dict[str, Any]:
+    """What the function with the loop names, locally or globally."""
+    if (frame := loop_frame()) is None:
+        return {}
+    code, scope = frame.f_code, {**frame.f_globals, **frame.f_locals}
+    names = {*_names_in(code), *code.co_varnames, *code.co_freevars, *code.co_cellvars}
+    return {name: scope[name] for name in sorted(names & scope.keys())}
+
+
 def generators_of_the_loop(objects: dict[str, Any]) -> NamedGenerators:
     """Those in `objects`, and those that the function with the loop can reach by name.
 
     It looks into no library's object but torch's, since a tuner's generator is not the run's.
     """
-    variables, orders = {}, {}
-    if (frame := loop_frame()) is not None:
-        code, scope = frame.f_code, {**frame.f_globals, **frame.f_locals}
-        names = {*_names_in(code), *code.co_varnames, *code.co_freevars, *code.co_cellvars}
-        variables = {name: scope[name] for name in sorted(names & scope.keys())}
-        if any("shuffle" in each.co_names for each in code_in_reach(frame)):
-            orders = {name: Order(each) for name, each in variables.items() if _has_order(each)}
+    variables, frame, orders = loop_variables(), loop_frame(), {}
+    if frame and any("shuffle" in code.co_names for code in code_in_reach(frame)):
+        orders = {name: Order(each) for name, each in variables.items() if _has_order(each)}
     root = object()
 
     def parts_of(holder: Any) -> Parts:

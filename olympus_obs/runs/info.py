@@ -25,7 +25,9 @@ FORMAT_VERSION = 2
 
 _MAX_DEPTH = 100
 _ADDRESS = re.compile(r" at 0x\w+")
-_SET = re.compile(r"(?:frozenset\()?\{(.*)\}\)?")
+_CLOSING = {"{": "}", "(": ")", "[": "]"}
+#: A quoted text, a separator, a word, or any one character.
+_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|, |\w+|.""", re.DOTALL)
 
 
 class DamagedInfo(ValueError):
@@ -100,19 +102,41 @@ def changes_between(old: Any, new: Any) -> dict[str, list[Any]]:
     before, after = (flat_parameters(side) for side in masked([old, new]))
     pairs = {name: [before.get(name), after.get(name)] for name in before | after}
     return {
-        name: pair for name, pair in pairs.items() if _comparable(pair[0]) != _comparable(pair[1])
+        name: pair for name, pair in pairs.items() if comparable(pair[0]) != comparable(pair[1])
     }
 
 
-def _comparable(value: Any) -> Any:
+def comparable(value: Any) -> Any:
     """Version 1 stored addresses, and sets in the order of the process that wrote them."""
+    if isinstance(value, dict):
+        return {comparable(key): comparable(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_comparable(item) for item in value]
-    if not isinstance(value, str):
-        return value
-    text = _ADDRESS.sub("", value)
-    found = _SET.fullmatch(text)
-    return frozenset(found[1].split(", ")) if found else text
+        return [comparable(item) for item in value]
+    if isinstance(value, str):
+        return sorted_sets(_ADDRESS.sub("", value))
+    return (value,) if isinstance(value, bool) else value  # True is not the trial with 1.
+
+
+def sorted_sets(text: str) -> str:
+    """`text` with the items between each pair of braces in order.
+
+    A set is stored as Python prints it, alone or inside the text of another object, and each
+    process prints it in an order of its own.
+    """
+    opened: list[tuple[str, list[str]]] = [("", [""])]
+    for token in _TOKEN.findall(text):
+        bracket, items = opened[-1]
+        if token in _CLOSING:
+            opened.append((token, [""]))
+        elif token == _CLOSING.get(bracket):
+            opened.pop()
+            opened[-1][1][-1] += bracket + ", ".join(sorted(items) if bracket == "{" else items)
+            opened[-1][1][-1] += token
+        elif token == ", ":
+            items.append("")
+        else:
+            items[-1] += token
+    return "".join(bracket + ", ".join(items) for bracket, items in opened)
 
 
 def write_info(directory: Path, info: Mapping[str, Any], *, sync: bool = False) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,53 +13,17 @@ from typing import Any
 from ..masking import masked
 from .durable import replacing
 from .folder import trial_name
-from .info import jsonable
+from .info import comparable, jsonable
 
 FOLDER = "trials"
 VERSION = 1
-
-_CLOSING = {"{": "}", "(": ")", "[": "]"}
-#: A quoted text, a separator, a word, or any one character.
-_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|, |\w+|.""", re.DOTALL)
 
 
 def same_parameters(saved: str | None, given: str | None) -> bool:
     """Whether two JSON texts hold one trial's parameters, whatever the order of their sets."""
     if saved is None or given is None:
         return saved == given
-    return bool(_unordered(json.loads(saved)) == _unordered(json.loads(given)))
-
-
-def _unordered(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_unordered(key): _unordered(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_unordered(item) for item in value]
-    if isinstance(value, str):
-        return sorted_sets(value)
-    return (value,) if isinstance(value, bool) else value  # True is not the trial with 1.
-
-
-def sorted_sets(text: str) -> str:
-    """`text` with the items between each pair of braces in order.
-
-    A set is stored as Python prints it, alone or inside the text of another object, and each
-    process prints it in an order of its own.
-    """
-    opened: list[tuple[str, list[str]]] = [("", [""])]
-    for token in _TOKEN.findall(text):
-        bracket, items = opened[-1]
-        if token in _CLOSING:
-            opened.append((token, [""]))
-        elif token == _CLOSING.get(bracket):
-            opened.pop()
-            opened[-1][1][-1] += bracket + ", ".join(sorted(items) if bracket == "{" else items)
-            opened[-1][1][-1] += token
-        elif token == ", ":
-            items.append("")
-        else:
-            items[-1] += token
-    return "".join(bracket + ", ".join(items) for bracket, items in opened)
+    return bool(comparable(json.loads(saved)) == comparable(json.loads(given)))
 
 
 def _path(directory: Path, uid: object, monitor: str) -> Path:
