@@ -86,6 +86,7 @@ def server(descriptor):
     import torch._dynamo  # noqa: F401
 
     import olympus_obs.cli.main
+    import olympus_obs.runner.launch
     import olympus_obs.runner.session
     from olympus_obs.sweep import trial
 
