@@ -29,6 +29,7 @@ from .tensors import is_readable
 
 _MOST_TRAINED = 100_000
 _MOST_AWAITED = 64
+_MOST_OPTIMIZERS = 32
 _STAMPED = 8  # So many values of one weight show whether it was changed through `.data`.
 
 
@@ -273,6 +274,9 @@ class Examination(Listener):
         if optimizer.number in self._optimizers:
             return
         facts, witness = self.facts, self.connection.stream.witness
+        if len(self._optimizers) >= _MOST_OPTIMIZERS:
+            facts.knows_all_optimizers = False
+            return
         live: Optimizer = optimizer.reference()  # type: ignore[assignment,misc]
         self._optimizers.add(optimizer.number)
         weakref.finalize(live, self._optimizers.discard, optimizer.number)
@@ -282,9 +286,8 @@ class Examination(Listener):
         facts.take_census(witness and witness.census, live)
         self._note_trained({id(each): weakref.ref(each) for each in parameters_of(live)})
         self._inferences.rounds = 0
-        facts.restarts += (
-            self._stamp[1] is not None and self._weight() is None
-        )  # It is a new model.
+        is_new_model = self._stamp[1] is not None and self._weight() is None
+        facts.restarts += is_new_model
         weights = (each for each in parameters_of(live) if each.requires_grad)
         if (weight := next(filter(is_readable, weights), None)) is not None:
             self._weight, self._stamp = weakref.ref(weight), (0, None)
@@ -300,7 +303,7 @@ class Examination(Listener):
         if event.skipped:
             return
         self.facts.steps += 1
-        if self.is_close:
+        if self.is_close and event.optimizer.number in self._optimizers:
             self.facts.scaler = event.scaler
             self.tell("step_ended", event.optimizer.reference())  # type: ignore[misc]
 

@@ -47,6 +47,8 @@ class Facts:
         self.epoch_length = 0
         #: How often the trained weights were seen to be replaced, by a load or a new start.
         self.restarts = 0
+        #: False once so many are alive, as with one for each sample, that new ones are left out.
+        self.knows_all_optimizers = True
         #: The codes that have been reported, or are ignored.
         self.found: set[str] = set()
         #: The tensors that optimizers or backward passes have trained, by their ids.

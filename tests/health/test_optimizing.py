@@ -370,6 +370,15 @@ def fixed_inputs_with_gradients_and_a_loaded_backbone():
 
 
 @cases.sound
+def an_optimizer_for_each_samples_code():
+    outer, inner = sgd(model := mlp()), []
+    for _ in range(90):
+        inner.append(torch.optim.SGD([code := torch.zeros(1, WIDTH, requires_grad=True)], 0.1))
+        update(outer, F.mse_loss(model(code), X[:1, :4]))
+        inner[-1].step()
+
+
+@cases.sound
 def three_optimizers_that_take_turns():
     a, b, c = nn.Linear(WIDTH, 6), nn.Linear(6, 4), nn.Linear(6, 4)
     optimizers = [sgd(nn.ModuleList(parts)) for parts in ([a], [b, c], [a, b, c])]

@@ -49,6 +49,8 @@ class NotOptimized(Rule):
             self._lengths.update(forward.input.shape[:1])
 
     def backward_started(self, backward: BackwardPass) -> None:
+        if not self.facts.knows_all_optimizers:
+            return self.stop()
         # Each side of a GAN has a graph of its own, so a whole update is looked at.
         if (updates := self.facts.updates) < self._due - self.period + 1 or updates >= self._due:
             held = set(self._held.data)  # type: ignore[attr-defined]
