@@ -11,7 +11,7 @@ import torch
 from ..metrics.learning_rate import checked_optimizer
 from ..metrics.options import check_fits
 from ..observers.observer_list import ObserverList
-from ..probes.optimizers import after_steps_of
+from ..probes.optimizers import around_steps_of
 from .adapter import checked_list, context_of
 
 Results = Callable[[], Mapping[str, Any]]
@@ -29,16 +29,16 @@ class Attachment:
     ) -> None:
         self._obs, self._context = obs, context
         self._entered = False
-        self._hooks = after_steps_of(optimizer, self._after_step)
+        self._unhook = around_steps_of(optimizer, after=self._after_step)
 
-    def _after_step(self) -> None:
+    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
         context = context_of({} if self._context is None else self._context())
         self._obs.end_batch(self._obs.clock.batch + 1, None, context)
         if self._entered and self._obs.should_stop:
             raise _Stopped(self)
 
     def remove(self) -> None:
-        self._hooks.close()
+        self._unhook()
 
     def __enter__(self) -> Self:
         self._entered = True

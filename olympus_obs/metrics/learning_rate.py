@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..observers.observer import Observer
-from ..probes.optimizers import before_each_step
+from ..probes.optimizers import around_steps_of
 from .options import checked_type
 
 
@@ -51,7 +51,7 @@ class LearningRate(Observer):
         self._prefix = f"{name}_" if name else ""
         self.state.settings = {}
         state = self.state  # The optimizer must not keep the observer alive.
-        end = before_each_step(
+        end = around_steps_of(
             self.optimizer, lambda own: setattr(state, "settings", _settings(own))
         )
         weakref.finalize(self, end)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..probes.optimizers import after_steps_of
+from ..probes.optimizers import around_steps_of
 from ..problems import check_flags
 from .batch import Blank, Leftover, describe, snapshot
 from .loop import Loop
@@ -54,11 +54,11 @@ class StepWatcher:
     def start_body(self) -> None:
         stepped = self._stepped
 
-        def note() -> None:
+        def note(optimizer: Optimizer) -> None:
             stepped[0] = True
 
         for optimizer in self.optimizers[self._hooked :]:
-            weakref.finalize(self, after_steps_of(optimizer, note).close)
+            weakref.finalize(self, around_steps_of(optimizer, after=note))
         self._hooked, stepped[0] = len(self.optimizers), False
 
     @property

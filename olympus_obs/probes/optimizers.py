@@ -26,6 +26,8 @@ from .patching import Function, patch, patch_overrides
 from .private import never_compile
 from .stream import LOCAL, Stream
 
+Action = Callable[[Optimizer], object]
+
 _numbers = count()
 _infos: dict[int, OptimizerInfo] = {}  # By the id of an optimizer that is alive.
 
@@ -109,25 +111,30 @@ def install_steps(undo: ExitStack) -> None:
     undo.callback(register_optimizer_step_post_hook(_after_step).remove)
 
 
-def after_steps_of(optimizer: Optimizer, action: Callable[[], object]) -> ExitStack:
-    """Calls `action` after each step of this one optimizer, until the result is closed.
+def around_steps_of(
+    optimizer: Optimizer, before: Action | None = None, after: Action | None = None
+) -> Callable[[], None]:
+    """Has these called with this one optimizer at each of its steps. Returns what ends that.
 
-    Unlike `StepEnded`, it comes in any thread, inside a wrapping optimizer, and for a compiled
-    step, whose graph it may break. So it is for an optimizer that the user has named.
+    Unlike the events, they come in any thread, inside a wrapping optimizer, and for a compiled
+    step, whose graph they may break. So they are for an optimizer that the user has named.
     """
     undo, stepping = ExitStack(), [False]
 
-    def before(*_: Any) -> None:
+    def started(optimizer: Optimizer, *_: Any) -> None:
         stepping[0] = True
+        if before is not None:
+            before(optimizer)
 
-    def after(*_: Any) -> None:
-        if stepping[0]:  # A subclass that calls super().step() runs the hooks twice.
+    def ended(optimizer: Optimizer, *_: Any) -> None:
+        if stepping[0] and after is not None:  # With super().step(), the hooks run twice.
             stepping[0] = False
-            action()
+            after(optimizer)
 
-    undo.callback(optimizer.register_step_pre_hook(before).remove)
-    undo.callback(optimizer.register_step_post_hook(after).remove)
-    return undo
+    undo.callback(optimizer.register_step_pre_hook(started).remove)
+    if after is not None:
+        undo.callback(optimizer.register_step_post_hook(ended).remove)
+    return undo.close
 
 
 def _probe_scale(original: Function) -> Function:
@@ -182,12 +189,3 @@ def _probe_group_end(original: Function) -> Function:
 def install_group_end(undo: ExitStack) -> None:
     if torch.distributed.is_available():
         patch(undo, torch.distributed, "destroy_process_group", _probe_group_end)
-
-
-def before_each_step(optimizer: Optimizer, call: Callable[[Any], object]) -> Callable[[], None]:
-    """For one optimizer, in any thread, and also within another's step. Returns what ends it."""
-
-    def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        call(optimizer)
-
-    return optimizer.register_step_pre_hook(hook).remove
