@@ -29,7 +29,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import olympus_obs as oo
-from olympus_obs.runner.options import Ranks
+from olympus_obs.runner.options import LaunchedRank
 from olympus_obs.runner.session import Session
 
 FORK = multiprocessing.get_context("fork")
@@ -71,7 +71,7 @@ def seconds_a_step(loop, steps):
 def under_run():
     quiet = mock.patch.object(sys, "__stderr__", io.StringIO())  # That is where run reports.
     with tempfile.TemporaryDirectory() as folder, quiet:
-        session = Session(Path(folder), dict, None, True, Ranks())
+        session = Session(Path(folder), dict, None, True, LaunchedRank())
         yield iter
         assert session.is_connected, "The observing stopped."
         session.close(None)

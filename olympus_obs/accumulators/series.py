@@ -24,7 +24,7 @@ class Epochs(Protocol):
     has_epochs: bool
 
 
-class Share(NamedTuple):
+class SeriesPart(NamedTuple):
     """One rank's part of a series, as state dicts."""
 
     #: The window's epoch and span.
@@ -198,7 +198,7 @@ class Series(Generic[A]):
         parts += self._intervals.values()
         return (stage for part in parts if part is not None for stage in part.stages())
 
-    def share(self) -> Share:
+    def share(self) -> SeriesPart:
         if self._sent is None:
             window = self._own()
         else:
@@ -209,9 +209,9 @@ class Series(Generic[A]):
         states = {reader: interval.state_dict() for reader, interval in intervals.items()}
         is_worn = self._sent is not None and self._is_worn(self._sent[2])
         place = self._epoch, self.span
-        return Share(place, window.state_dict(), states, self._sent is not None, is_worn)
+        return SeriesPart(place, window.state_dict(), states, self._sent is not None, is_worn)
 
-    def receive(self, shares: Sequence[Share], rank: int) -> None:
+    def receive(self, shares: Sequence[SeriesPart], rank: int) -> None:
         """Takes every rank's `share()`, this one's among them."""
         # A rank that has had no batch in this window still holds an earlier one.
         self._enter(*(place := max(share.place for share in shares)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -66,8 +67,11 @@ class Alignment(NamedTuple):
             targets = self.targets(predictions, targets)
         if self.ignore_index != IGNORED:
             targets = targets.long().masked_fill(targets.long() == self.ignore_index, IGNORED)
-        if self.given is not None and self.given.numel() == targets.numel():
-            given = self.given.to(targets.device).reshape(targets.shape)
+        given = self.given
+        if given is not None and has_positions and given.numel() == targets[:, 1:].numel():
+            given = F.pad(given.reshape(len(targets), -1), (0, 1), value=self.ignore_index)
+        if given is not None and given.numel() == targets.numel():
+            given = given.to(targets.device).reshape(targets.shape)
             left_out = given == self.ignore_index
             are_the_same = ((given == targets) | left_out).all()
             targets = targets.long().masked_fill(left_out & are_the_same, IGNORED)
@@ -81,6 +85,8 @@ class Excerpt(NamedTuple):
     targets: Tensor
     rows: Tensor | None
     class_weights: Tensor | None = None
+    #: If it was not reduced: the mask that was then applied to its items, once that is known.
+    masks: Sequence[Tensor] = ()
 
 
 def first_rows(scores: Tensor, class_dim: int, counted: Tensor) -> Tensor:
@@ -184,6 +190,10 @@ class Aligner:
             self.settled, usual = len(found) < 2, next(iter(found), Alignment())
         alignment = usual._replace(ignore_index=call.ignored, classes=call.classes)
         self.latest = None if alignment[:3] == Alignment()[:3] else alignment
+        # In a batch of samples or pixels, a mask is rather for hard examples than for padding.
+        if excerpt.masks and are_sequences(targets):
+            hidden = ~excerpt.masks[-1].reshape(given.shape)
+            return alignment._replace(given=given.long().masked_fill(hidden, call.ignored))
         if not are_classes(targets) or (given.is_cpu and call.count == given.numel()):
             return self.latest
         is_theirs = (given.device, given.data_ptr()) == (targets.device, targets.data_ptr())

@@ -38,7 +38,7 @@ def loss_weight(targets: Any, loss_fn: Any = None) -> Number:
 
 def excerpt_of(traced: TracedCall) -> Excerpt:
     rows = first_rows(traced.scores, 1, traced.targets != traced.call.ignored)
-    return Excerpt(traced.call, traced.targets, rows, traced.class_weights)
+    return Excerpt(traced.call, traced.targets, rows, traced.class_weights, traced.masks)
 
 
 class TracedLosses:
@@ -85,9 +85,11 @@ class TracedLosses:
             weighed = Weighed(None, _weight_of_calls(trace.calls, samples))
         sources = [calls[t.call.number] for t in batched if t.call] if batched else trace.calls
         source = self._source = next((each for each in sources if each.call.classes), None)
+        self.counts_targets = source is not None and weighed.weight is not None
+        if source is None and len(scored := [c for c in trace.calls if c.call.classes]) == 1:
+            self._source = scored[0]  # It does not weigh the loss, but shows what was predicted.
         self._summed, self._is_first, self._weight_of = weighed.was_sum, False, None
         self._has_weighed |= weighed.weight is not None and (self._summed or not is_counted)
-        self.counts_targets = source is not None and weighed.weight is not None
         self.is_plain_mean = False
         if only and weighed.weight is not None and only.divisor is None and not only.varies:
             self.is_plain_mean = only.call is not None and not only.summed
@@ -102,7 +104,8 @@ class TracedLosses:
         if not traced or source is None:
             return self.aligner.latest
         alignment = self.aligner.see(excerpt_of(source), predictions, targets)
-        self.watching |= not self.aligner.settled or (source.varies and predictions is not None)
+        is_masked = source.varies or bool(source.masks)
+        self.watching |= not self.aligner.settled or (is_masked and predictions is not None)
         return alignment
 
     def sample_losses(self, trace: Trace | None, samples: int) -> Tensor | None:
@@ -111,10 +114,11 @@ class TracedLosses:
         if trace is None or only is None or only.shape is None or only.divisor is not None:
             return None
         each = trace.unreduced[id(only.shape)][1]()
-        if not each.ndim or len(each) % samples or (only.varies and len(each) != samples):
+        is_whole = each.ndim and len(each) == samples and (only.call or not each.isnan().any())
+        if not each.ndim or len(each) % samples or (only.varies and not is_whole):
             return None
         each = each.reshape(samples, -1).float() * only.factor
-        if source is not None:
+        if source is not None and only.call is not None:
             return each.sum(1) / (source.targets != source.call.ignored).reshape(samples, -1).sum(1)
         return each.sum(1) if only.call and only.call.name == "kl_div" else each.mean(1)
 

@@ -21,6 +21,7 @@ from ..probes.events import (
     times,
 )
 from ..probes.graph import formula_of, is_picked, kind_of, number_of
+from ..probes.losses import items_trained_on
 from ..probes.subscribing import Subscription
 from .alignment import Aligner, Alignment, Excerpt, are_classes, count_targets, first_rows
 from .weighing import Weighed, Weigher, before_factors, per, total
@@ -89,7 +90,8 @@ class TrackedLosses:
         if call.classes:
             if not self._aligner.settled:
                 rows = first_rows(scores, 1, targets != call.ignored)
-            excerpt = Excerpt(call, targets, rows)
+            masks = items_trained_on(result) if call.reduction == "none" else ()
+            excerpt = Excerpt(call, targets, rows, None, masks)
         if self.owed is not None and kind_of(result.grad_fn).startswith("NllLoss"):
             self._class_weights = result.grad_fn._saved_weight
         value = None if result.ndim else number_of(result)

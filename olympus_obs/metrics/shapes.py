@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..accumulators.stage import as_numbers
 from ..losses.alignment import are_classes
-from ..observers.batch import BadBatch, Batch, is_floating
+from ..observers.batch import BadBatch, Batch, Observed, is_floating
 from .next_token import CLASSES_FIRST, IGNORED
 from .options import KEYS, checked_keys, checked_type
 
@@ -122,7 +122,7 @@ def pair_of(batch: Batch, pairing: Pairing) -> Pair:
 
 def _check_class_dim(batch: Batch, pairing: Pairing, shape: Sequence[int]) -> None:
     """A batch with its classes last would have been refused, unless it has as many positions."""
-    if shape[1] != shape[2]:
+    if shape[1] != shape[2] or isinstance(batch.context, Observed):  # That is as the loss got it.
         batch.classes_first.add(pairing.keys)
     elif pairing.keys not in batch.classes_first:
         raise BadBatch(

@@ -27,7 +27,7 @@ class Laps(Accumulator):
 
 
 @dataclass(slots=True)
-class _Mark:
+class _LapStart:
     """Where the lap under way began."""
 
     time: float = 0.0
@@ -83,7 +83,7 @@ class Speed(MergeableMetric[Laps]):
         self.flops_per_sample, self.peak_flops = flops_per_sample, peak_flops
         self.state.this_epoch, self.state.epoch_time = 0.0, None
         self._epoch_time = f"{name}_epoch_time" if name else "epoch_time"
-        self._mark, self._epoch_began = _Mark(), 0
+        self._mark, self._epoch_began = _LapStart(), 0
 
     def empty(self) -> Laps:
         return Laps()

@@ -42,11 +42,11 @@ class ModelCall:
         self.running = model
 
 
-class _Local(threading.local):
+class _OpenCalls(threading.local):
     call: ModelCall | None = None
 
 
-_local = _Local()
+_local = _OpenCalls()
 
 
 def _probe_call(original: Function) -> Function:

@@ -159,9 +159,15 @@ def _follow(node: Any) -> tuple[list[_Factor], Any, Term]:
             elif term.divisor is None:
                 term = term._replace(divisor=divisor)
         elif kind in ("MaskedFill", "Where") and is_reduced:
+            inner = inner or node.next_functions[-1][0]
+            if not term.summed and kind_of(inner) == "Mul":  # As for the NaNs of an empty mask.
+                term, node = term._replace(is_product=True), inner
+                continue
             mask = _saved(node, "condition" if kind == "Where" else "mask")
-            keeps = mask is None or (kind == "Where" and inner is not None)
+            keeps = mask is None or (kind == "Where" and inner is node.next_functions[0][0])
             return factors, None, _masked(mask if keeps else ~mask, term)
+        elif kind == "Nansum" and not is_reduced and not node._input_metadata[0].shape:
+            return factors, None, Term(None, None, True, divisor=term.divisor, varies=True)
         elif kind in ("Mean", "Sum"):
             if shape := tuple(node._saved_self_sym_sizes):
                 is_mixed = is_mixed or (is_reduced and term.summed != (kind == "Sum"))
@@ -224,7 +230,7 @@ def _exponent(node: Any) -> Any:
 
 def _root(node: Any, kind: str) -> Term:
     saved, (term, *others) = _saved(node, _ROOTS[kind]), _terms_below(node)
-    if others or node._input_metadata[0].shape not in ([], [1]):
+    if others or math.prod(node._input_metadata[0].shape) != 1:
         return Term(None, None)
     return term.root(None if saved is None else number_of(saved) ** (1 if kind == "Sqrt" else 0.5))
 

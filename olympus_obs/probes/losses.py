@@ -112,6 +112,15 @@ def sums_of(call: LossCall, result: Tensor, scores: Tensor, targets: Tensor | No
     return Sums(total, weight, hits, call.count)
 
 
+def items_trained_on(losses: Tensor) -> list[Tensor]:
+    """For an unreduced loss: a list to which a backward pass adds the items that no mask hid."""
+    found: list[Tensor] = []
+    if losses.requires_grad:
+        solved = losses.detach() == 0  # A focal loss gives these no gradient either.
+        losses.register_hook(lambda gradient: found.append((gradient != 0) | solved))  # type: ignore[no-untyped-call]
+    return found
+
+
 def _times(mean: Tensor, weight: Tensor) -> Tensor:
     return torch.where(weight != 0, mean * weight, 0)
 

@@ -26,7 +26,9 @@ _PASSING = {"float", "double", "to", "cpu", "detach", "clone", "squeeze", "nan_t
 _FLOORS = {"clamp", "clamp_min", "clip", "maximum"}
 _INVERTING = {"reciprocal", "rdiv", "rtruediv"}
 _FILLING = {"masked_fill", "where", "setitem"}
-_KEEPING_DIVISORS = {*_TIMES, *_OVER, *_PASSING, "neg", "where"}
+_MASKING = {*_TIMES, "masked_fill", "where", "masked_select", "getitem"}
+_RESHAPING = {"view", "view_as", "reshape", "reshape_as", "flatten", "contiguous", "float"}
+_KEEPING_DIVISORS = {*_TIMES, *_OVER, *_PASSING, "neg", "where", "masked_fill"}
 
 Terms = tuple[Term, ...]
 
@@ -40,6 +42,8 @@ class TracedCall(NamedTuple):
     class_weights: Tensor | None
     #: Whether a mask picked its input or overwrote targets, so that no later batch need be alike.
     varies: bool
+    #: If it was not reduced: the masks that were applied to its items.
+    masks: list[Tensor]
 
 
 def is_scalar(value: Any) -> bool:
@@ -113,13 +117,19 @@ class Trace(overrides.TorchFunctionMode):
         if not args or not isinstance(written, Tensor):
             return result
         varies = self._follow_masks(name, args, written)
+        if self._sources.data:
+            self._follow_unreduced(name, args, written)
         if "reduction" in kwargs and name in _LOSSES and func.__module__ == F.__name__:
             terms = self._called(func, args, kwargs, result, varies)
         elif written.numel() != 1 or not isinstance(args[0], Tensor):
             return self._follow_divisors(name, args, kwargs, result)
         elif name in ("sum", "mean") and args[0] in self._stacks:
             terms = _scaled(self._stacks[args[0]], 1 if name == "sum" else 1 / len(args[0]))
-        elif name in ("sum", "mean") and args[0].ndim and result.is_floating_point():
+        elif (
+            name.removeprefix("nan") in ("sum", "mean")
+            and args[0].ndim
+            and result.is_floating_point()
+        ):
             terms = (self._reduced(name, args[0], result, varies),)
         else:
             if name in _FLOORS or (name in _PASSING and args[0] in self._divisors):
@@ -140,6 +150,19 @@ class Trace(overrides.TorchFunctionMode):
         if picked or name == "masked_select" or (name == "getitem" and _is_mask(args[1])):
             self._picked[written] = True
         return filled or picked
+
+    def _follow_unreduced(self, name: str, args: tuple[Any, ...], written: Tensor) -> None:
+        if name == "getitem" and not _is_mask(args[1]):
+            return
+        tensors = [arg for arg in args[:2] if isinstance(arg, Tensor)]
+        for items, other in zip(tensors, tensors[::-1], strict=True):
+            if (source := self._sources.get(items)) is None:
+                continue
+            if name in _RESHAPING:
+                self._sources[written] = source
+            elif name in _MASKING and other is not items and other.shape == items.shape:
+                mask = other == 0 if name == "masked_fill" else other != 0
+                source.masks.append(mask | (items == 0))
 
     def _follow_divisors(self, name: str, args: tuple[Any, ...], kwargs: Any, result: Any) -> Any:
         """As in `(errors * mask / mask.sum()).sum()`, or `errors.mean(0).sum()`."""
@@ -175,9 +198,9 @@ class Trace(overrides.TorchFunctionMode):
             call, varies = call._replace(weight=weights.sum()), True
         elif options["reduction"] == "batchmean":
             call = call._replace(weight=call.rows)
-        self.calls.append(TracedCall(call, args[0], args[1], weights, varies))
+        self.calls.append(traced := TracedCall(call, args[0], args[1], weights, varies, []))
         if reduction == "none":
-            self._sources[result] = call
+            self._sources[result] = traced
             return ()
         again = partial(
             func, *args, **options | dict.fromkeys({"size_average", "reduce"} & {*options})
@@ -193,11 +216,14 @@ class Trace(overrides.TorchFunctionMode):
         return shape
 
     def _reduced(self, name: str, tensor: Tensor, result: Tensor, varies: bool) -> Term:
-        call, summed = self._sources.get(tensor), name == "sum"
+        call = source.call if (source := self._sources.get(tensor)) else None
+        summed, items = name.endswith("sum"), tensor.numel()
+        if name.startswith("nan"):
+            call, varies, items = None, True, (~tensor.isnan()).sum()
         return Term(
             call,
             summed=summed,
-            weight=call.weight if call and summed else tensor.numel(),
+            weight=call.weight if call and summed else items,
             value=result.clone(),
             shape=self._keep(tensor, lambda: tensor),
             divisor=self._divisors.get(tensor),

@@ -16,7 +16,7 @@ from ..runs.info import read_info
 from ..writers.logbook import Logbook
 from .configured import ConfiguredObservers
 from .messages import refuse, remark, show
-from .options import Ranks, RunOptions
+from .options import LaunchedRank, RunOptions
 from .output import OUTPUT_FILE, OutputLog
 from .parameters import ScriptParameters
 from .plain_record import Mirror, PlainRecord, write_result
@@ -58,7 +58,7 @@ class Job:
         options: RunOptions,
         parameters: ScriptParameters,
         configured: ConfiguredObservers | None,
-        ranks: Ranks,
+        ranks: LaunchedRank,
         begins: Callable[[], None],
     ) -> None:
         self.folder, self._options, self._parameters = folder, options, parameters

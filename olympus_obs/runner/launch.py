@@ -25,7 +25,7 @@ from .configured import ConfiguredObservers
 from .hydra_jobs import HydraJobs
 from .job import Job, failure_of
 from .messages import Refusal, remark
-from .options import Ranks, RunOptions, checked_folder, default_folder, launched_ranks
+from .options import LaunchedRank, RunOptions, checked_folder, default_folder, launched_ranks
 from .output import Streams
 from .parameters import ScriptParameters
 from .patching import AfterImport, wrapped
@@ -101,7 +101,7 @@ class Launch:
 
     # Jobs
 
-    def open_job(self, folder: Path, ranks: Ranks) -> Job:
+    def open_job(self, folder: Path, ranks: LaunchedRank) -> Job:
         self._stack.enter_context(shared_with_script(folder))
         given = self.options, self.parameters, self._configured
         self.job = job = Job(folder, *given, ranks, self._streams.follow)

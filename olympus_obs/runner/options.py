@@ -35,7 +35,7 @@ class RunOptions:
     annotations: dict[str, Any] = field(default_factory=dict)
 
 
-class Ranks(NamedTuple):
+class LaunchedRank(NamedTuple):
     """A process's place among those that run one command."""
 
     rank: int = 0
@@ -44,13 +44,13 @@ class Ranks(NamedTuple):
     are_spawned: bool = False
 
 
-def launched_ranks() -> Ranks:
+def launched_ranks() -> LaunchedRank:
     """It is read before the script starts, which may set these variables for ranks of its own."""
     for names in _LAUNCHERS.items():
         rank, size = (os.environ.get(name, "") for name in names)
         if rank.isdecimal() and size.isdecimal():
-            return Ranks(int(rank), int(size))
-    return Ranks()
+            return LaunchedRank(int(rank), int(size))
+    return LaunchedRank()
 
 
 def default_folder(name: str, parent: Path = Path("runs")) -> Path:

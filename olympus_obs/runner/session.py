@@ -38,7 +38,7 @@ from ..script.updates import Update
 from ..writers.logger import Logger
 from .driver import INTERVAL, Driver, detail_for
 from .messages import remark
-from .options import Ranks
+from .options import LaunchedRank
 
 # If the ranks do not all train alike, they give up on each other after this long, and go on.
 _PATIENCE = timedelta(minutes=2)
@@ -92,7 +92,7 @@ class Session(Driver):
         parameters: Callable[[], dict[str, Any]],
         observers: Callable[[], list[Observer]] | None,
         health: bool,
-        ranks: Ranks,
+        ranks: LaunchedRank,
     ) -> None:
         super().__init__()
         self.detail = Detail.LABELS if observers is None else Detail.SCORES

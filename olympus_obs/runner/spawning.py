@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from .job import Beginning
-from .options import Ranks
+from .options import LaunchedRank
 from .patching import AfterImport, wrapped
 from .script import hide_our_frames
 
@@ -122,7 +122,7 @@ class _Rank(NamedTuple):
     def __call__(self, index: int, *args: Any) -> Any:
         _launch.parameters.inherited = self.parameters
         _launch.parameters.changes.taken |= self.taken
-        job, ending = _launch.open_job(self.folder, Ranks(index, are_spawned=True)), None
+        job, ending = _launch.open_job(self.folder, LaunchedRank(index, are_spawned=True)), None
         job.take_over(self.beginning)
         try:
             with _launch.terminating():

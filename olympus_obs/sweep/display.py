@@ -19,7 +19,7 @@ from ..views.console import PROGRAM, is_terminal, shorten, size, tell
 from ..views.tables import table
 from .folder import TrialRow
 from .plan import FOLDER_FIELD, Plan
-from .trial import Trial
+from .trial import TrialProcess
 
 _TOP = 20
 _ERROR_LINES = 30
@@ -116,7 +116,7 @@ class Display:
                 return text
             names.pop()
 
-    def ended(self, trial: Trial) -> None:
+    def ended(self, trial: TrialProcess) -> None:
         row = trial.row
         if self._is_live and row.status != "failed":
             return
@@ -127,7 +127,7 @@ class Display:
         cause = f". {shorten(trial.error, 300)}" if trial.error else ""
         print(printable(line + score + cause), flush=True)
 
-    def failure(self, trial: Trial, count: int) -> None:
+    def failure(self, trial: TrialProcess, count: int) -> None:
         self._draw([])
         for line in trial.output.strip().splitlines()[-_ERROR_LINES:]:
             print(printable(line.expandtabs()), file=sys.stderr)

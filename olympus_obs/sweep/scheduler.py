@@ -19,7 +19,7 @@ from .folder import SweepFolder, TrialRow
 from .plan import Plan
 from .scores import Report
 from .space import grid_point
-from .trial import Trial
+from .trial import TrialProcess
 
 if TYPE_CHECKING:
     from .study import Study
@@ -53,9 +53,9 @@ class Sweep:
         self._has_success = any(row.succeeded for row in self._rows.values())
         #: When the failed attempts began that are to be made again.
         self._retries = {n: r.began for n, r in self._rows.items() if not self._has_success}
-        self._running: dict[int, Trial] = {}
+        self._running: dict[int, TrialProcess] = {}
         self._numbers_started: list[int] = []
-        self._failures: dict[int, Trial] = {}
+        self._failures: dict[int, TrialProcess] = {}
         self._signal = 0
         self._fatal = ""
         self._display = Display(plan, len(environments))
@@ -125,7 +125,7 @@ class Sweep:
     def _is_done(self, row: TrialRow | None) -> bool:
         return row is not None and row.finished and self._retries.get(row.uid) != row.began
 
-    def _take(self, fresh: Iterator[int], taken: list[int]) -> Trial | None:
+    def _take(self, fresh: Iterator[int], taken: list[int]) -> TrialProcess | None:
         for number in chain(fresh, list(taken)):
             if (claim := self._folder.claim(number)) is None:
                 taken += [number] * (number not in taken)
@@ -139,7 +139,7 @@ class Sweep:
             if row is None:
                 claim.forget_outcome()
                 row = TrialRow(number, {}, self._plan.objective or "", self._plan.mode, began=0)
-            return Trial(row, claim, self._plan.directory / trial_name(number))
+            return TrialProcess(row, claim, self._plan.directory / trial_name(number))
         return None
 
     def _read_others(self, taken: list[int]) -> None:
@@ -149,7 +149,7 @@ class Sweep:
                 if self._is_done(row):
                     taken.remove(number)
 
-    def _begin(self, job: int, trial: Trial) -> None:
+    def _begin(self, job: int, trial: TrialProcess) -> None:
         row, plan = trial.row, self._plan
         if row.began:  # An earlier attempt may have got to its end, with no sweep there to see it.
             is_retry, reports = row.status == "failed", trial.conclude()
@@ -163,7 +163,7 @@ class Sweep:
         row = self._rows[row.uid] = TrialRow(
             row.uid, row.parameters, row.monitor, row.mode, time.time()
         )
-        trial = self._running[job] = Trial(row, trial.claim, trial.folder)
+        trial = self._running[job] = TrialProcess(row, trial.claim, trial.folder)
         trial.claim.forget_outcome()
         self._folder.write(row)
         self._numbers_started.append(row.uid)

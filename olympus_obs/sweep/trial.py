@@ -29,7 +29,7 @@ _TAIL_BYTES = 2**16
 _MAX_OUTPUT_BYTES = 2**24
 
 
-class Trial:
+class TrialProcess:
     """Until it is started, it stands for the earlier attempt in `folder`, if there was one."""
 
     def __init__(self, row: TrialRow, claim: Claim, folder: Path) -> None:

@@ -54,6 +54,37 @@ class _Kept:
             self.tensor.data = self._data
 
 
+@contextmanager
+def attributes_kept(roots: Iterable[Any]) -> Iterator[None]:
+    """For a block that runs nothing but forward passes, which may count, keep a hidden state, or
+    give lazy layers their first weights. A user's function may mean what it assigns.
+    """
+    modules = {m for root in roots if isinstance(root, nn.Module) for m in root.modules()}
+    if any(map(is_sharded, modules)):  # FSDP keeps its own state in the modules' attributes.
+        modules = set()
+    modules = {module for module in modules if not isinstance(module, DistributedDataParallel)}
+    saved = {module: (type(module), dict(vars(module))) for module in modules}
+    values = [value for module in modules for value in vars(module).values()]
+    tensors = [each for each in values if isinstance(each, Tensor) and _is_copyable(each)]
+    kept = [_Kept(each, each.nbytes <= _COPIED // len(tensors)) for each in tensors]
+    own = {m: (*m.parameters(False), *m.buffers(False)) for m in modules}
+    lazy = {m: [(t, type(t), t.data) for t in own[m] if is_lazy(t)] for m in modules}
+    of_lazy = [value for module in modules if lazy[module] for value in vars(module).values()]
+    hooks = [(each, each.copy()) for each in of_lazy if isinstance(each, dict)]
+    try:
+        yield
+    finally:
+        for module, (kind, attributes) in saved.items():
+            vars(module).update(attributes)
+            for tensor, tensor_kind, data in lazy[module]:
+                tensor.data, tensor.__class__, module.__class__ = data, tensor_kind, kind
+        for now, was in hooks:
+            now.update(was)
+        for each in kept:
+            if each.has_changed():
+                each.put_back()
+
+
 def _is_renormed(module: nn.Module) -> bool:
     return getattr(module, "max_norm", None) is not None
 

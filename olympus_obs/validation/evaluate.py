@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, Dataset
 
 from ..data.loaders import generators_of
@@ -42,9 +43,12 @@ class Evaluator(Observer, every={"epoch": 1}):
         self, models: Iterable[Any], generators: Iterable[Generator] = ()
     ) -> Iterator[EvalMode]:
         observers, modules = self.observers, EvalMode()
+        roots = [each for each in (observers.task, *models) if isinstance(each, torch.nn.Module)]
+        held = (each for root in roots for part in root.modules() for each in vars(part).values())
+        own = [each for each in held if isinstance(each, Generator)]
         with (
-            untouched_random([*generators, *observers.run.generators]),
-            modules.entered([observers.task, *models], observers.ranks),
+            untouched_random([*generators, *own, *observers.run.generators]),
+            modules.entered(roots, observers.ranks),
         ):
             yield modules
 

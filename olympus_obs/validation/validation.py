@@ -27,7 +27,7 @@ from ..observers.schedule import checked_count
 from ..problems import warn
 from .batches import Indices, OwnIterator, changed, classes_of, device_of, moved
 from .contexts import StepContexts
-from .eval_mode import EvalMode
+from .eval_mode import EvalMode, attributes_kept
 from .evaluate import Evaluator
 from .model_contexts import ModelContexts, Needs
 from .sharding import Shard, in_step, merge_shards, without_padding
@@ -100,10 +100,11 @@ class _Timer:
 class Validation(Evaluator):
     """Runs `metrics` over `loader` each epoch, and at the end if the model has moved since.
 
-    It runs in eval mode without gradients. Afterwards the modules have the modes, weights, buffers
-    and gradients that they had, and so have the generators of the process, the loader and its
-    dataset. Of a model above 256 MB, only the smallest tensors and embeddings with a `max_norm`
-    are guarded against being written to in place.
+    It runs in eval mode without gradients. Afterwards the model and `loss_fn` have the modes,
+    weights, buffers and gradients that they had, and without a `step` their other attributes too.
+    The generators of the process, the modules, the loader and its dataset are as they were. Of a
+    model above 256 MB, only the smallest tensors and embeddings with a `max_norm` are guarded
+    against being written to in place.
 
     The loss is that of all samples at once: each of its terms is weighed by what it was a mean
     over, and a sum becomes a mean. The metrics leave out the padding that the loss leaves out,
@@ -225,7 +226,8 @@ class Validation(Evaluator):
         models, shared = self.__models(), self.observers.ranks.size > 1
         self.metrics.task, shard = self.observers.task, Shard(self.loader)
         with (
-            self._harmless(models, generators_of(self.loader)) as modules,
+            attributes_kept([*models, self.loss_fn] if self.step is None else ()),
+            self._harmless([*models, self.loss_fn], generators_of(self.loader)) as modules,
             changed(without_padding(self.loader) if shared else ()),
             self.__iterator.lent_to(self.loader),
             self.__indices.lent_to(self.loader, shared) if self.__hardest else nullcontext(),

@@ -50,6 +50,13 @@ MEANS = {
     ),
     "by the mask's mean": lambda p, t: (errors(p, t) * (t > 0)).mean() / (t > 0).float().mean(),
     "by a reciprocal": lambda p, t: (errors(p, t) * (t > 0)).sum() * (1 / (t > 0).sum()),
+    "without NaNs": lambda p, t: (errors(p, t) + torch.where(t > 0, 0, torch.nan)).nanmean(),
+    "normalized and filled": lambda p, t: (
+        (errors(p, t) * (t > 0).div((t > 0).float().mean())).masked_fill(t == 0, 0).mean()
+    ),
+    "means a sample": lambda p, t: (
+        VALUES(p, t, reduction="none").sum(1) + p.square().sum((1, 2))
+    ).mean(),
     "signed weights": lambda p, t: (errors(p, t) * (t - 1.5)).sum() / len(t),
     "autoencoder a sample": lambda p, t: autoencoder(p, t) / len(t),
     "position by position": lambda p, t: sum(map(F.cross_entropy, p.unbind(1), t.unbind(1))) / 6,
@@ -116,3 +123,42 @@ def test_an_unedited_loop_that_accumulates_gives_that_loss_or_none(form):
     loss_fn, mean = FORMS[form]
     expected = pytest.approx(mean(SCORES, TOKENS).item(), rel=1e-5)
     assert observed(loss_fn, 2) in (expected, None)
+
+
+def unreduced(p, t):
+    return F.cross_entropy(p.flatten(0, 1), t.flatten(), reduction="none").view(t.shape)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        lambda each, kept: (each * kept).sum() / kept.sum(),
+        lambda each, kept: (kept.float() * each).mean(),
+        lambda each, kept: each[kept].mean(),
+        lambda each, kept: (each.masked_fill(~kept, 0).sum(1) / kept.sum(1)).mean(),
+    ],
+)
+def test_accuracy_leaves_out_the_padding_that_a_mask_hides_from_the_loss(reduce, shift):
+    def loss_fn(p, t):
+        return reduce(unreduced(p[:, : 6 - shift], t[:, shift:]), t[:, shift:] > 0)
+
+    validation = oo.Validation(LOADER, model=torch.nn.Identity(), loss_fn=loss_fn)
+    obs, targets = oo.ObserverList(oo.Accuracy(), validation), TOKENS[:, shift:]
+    for _ in obs.epochs(1):
+        for p, t in obs.batches(LOADER):
+            loss_fn(p.requires_grad_(), t).backward()
+            obs.record(predictions=p)
+    right = (SCORES[:, : 6 - shift].argmax(2) == targets)[targets > 0].double().mean().item()
+    assert (obs.value()["accuracy"], obs.value()["validation_accuracy"]) == (right, right)
+
+
+def test_an_unedited_loop_may_have_as_many_positions_as_classes():
+    shift = torch.nn.Parameter(torch.zeros(()))
+    optimizer, obs = torch.optim.SGD([shift], lr=0), oo.ObserverList(oo.Accuracy())
+    with oo.observe(obs):
+        for p, t in LOADER:
+            IGNORING(p[:, :4] + shift, t[:, :4]).backward()
+            optimizer.step()
+    right = (SCORES.argmax(2) == TOKENS)[:, :4][TOKENS[:, :4] > 0]
+    assert obs.value()["accuracy"] == right.double().mean().item()

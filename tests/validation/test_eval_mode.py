@@ -167,3 +167,44 @@ def test_a_datasets_own_generator_stays_as_it_was():
     validation = oo.Validation(loader, model=nn.Identity())
     oo.ObserverList(validation, oo.Evaluate(lambda: {"total": total()})).end_epoch(1)
     assert data.random.random() == random.Random(0).random()
+
+
+class Remembering(nn.Module):
+    """Each forward pass leaves something behind that is no weight and no buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm = nn.LazyLinear(3), nn.LazyBatchNorm1d()
+        self.calls, self.hidden, self.center = 0, None, torch.zeros(4)
+        self.noise = torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        self.calls += 1
+        x = x - self.center.lerp_(x.mean(0), 0.1) + torch.randn(4, generator=self.noise)
+        scores = self.layer(x) * self.calls + (0 if self.hidden is None else self.hidden)
+        self.hidden = scores.detach().mean(0)
+        return self.norm(scores)
+
+
+class CenteredLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("center", torch.zeros(3))
+
+    def forward(self, scores, targets):
+        self.center.lerp_(scores.detach()[0], 0.5)
+        return nn.functional.cross_entropy(scores - self.center, targets)
+
+
+def test_what_a_model_or_a_loss_remembers_of_held_out_data_is_forgotten():
+    def trained(validates):
+        torch.manual_seed(0)
+        model, loss_fn, x, y = Remembering(), CenteredLoss(), torch.randn(8, 4), torch.arange(8) % 3
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        validation = oo.Validation([(9 * x, y)], loss_fn=loss_fn, at_start=True)
+        for _ in oo.ObserverList(validation, task=model).epochs(3) if validates else range(3):
+            loss_fn(model(x), y).backward()
+            optimizer.step()
+        return model.state_dict(), torch.rand(1)
+
+    torch.testing.assert_close(trained(True), trained(False), rtol=0, atol=0)
