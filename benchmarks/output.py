@@ -23,16 +23,21 @@ def step():
     optimizer.step()
 step()
 """
-#: It gives the microseconds that a printed line adds to a step, from steps with and without one.
+#: It gives the microseconds that a printed line adds to a step, from stretches with and without
+#: one. Some milliseconds of other work, not counted, leave the caches as a real step does.
 PRINTING = f"""{TRAINING}
 import statistics, time
-seconds = {{False: [], True: []}}
-for n in range(N):
-    began = time.perf_counter()
-    step()
-    if prints := n // 10 % 2 == 1:
-        print(f"Epoch [1/5], Step [{{n}}/{{N}}], Loss: {{1 / n:.4f}}")
-    seconds[prints].append(time.perf_counter() - began)
+work, seconds = torch.ones(512, 512), {{False: [], True: []}}
+for ten in range(N // 10):
+    prints, took = ten // 5 % 2 == 1, 0
+    for n in range(10 * ten, 10 * ten + 10):
+        work @ work
+        began = time.thread_time()
+        step()
+        if prints:
+            print(f"Epoch [1/5], Step [{{n}}/{{N}}], Loss: {{1 / n:.4f}}")
+        took += time.thread_time() - began
+    seconds[prints].append(took / 10)
 added = statistics.median(seconds[True]) - statistics.median(seconds[False])
 open("added", "w").write(str(1e6 * added))
 """
@@ -71,7 +76,7 @@ def main():
         for name, text in {"with torch": TRAINING, "without": "print('loss 0.5')"}.items():
             bare, ours = measure(folder, text, rounds)
             print(f"Start and end, {name}: {ours[0] - bare[0]:.2f} s more than {bare[0]:.2f} s")
-        bare, ours = measure(folder, f"N = {400 if quick else 4000}\n{PRINTING}", rounds)
+        bare, ours = measure(folder, f"N = {400 if quick else 2000}\n{PRINTING}", rounds)
         added = ours[2] - bare[2]
         print(f"A printed line at each step: {added:.0f} us, or {added / 5000:.1%} of 5 ms\n")
         for name, (text, full) in OUTPUTS.items():

@@ -7,6 +7,7 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
+from ..runner.changes import no_such_parameter
 from ..runner.script_values import scalar_patterns
 from ..sweep.plan import Plan, job_environments
 from ..sweep.space import Space, stored_name
@@ -36,6 +37,8 @@ def sweep(options: Namespace) -> int:
         seed=options.seed,
         source=_checksum(script),
     )
+    if not options.module:
+        _check_names(Path(script[0]), [*space.dimensions, *dict(options.set)])
     return Sweep(plan, job_environments(options.jobs, options.devices)).run()
 
 
@@ -53,6 +56,17 @@ def _run_options(options: Namespace, space: Space) -> list[str]:
         options.config.open().close()
         words += ["--config", str(options.config)]
     return words
+
+
+def _check_names(script: Path, names: list[str]) -> None:
+    """Where the script's text cannot tell, its first trial does."""
+    from ..sweep.names import settable_names
+
+    if (found := settable_names(script)) is None:
+        return
+    known = sorted(set(map(stored_name, found)))
+    if unknown := [name for name in names if stored_name(name) not in known]:
+        raise ValueError(f"--vary or {no_such_parameter(unknown, known)}")
 
 
 def _checksum(script: list[str]) -> str | None:

@@ -38,8 +38,12 @@ class Changes:
 
     def refuse_the_rest(self, names: Iterable[str]) -> None:
         if unknown := [name for name in self.texts if name not in self.taken]:
-            known = ", ".join(names) or "none from argparse, Hydra or a constant at its top level"
-            refuse(f"--set {', '.join(unknown)}: the script has no such parameter. It has {known}.")
+            refuse(no_such_parameter(unknown, names))
+
+
+def no_such_parameter(unknown: Iterable[str], names: Iterable[str]) -> str:
+    known = ", ".join(names) or "none from argparse, Hydra or a constant at its top level"
+    return f"--set {', '.join(unknown)}: the script has no such parameter. It has {known}."
 
 
 def literal(text: str) -> Any:

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..masking import masked
 from ..runs.info import read_info
 from ..writers.logbook import Logbook
+from .backlog import Backlog, RowPosition
 from .configured import ConfiguredObservers
-from .messages import refuse, remark, show
+from .messages import refuse, remark, show, terminal_width
 from .options import LaunchedRank, RunOptions
 from .output import OUTPUT_FILE, OutputLog
 from .parameters import ScriptParameters
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from ..writers.logger import Logger
     from .session import Session
 
-#: With this many rows of numbers and no training yet, a script is taken to show none.
+#: No more rows than this wait in memory for a list of the script's own to resume.
 _MAX_WAITING = 1000
 #: What a run's `run.json` does not take from that of the script's own Logger.
 _NOT_MIRRORED = {"id", "name", "uid", "origin", "source", "side_files", "parameters"}
@@ -69,9 +70,12 @@ class Job:
         #: More for `run.json`.
         self.fields = dict(options.annotations)
         self._waiting: list[dict[str, float]] = []
+        self.backlog = Backlog()
         self._session: Session | None = None
         self._logger: Logger | None = None
         self._plain: PlainRecord | None = None
+        #: With no training to count, a script's next step begins when it gives a name again.
+        self._plain_step, self._named_in_step = 0, set[str]()
         self._mirror: Mirror | None = None
         #: Whether a list has started, which writes the folder on the first rank.
         self.has_list = self.has_own_list = False
@@ -91,8 +95,8 @@ class Job:
             from .session import Session
 
             observers = self._configured.build if self._configured else None
-            health = self._options.health
-            self._session = Session(self.folder, self._begin, observers, health, self._ranks)
+            given = self._options.health, self._ranks, self.backlog
+            self._session = Session(self.folder, self._begin, observers, *given)
         except Exception as error:
             remark(f"cannot observe: {type(error).__name__}: {error}. The script goes on.")
 
@@ -105,16 +109,21 @@ class Job:
                 "torchrun -m olympus_obs run, or give the values as the script's arguments."
             )
         self._begins()
-        if self._plain is not None and not self.has_list:  # The list's log takes its place.
-            plain, self._plain = self._plain, None
-            self._waiting = plain.values()
-            self.log.start_over()
-            plain.close("stopped", {})
+        self._withdraw_plain_record()
         self.has_list = True
         return self._parameters.recorded()
 
+    def _withdraw_plain_record(self) -> None:
+        """A list's log takes its place, and begins with its values and its output."""
+        if self._plain is not None and not self.has_list:
+            plain, self._plain = self._plain, None
+            self.log.start_over()
+            self._waiting = plain.withdraw()
+
     def logger_starts(self, logger: Logger, start: Callable[[], None]) -> None:
         """On all ranks. The first Logger of the script's own takes the place of the session's."""
+        from ..writers.logger import open_logbook
+
         session = self._session
         is_own = session is None or logger.observers is not getattr(session, "obs", None)
         is_here = logger.directory.resolve() == self.folder.resolve()
@@ -130,13 +139,13 @@ class Job:
         elif is_own and logger is not self._logger:
             return start()
         start()
-        if self._logger is None and logger._book is not None:
+        if (book := open_logbook(logger)) and self._logger is None:
             self._logger, self._clock = logger, logger.observers.clock
-            book = self._plain or logger._book
-            listed = logger._book.field("parameters", dict)
-            self._opened(book, self._parameters.recorded() | listed)
-        elif self._plain is None and logger is self._logger and logger._book is not None:
-            self._write_waiting(logger._book)
+            self._loggers_book = functools.partial(open_logbook, logger)
+            listed = book.field("parameters", dict)
+            self._opened(self._plain or book, self._parameters.recorded() | listed)
+        elif book and self._plain is None:
+            self._write_waiting(book)
 
     def _opened(self, book: Logbook, parameters: dict[str, Any]) -> None:
         options, torch = self._options, sys.modules.get("torch")
@@ -146,6 +155,7 @@ class Job:
             "config": options.config,
             "health": options.health,
             "ranks": self._ranks.launched,
+            "own_list": self.has_own_list,
             "torch_seed": torch.initial_seed() if torch and self.has_list else None,
         }
         book.describe(self.fields | {"parameters": parameters, "launch": launch})
@@ -153,24 +163,33 @@ class Job:
         self._write_waiting(book)
 
     def _open_book(self) -> Logbook | None:
-        return self._plain or (self._logger._book if self._logger else None)
+        return self._plain or (self._loggers_book() if self._logger else None)
 
     # The script's own numbers
 
     def _publish(self, values: dict[str, float]) -> None:
-        if self._session is not None and self._session.is_logging():
+        if (position := self.backlog.position) and (book := self._open_book()):
+            write_result(book, values, *position)
+        elif self._session is not None and self._session.is_logging():
             self._session.soon(functools.partial(self._write, values))
-        elif self.has_list or self._ranks.rank or self._before_ranks:
+        elif self.has_record or self._ranks.rank or self._before_ranks:
             self._write(values)
         else:
             self._parameters.check()
-            self._write(values)
-            if not self._plain and (len(self._waiting) >= _MAX_WAITING or not self._session):
+            self._waiting.append(values)
+            # Beside torch, a single row is more often a baseline, which the training follows.
+            is_due = len(self._waiting) == (2 if self._session else 1)
+            if (is_due and not self._may_be_resumed()) or len(self._waiting) >= _MAX_WAITING:
                 self._open_plainly()
+
+    def _may_be_resumed(self) -> bool:
+        """The run that is in the folder, by a list of the script's own. It has to stay there."""
+        info = self._stored_info()
+        return bool(info and (info.get("launch") or {}).get("own_list", True))
 
     def _write(self, values: dict[str, float]) -> None:
         if book := self._open_book():
-            write_result(book, values, *self._position(book))
+            write_result(book, values, *self._position(book, values))
         elif self._may_get_a_log():
             self._waiting.append(values)
 
@@ -178,16 +197,21 @@ class Job:
         """Once a list has started, only the rank whose Logger has opened does."""
         return self._logger is not None or not (self.has_list or self._ranks.rank)
 
-    def _position(self, book: Logbook) -> tuple[int, int, float]:
+    def _position(self, book: Logbook, values: dict[str, float]) -> RowPosition:
         if self._logger is not None:
             return self._clock.global_step, self._clock.current_epoch, self._clock.seconds
         seconds = book.info.get("seconds") or time.perf_counter() - self._started
-        return book.field("global_step", int), book.field("finished_epochs", int), seconds
+        if self.has_list or self.has_spawned:
+            return book.field("global_step", int), book.field("finished_epochs", int), seconds
+        if not self._named_in_step.isdisjoint(values):
+            self._plain_step, self._named_in_step = self._plain_step + 1, set()
+        self._named_in_step.update(values)
+        return self._plain_step, 0, seconds
 
     def _write_waiting(self, book: Logbook) -> None:
         waiting, self._waiting = self._waiting, []
         for values in waiting:
-            write_result(book, values, *self._position(book))
+            write_result(book, values, *self._position(book, values))
 
     def _describe(self, lines: dict[str, str]) -> None:
         self.fields["script_lines"] = self.fields.get("script_lines", {}) | lines
@@ -213,7 +237,8 @@ class Job:
     # Ranks that the script spawns
 
     def hand_over(self) -> Beginning:
-        self._before_ranks = [self._stored_id()]
+        self._withdraw_plain_record()
+        self._before_ranks = [self._stored_info().get("id")]
         waiting, self._waiting = self._waiting, []
         return Beginning(self.log.take_waiting(), waiting, self.fields)
 
@@ -226,27 +251,24 @@ class Job:
         return bool(self._before_ranks)
 
     def _ranks_have_run(self) -> bool:
-        return self.has_spawned and [self._stored_id()] != self._before_ranks
+        return self.has_spawned and [self._stored_info().get("id")] != self._before_ranks
 
-    def _stored_id(self) -> object:
+    def _stored_info(self) -> dict[str, Any]:
         with suppress(OSError, ValueError):
-            return read_info(self.folder).get("id")
-        return None
+            return read_info(self.folder)
+        return {}
 
     # The end
 
     def mark(self, reason: str) -> None:
         """For a signal that ends the process."""
-        if self._logger is not None and self._logger._book is not None:
-            self._write_late_values()
+        if self._logger is not None and self._loggers_book() is not None:
+            if self._session is not None:
+                self._session.send_waiting()
             self._logger.mark("stopped", reason)
         if not self.has_spawned:
             self._close_plainly("stopped", {"stop_reason": reason})
         self.log.close()
-
-    def _write_late_values(self) -> None:
-        if self._session is not None:
-            self._session.send_waiting()
 
     def close(self, ending: BaseException | None) -> None:
         error, session = failure_of(ending), self._session
@@ -298,6 +320,6 @@ class Job:
         self.findings += run.info.get("findings") or []
         if not self.has_own_list:
             if not self._ranks.are_spawned:
-                show("\n" + as_plain_text(final_report(run.load()), None))
+                show("\n" + as_plain_text(final_report(run.load(), brief=True), terminal_width()))
             for note in self._session.notes() if self._session and self.has_list else ():
                 remark(note)

@@ -11,7 +11,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -52,7 +52,7 @@ class Launch:
         self._configured = ConfiguredObservers(options.config) if options.config else None
         self._ranks = launched_ranks()
         self.parameters = ScriptParameters(self.script, Changes(options.changes))
-        self._streams = Streams(self._read, self._keep, self._failed)
+        self._streams = Streams(self._read, self._keep, self._take)
         self._stack = ExitStack()
         #: None between the jobs of a multirun, and in a child process that is no rank.
         self.job: Job | None = None
@@ -110,7 +110,7 @@ class Launch:
         return job
 
     def close_job(self, ending: BaseException | None) -> None:
-        self._streams.finish()
+        self._finish_lines()
         job, self.job = self.job, None
         if job is not None:
             if ending is not None:
@@ -121,7 +121,7 @@ class Launch:
 
     def _drop_job(self) -> None:
         """Values that wait for a folder make none."""
-        if self.job is not None and not self.job.has_record:
+        if self.job is not None and not self.job.has_list:
             self.job.hand_over()
             self.close_job(None)
 
@@ -164,29 +164,32 @@ class Launch:
         self._stack.enter_context(wrapped(module.Logger, "on_start_train", starts))
 
     def _read(self, line: str, is_redraw: bool) -> None:
-        if (job := self.job) is None or self._has_failed:
-            return
-        if not ((job.has_own_list or self._configured) and _is_a_lists()):
+        if (job := self.job) and not ((job.has_own_list or self._configured) and _is_a_lists()):
             job.values.read(line, is_redraw)
 
     def _keep(self, lines: str) -> None:
-        if (job := self.job) is None or self._has_failed:
-            return
         is_runs = ": ObserverWarning: " in lines or (self._configured and _is_a_lists())
-        if job.has_own_list or not is_runs:
+        if (job := self.job) and (job.has_own_list or not is_runs):
             job.log.add(lines)
 
     def _take_tracked(self, tagged: dict[str, float]) -> None:
+        if self.job is not None:
+            self._take(self.job.values.take_tracked, tagged)
+
+    def _take(self, read: Callable[[Any], None], given: Any) -> None:
         if self.job is not None and not self._has_failed:
             try:
-                self.job.values.take_tracked(tagged)
+                self.job.backlog.add(read, given)
             except Exception as error:
-                self._failed(error)
+                self._has_failed = True
+                name = type(error).__name__
+                remark(f"the script's output and numbers are kept no more, after {name}: {error}")
 
-    def _failed(self, error: Exception) -> None:
-        self._has_failed = True
-        name = type(error).__name__
-        remark(f"the script's output and numbers are kept no more, after {name}: {error}")
+    def _finish_lines(self) -> None:
+        with suppress(OSError):  # Closing the job says that it cannot be written.
+            if self.job is not None:
+                self.job.backlog.release()
+            self._streams.finish()
 
     def terminating(self) -> AbstractContextManager[None]:
         """In the block, SIGTERM leaves a whole record."""
@@ -194,7 +197,7 @@ class Launch:
 
     def _mark(self) -> None:
         if self.job is not None:
-            self._streams.finish()
+            self._finish_lines()
             self.job.mark("SIGTERM")
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sys
+from contextlib import suppress
 from threading import get_ident
 from typing import NoReturn
 
@@ -21,6 +23,12 @@ def show(text: str) -> None:
         say(text, sys.__stderr__)
     finally:
         speaking.discard(get_ident())
+
+
+def terminal_width() -> int | None:
+    with suppress(OSError):
+        return os.get_terminal_size(2).columns
+    return None
 
 
 def remark(message: str) -> None:

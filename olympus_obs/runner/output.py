@@ -143,15 +143,17 @@ class Streams:
 
     So the bytes, their buffering, `isatty()`, `input()` and a debugger are as under `python`.
     What a child process or compiled code writes to the file descriptors is not seen.
+
+    `take` gets each piece of text with the function that reads it, and calls that, now or later.
     """
 
     def __init__(
         self,
         read: Callable[[str, bool], None],
         keep: Callable[[str], None],
-        failed: Callable[[Exception], None],
+        take: Callable[[Callable[[str], None], str], None],
     ) -> None:
-        self._read, self._keep, self._failed = read, keep, failed
+        self._read, self._keep, self._take = read, keep, take
         self._lines: list[Lines] = []
         self._shadows = ExitStack()
 
@@ -168,15 +170,13 @@ class Streams:
     def _shadow(self, stream: Any) -> None:
         self._lines.append(lines := Lines(self._read, self._keep))
         write_text, flush_text, write_bytes = stream.write, stream.flush, stream.buffer.write
+        take, add = self._take, lines.add
         decode = codecs.getincrementaldecoder(stream.encoding)("replace").decode
 
         def write(text: str, /) -> Any:
             count = write_text(text)
             if not speaking or get_ident() not in speaking:
-                try:
-                    lines.add(text)
-                except Exception as error:
-                    self._failed(error)
+                take(add, text)
             return count
 
         def flush() -> None:  # It is here so that `write_to_buffer` knows this caller.
@@ -186,12 +186,9 @@ class Streams:
             count = write_bytes(data)
             caller = sys._getframe().f_back  # What the text stream passes down was seen above.
             if caller and caller.f_code not in (write.__code__, flush.__code__):
-                try:
-                    written = memoryview(data).cast("B")[:count]
-                    for start in range(0, len(written), _CHUNK):
-                        lines.add(decode(bytes(written[start : start + _CHUNK])))
-                except Exception as error:
-                    self._failed(error)
+                written = memoryview(data).cast("B")[:count]
+                for start in range(0, len(written), _CHUNK):
+                    take(add, decode(bytes(written[start : start + _CHUNK])))
             return count
 
         vars(stream).update(write=write, flush=flush)

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from ..runs.folder import ROWS_FILE, RunFolder, own_file
+from ..runs.folder import INFO_FILE, ROWS_FILE, TEXT_FILE, RunFolder, own_file
 from ..runs.formatting import printable
 from ..runs.modes import SCRIPT_PREFIX
 from ..runs.rows import Row, iter_rows
@@ -39,9 +39,16 @@ class PlainRecord(Logbook):
         self._read_info()
         self._find_journals()
 
-    def values(self) -> list[dict[str, float]]:
+    def withdraw(self) -> list[dict[str, float]]:
+        """Removes the run's files, for a record that takes its place, and gives its values."""
         rows = iter_rows(self._rows.path)
-        return [{k: v for k, v in row.items() if k.startswith(SCRIPT_PREFIX)} for row in rows]
+        values = [{k: v for k, v in row.items() if k.startswith(SCRIPT_PREFIX)} for row in rows]
+        self.close("stopped", {})
+        self._copies.move_all(Path.unlink)
+        for name in filter(self._folder.is_ours, [*self._side_files(), TEXT_FILE, ROWS_FILE]):
+            own_file(self._folder.path, name).unlink()
+        own_file(self._folder.path, INFO_FILE).unlink()
+        return values
 
     def close(self, status: str, changes: Mapping[str, Any]) -> None:
         super().close(status, changes)

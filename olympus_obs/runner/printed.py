@@ -18,9 +18,9 @@ MAX_LINE = 2000
 
 # The digits in `f1`, `top-5`, `Top 1` and `mAP@0.5` are a part of a name.
 _NUMBER = re.compile(
-    r"(?=[-+\dnNiI])(?<![\w@.])(?<![A-Za-z]-)(?!(?<=[Tt]op )\d+ ?[^\d.])"
-    r"([-+]?(?:(?:\d{1,3}(?:,\d{3})+(?![\d.])|\d+)(?:\.\d+|\.(?=[,)\]]))?(?:[eE][-+]?\d+)?"
-    r"|(?i:nan|inf)\b))",
+    r"(?=[-+.\dnNiI])(?<![\w@.])(?<![A-Za-z]-)(?!(?<=[Tt]op )\d+ ?[^\d.])"
+    r"([-+]?(?:(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|\.(?=[,)\]]))?|(?<=[ :=])\.\d+)"
+    r"(?:[eE][-+]?\d+)?|(?i:nan|inf)\b))",
     re.ASCII,
 )
 # In a line's shape, the n-th number is the n-th character of Unicode's private use area.
@@ -52,7 +52,7 @@ _NO_VALUES = _COUNTERS | _words(
     "time times dt eta elapsed runtime duration took speed throughput fps sps wps sec secs second "
     "seconds ms min mins minutes hours s data tot mem memory mb gb size len length shape count "
     "counter id idx index params parameters samples examples tokens tok images progress version "
-    "rank v flops flos"
+    "rank v flops flos code previous prev"
 )
 _SETTINGS = _words(
     "weight weights lambda coef coeff scale alpha beta gamma eps epsilon momentum decay dropout "
@@ -69,12 +69,18 @@ _REWRITES = [
     (re.compile(pattern, re.IGNORECASE), replacement)
     for pattern, replacement in [
         # What `logging` puts in front.
-        (r"^.*?\b(?-i:INFO|DEBUG|WARNING)\b\W*+([\w.]++(:(?=\S)(?!.?[^\w\[])| +- ))?", ""),
+        (
+            r"^.*?\b(?-i:INFO|DEBUG|WARNING)\b\W*+"
+            rf"([\w.]++(:[\w<>]++:{_N})?(:(?=\S)(?!.?[^\w\[])| +- ))?",
+            "",
+        ),
         (rf"^\W*+({_N}[-/:,. T]++){{2,}}{_N}", ""),
+        (rf"(?<![\w.])[\w.]+\.py(:{_N})?", "|"),
         (r"(?<!\S)\S*\.(pt|pth|ckpt|h5|tar|pkl|bin|png|npy|safetensors)\b", "|"),
         (rf"(?<!\S)--[\w-]+[ =]{_N}|{_N}%\|[^|]*\|", "|"),
         (rf"(tensor|array|np\.float\d*)\(\[*({_N})\]*(, \w+=[^)]*)?\)", r"\2"),
         (rf"([:=] ?)\[({_N})\]", r"\1\2"),
+        (rf"(?<=[a-z])( +(-|[-=]+>) +|', )(?={_N}(?! ?[/%]\S))", ": "),
         (r"(?<![\w.])[\w.]++\(\w+=.*\)", "|"),  # The `repr` of an object with its settings.
         (rf"^\| +([\w/]+) +\| +({_N}) +\|$", r"\1: \2"),
         # Sentences.
@@ -99,7 +105,7 @@ _REWRITES = [
 ]
 _UNIT = re.compile(
     rf"[^\W\d][\w/]*| ?(?i:[mµun]?s|secs?|seconds?|mins?|minutes?|h|hours?|[kmg]i?b|\w+/s\w*|s/\w+)"
-    rf"(?!\w| *[:=(]|[ _](loss|acc))|[:.\-]{_N}|[:.\-]\d| ?(\*|-+>) ?[\w(\ue000-\uefff]"
+    rf"(?!\w| *[:=(]|[ _](loss|acc))|[:.\-,]{_N}|[:.\-]\d| ?(\*|-+>) ?[\w(\ue000-\uefff]"
 )
 _LETTERS = re.compile(r"(?<![A-Za-z\d])[A-Za-z]{1,30}+\d?")
 _FRACTION = re.compile(rf" ?/ ?({_N})")
@@ -212,10 +218,9 @@ def _name_in(phrase: str) -> list[str]:
     words = spoken.split(" ")
     last = max((i for i, word in enumerate(words) if word.lower() in _FILLERS), default=-1)
     words = snake_case(" ".join(words[last + 1 :])).split("_")
-    is_left_over = words[0] in ("the", "") or (
-        words[0] in _COUNTERS and words[0][-1] == "s" and len(words) > 1
-    )
-    return words[is_left_over and "_" not in spoken :]
+    is_count = words[0] in _COUNTERS and words[0][-1] == "s" and len(words) > 1
+    is_left_over = not words[0] or ((is_count or words[0] == "the") and "_" not in spoken)
+    return words[is_left_over:]
 
 
 @functools.lru_cache(4096)
@@ -244,7 +249,7 @@ def _kind(words: list[str], is_identifier: bool) -> str:
     core = _core(words)
     if is_identifier and len(core) > 1 and core[-1] in ("step", "epoch"):
         core.pop()
-    if not _SETTINGS.isdisjoint(core) or core[:2] == ["max", "grad"]:
+    if not _SETTINGS.isdisjoint(core) or core[:2] in (["max", "grad"], ["grad", "acc"]):
         is_a_loss = core[-1] == "loss" and core[0] not in ("lambda", "weight", "num", "n")
         return "metric" if is_a_loss else "setting"
     if core and _is_metric(core[-1]):

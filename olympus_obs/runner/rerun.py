@@ -49,7 +49,7 @@ class Rerun:
         self._old = old = directory.resolve()
         self._info = info = _repeatable(old)
         self._origin, launch = info["origin"], info.get("launch") or {}
-        folder = (folder or default_folder(f"{old.name}-rerun", old.parent)).resolve()
+        folder = (folder or _folder_beside(old)).resolve()
         if folder.is_relative_to(old):
             raise ValueError(f"A rerun needs a new folder, and {folder} is the stored run's.")
         self._folder, self._given, self._secrets = folder, dict(given), set[str]()
@@ -237,6 +237,13 @@ _VERDICTS = {
     replay.CLOSE: "close: the logs part by rounding alone.",
     replay.UNCHECKED: "unchecked: no number is in both logs.",
 }
+
+
+def _folder_beside(old: Path) -> Path:
+    """Among the trials of a sweep or the jobs of a multirun, it would be compared as one more."""
+    if re.fullmatch(r"(trial|job)-\d+", old.name):
+        return default_folder(f"{old.parent.name}-{old.name}-rerun", old.parent.parent)
+    return default_folder(f"{old.name}-rerun", old.parent)
 
 
 def _repeatable(directory: Path) -> dict[str, Any]:

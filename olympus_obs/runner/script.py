@@ -150,7 +150,7 @@ class _StoredLoader(SourceFileLoader):
 
 def _stored_bytes(was: str, file: str) -> bytes:
     """Tracebacks and the new run's `source/` show these, and not what the file holds now."""
-    data = source._loaded[was] = Path(file).read_bytes()
+    source.note_loaded(was, data := Path(file).read_bytes())
     linecache.cache[was] = len(data), None, decode_source(data).splitlines(True), was
     return data
 

@@ -36,6 +36,7 @@ from ..script.evaluations import Evaluation
 from ..script.listener import Listener
 from ..script.updates import Update
 from ..writers.logger import Logger
+from .backlog import Backlog, RowPosition
 from .driver import INTERVAL, Driver, detail_for
 from .messages import remark
 from .options import LaunchedRank
@@ -93,12 +94,13 @@ class Session(Driver):
         observers: Callable[[], list[Observer]] | None,
         health: bool,
         ranks: LaunchedRank,
+        backlog: Backlog,
     ) -> None:
         super().__init__()
         self.detail = Detail.LABELS if observers is None else Detail.SCORES
         self._parameters, self._configured = parameters, observers
         self._health, self._ranks = _SaidHealth() if health else None, ranks
-        self._has_log = True
+        self._has_log, self._backlog = True, backlog
         self._logger = Logger(folder, INTERVAL, by_epoch=False)
         self._values, self._gradients = _ScriptValues(), Gradients(weights=False)
         self._gradients.every(global_step=INTERVAL)
@@ -205,6 +207,7 @@ class Session(Driver):
     def leave_the_log(self) -> None:
         """To a Logger of the script's own. A list that has not begun still looks for mistakes."""
         self._has_log = False
+        self._backlog.release()
         if self.has_begun:
             self.close(None)
 
@@ -233,7 +236,15 @@ class Session(Driver):
         if self.interpreter.is_between_updates() or len(self._waiting) > _MOST_WAITING:
             self.send_waiting()
 
+    def _settled_position(self) -> RowPosition | None:
+        stream, clock = self.connection.stream, self._clock
+        if stream.busy or stream.queued or stream.unstepped:
+            return None
+        is_settled = self.interpreter.is_between_updates()
+        return (clock.global_step, clock.current_epoch, clock.seconds) if is_settled else None
+
     def send_waiting(self) -> None:
+        self._backlog.release()
         while self._waiting:
             self._waiting.popleft()()
 
@@ -258,12 +269,15 @@ class Session(Driver):
         self._values.rates.update(update.rates)
         if not self._is_configured:  # `Scalars` would sum them up, only to leave them out.
             update.rates.clear()
+            if self._has_log and not (self._clock.global_step + 1) % INTERVAL:
+                self._backlog.end_interval(self._clock.seconds, self._settled_position)
         super().updated(update)
         if self._waiting:
             self.send_waiting()
 
     def epoch_ended(self) -> None:
         if hasattr(self, "obs"):
+            self._backlog.release()
             super().epoch_ended()
 
     def evaluated(self, evaluation: Evaluation) -> None:
@@ -273,6 +287,7 @@ class Session(Driver):
     def publish_evaluation(self, name: str, values: dict[str, float]) -> None:
         modes = {f"{name}_{key}": "max" if key == "accuracy" else "min" for key in values}
         self._values.evaluated.update(modes)
+        self._backlog.release()
         super().publish_evaluation(name, values)
 
     # The end
@@ -323,16 +338,12 @@ class Session(Driver):
         is_evaluated = self._values.evaluated or interpreter.blends
         missing = {
             "loss (no backward pass from one number)": not any("loss" in name for name in names),
-            "accuracy (it takes exactly one cross-entropy on class numbers)": "accuracy"
-            not in names,
+            "accuracy (it takes one cross-entropy on class numbers)": "accuracy" not in names,
             "optimizer step": not interpreter.rounds.slots,
             "epochs (no pass over a DataLoader feeds training)": interpreter.feed.source is None,
-            "evaluation (a loss of torch's own over a DataLoader, in eval mode or under no_grad)": (
-                not is_evaluated
-            ),
+            "evaluation (a loss of torch's own, in eval mode or no_grad)": not is_evaluated,
         }
-        if unseen := [what for what, is_missing in missing.items() if is_missing]:
-            notes.append(f"saw no {', no '.join(unseen)}.")
+        notes += [f"saw no {what}." for what, is_missing in missing.items() if is_missing]
         if MISSING:
             notes.append(f"this version of torch hides {', '.join(sorted(MISSING))}.")
         return notes

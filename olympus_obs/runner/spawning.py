@@ -44,8 +44,9 @@ class Spawning:
             stack.enter_context(wrapped(module, "get_preparation_data", self._preparation))
 
         def patch_torch(torch: ModuleType) -> None:
-            for name in ("torch.multiprocessing", "torch.multiprocessing.spawn"):
-                stack.enter_context(wrapped(sys.modules[name], "start_processes", self._start))
+            from ..probes.spawning import follow_spawning
+
+            follow_spawning(stack, self._start)
 
         stack.callback(globals().update, _launch=None)
         stack.enter_context(AfterImport("multiprocessing.spawn", patch_python))
@@ -73,7 +74,7 @@ class Spawning:
         **options: Any,
     ) -> Any:
         job, parameters = _launch.job, _launch.parameters
-        if job is None or job.has_record:
+        if job is None or job.has_list:
             return start(fn, args, nprocs, *rest, **options)
         if parameters.is_parsed() or b"parse" not in _launch.script.source:  # Or the ranks parse.
             parameters.check()

@@ -130,6 +130,11 @@ class _Watcher:
                     _loaded[os.path.abspath(origin)] = _head(origin)
 
 
+def note_loaded(path: str, data: bytes) -> None:
+    """For a loader that runs `data` in place of what the file at `path` holds now."""
+    _loaded[path] = data
+
+
 def source_files() -> dict[str, SourceFile]:
     """The script, its settings files and the user's modules so far, by their names in `source/`."""
     running = program()

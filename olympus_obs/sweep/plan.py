@@ -51,6 +51,11 @@ class Plan:
     def size(self) -> int:
         return self.trials or self.space.grid_size or DEFAULT_TRIALS
 
+    @property
+    def names_the_folder(self) -> bool:
+        """Whether the script is given its trial's folder, and so may write there at once."""
+        return any(FOLDER_FIELD in word for word in self.run)
+
     def info(self) -> SweepInfo:
         return SweepInfo(
             command=masked(list(self.run)),

@@ -167,6 +167,8 @@ class Sweep:
         trial.claim.forget_outcome()
         self._folder.write(row)
         self._numbers_started.append(row.uid)
+        if plan.names_the_folder:
+            trial.folder.mkdir(exist_ok=True)
         trial.start(plan.arguments(row.parameters, trial.folder), self._environments[job])
 
     def _watch(self, patience: float) -> None:

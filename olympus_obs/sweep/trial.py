@@ -24,8 +24,9 @@ from .scores import Report, Scores
 PROGRAM = [sys.executable, "-m", "olympus_obs"]
 
 _GUARD = [sys.executable, "-I", "-S", str(Path(__file__).with_name("guard.py"))]
-_UNKNOWN_NAME = re.compile(r"--set \S+: the script has no such parameter")
+_UNKNOWN_NAME = re.compile(r"--set .+: the script has no such parameter")
 _TAIL_BYTES = 2**16
+_CRASH_LINES = 50
 _MAX_OUTPUT_BYTES = 2**24
 
 
@@ -130,6 +131,12 @@ class TrialProcess:
         if self.output and not (self.folder / OUTPUT_FILE).exists():  # It failed before its run.
             self.folder.mkdir(exist_ok=True)
             (self.folder / OUTPUT_FILE).write_text(self.output, encoding="utf-8")
+        elif row.status == "failed" and outcome and outcome.code and outcome.code < 0:
+            # What compiled code says as it crashes goes past Python's streams, and so past `run`.
+            lines = ["[olympus-obs: the end of all that the process wrote]"]
+            lines += self.output.splitlines()[-_CRASH_LINES:]
+            with suppress(OSError), (self.folder / OUTPUT_FILE).open("a", encoding="utf-8") as file:
+                file.writelines(f"{line}\n" for line in lines if self.output)
         return reports
 
     def _status(self, outcome: Outcome | None) -> Status:

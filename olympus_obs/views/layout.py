@@ -22,13 +22,15 @@ _GAP = 2
 class Cell(NamedTuple):
     """A value, and the key or number of digits to round it by. With neither it is exact.
 
-    `suffix` follows the value where people read it, as the deviation follows a mean.
+    `suffix` follows the value where people read it, as the deviation follows a mean. `short`
+    stands for the text in a table that would be too wide.
     """
 
     value: Any
     key: str | None = None
     digits: int | None = None
     suffix: str = ""
+    short: str = ""
 
     @property
     def text(self) -> str:
@@ -120,6 +122,8 @@ def as_html(tables: Sequence[Table]) -> str:
 def fitted(table: Table, width: int) -> str:
     """The table within `width` columns: text wraps, and columns go on in a block below."""
     titles, texts, numeric, keys = table.titles, table.texts, table.numeric, table.key_columns
+    if _total(_widths(titles, texts)) > width:
+        texts = [[cell.short or cell.text for cell in row] for row in table.rows]
     widths = _widths(titles, texts)
     least = _widths([max(_WORD.findall(title), key=len) for title in titles], texts)
     for index in sorted(range(len(widths)), key=lambda i: least[i] - widths[i]):

@@ -156,7 +156,14 @@ def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 
 def _facts(facts: Sequence[tuple[str, str]]) -> Table:
-    return Table(["", ""], [[Cell(label), Cell(text)] for label, text in facts])
+    cells = ([Cell(label), Cell(text, short=_short(label, text))] for label, text in facts)
+    return Table(["", ""], list(cells))
+
+
+def _short(label: str, text: str) -> str:
+    """All six shares of the time fit in 80 columns."""
+    shares = re.sub(r"\b(optim|eval)(izer|uation)\b", r"\1", text)
+    return exact(shares) if label == "time" else ""
 
 
 # Above the metrics

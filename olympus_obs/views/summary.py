@@ -38,8 +38,13 @@ def facts(run: Run) -> dict[str, Any]:
     }
 
 
-def final_report(run: Run, keys: Sequence[str] | None = None, roomy: bool = False) -> list[Table]:
-    """What `ObserverList.report()` printed, as far as the folder tells it, and the other bests."""
+def final_report(
+    run: Run, keys: Sequence[str] | None = None, roomy: bool = False, brief: bool = False
+) -> list[Table]:
+    """What `ObserverList.report()` printed, as far as the folder tells it.
+
+    Unless it is `brief`, the other bests follow.
+    """
     history, last = run.history, run.history.last
     seen = {
         unit: last[key].value
@@ -64,7 +69,8 @@ def final_report(run: Run, keys: Sequence[str] | None = None, roomy: bool = Fals
         measured=history.measured,
         epoch=run.finished_epochs,
         in_epoch=history.epoch > run.finished_epochs,
-        global_step=run.global_step,
+        # The rows of a script that showed no training count its own steps.
+        global_step=0 if run.info.get("global_step") == 0 else run.global_step,
         samples=seen.get("samples", 0),
         tokens=seen.get("tokens", 0),
         seconds=seconds,
@@ -73,7 +79,7 @@ def final_report(run: Run, keys: Sequence[str] | None = None, roomy: bool = Fals
         annotations={**run.info, "folder": run.directory, "best_checkpoint": _best_file(run)},
     )
     report = report_tables(outcome, roomy=roomy)
-    return [*report, *other_bests(outcome, report)]
+    return report if brief else [*report, *other_bests(outcome, report)]
 
 
 def _start(run: Run) -> str | None:

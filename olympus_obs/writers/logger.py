@@ -400,6 +400,11 @@ class Logger(
         return None
 
 
+def open_logbook(logger: Logger) -> Logbook | None:
+    """For a launcher that adds to the run's record. Only the first rank has one, during a run."""
+    return logger._book
+
+
 def _flattened(
     values: Mapping[Any, Any], store: Callable[[str, Any], str | None], prefix: str = ""
 ) -> dict[str, Any]:

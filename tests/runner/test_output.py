@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from olympus_obs.runner import job, output, script_values
+from olympus_obs.runner import backlog, output, script_values
+from olympus_obs.runs.rows import read_log
 from tests.runner.records import MODEL, info_of, logged, output_of
 from tests.support import ENVIRONMENT, python
 
@@ -39,12 +40,58 @@ def test_values_are_logged_at_the_step_when_they_were_printed(run):
     ]
 
 
-def test_training_after_many_values_keeps_them(run, monkeypatch):
-    monkeypatch.setattr(job, "_MAX_WAITING", 2)
-    out = run(MODEL + "print(*['acc 0.5'] * 3, sep='\\n')\nfit(model, epochs=1)\nprint('acc 1.0')")[
-        1
-    ]
+def test_values_are_logged_at_once_and_a_later_training_keeps_them(run):
+    _, out, _ = run(
+        MODEL + "print(*['acc 0.5'] * 3, sep='\\n')\n"
+        "print(len(oo.read_log('run')), 'rows')\n"
+        "fit(model, epochs=1)\n"
+        "print('acc 1.0')"
+    )
     assert (logged("script_acc"), output_of()) == ([(0, 0.5)] * 3 + [(13, 1)], out)
+    assert "3 rows" in out and not Path("run/previous").exists()
+
+
+def test_values_before_a_scripts_own_list_let_it_resume(run):
+    script = MODEL + (
+        "print('acc 0.5\\nacc 0.6')\n"
+        "obs = oo.ObserverList(oo.Logger('run'), oo.Checkpointer('run'))\n"
+        "for epoch in obs.epochs(int(sys.argv[1])):\n"
+        "    obs.publish(level=epoch)\n"
+    )
+    for epochs in "12":
+        run(script, its=[epochs])
+    assert [value for _, value in logged("level")] == [1, 2]
+
+
+def test_with_no_training_a_step_begins_when_a_name_recurs(run):
+    err = run("for n in 3, 1, 2:\n    print('loss:', n)\n    print('acc:', n / 4)")[2]
+    assert logged("script_loss") == [(0, 3), (1, 1), (2, 2)]
+    assert logged("script_acc") == [(0, 0.75), (1, 0.25), (2, 0.5)] and "trained" not in err
+
+
+def test_output_that_waits_gives_the_same_record(run, monkeypatch):
+    script = MODEL + (
+        "for epoch in 1, 2:\n"
+        "    for n, (x, y) in enumerate(list(loader()) * 3 if sys.argv[1:] else loader()):\n"
+        "        optimizer.zero_grad()\n"
+        "        cross_entropy(model(x), y).backward()\n"
+        "        print('early loss:', n) if n == 11 else None\n"
+        "        optimizer.step()\n"
+        "        print('loss:', n)\n"
+        "        print(len(oo.read_log('run')), file=open('rows', 'a'))\n"
+        "sys.exit(1)"
+    )
+
+    def record(seconds, its):
+        monkeypatch.setattr(backlog, "_MAX_SECONDS", seconds)
+        Path("rows").write_text("")
+        assert run(script, its=its)[1] == output_of()
+        keys = ("kind", "global_step", "epoch", "script_loss", "script_early_loss")
+        return [list(map(row.get, keys)) for row in read_log("run")], Path("rows").read_text()
+
+    for its in ((), ("no epochs",)):
+        at_once, late = record(0, its), record(1000, its)
+        assert at_once[0] == late[0] and at_once[1] != late[1]
 
 
 def test_bars_are_folded_and_each_value_counts_once(run):
@@ -57,7 +104,7 @@ def test_bars_are_folded_and_each_value_counts_once(run):
     )
     assert [value for _, value in logged("script_loss")] == [0.5, 1.5, 2.5] * 2
     *bars, second, last = output_of().splitlines()
-    assert (second, last, logged("script_acc")) == ("b", "acc: 0.5", [(0, 0.5)])
+    assert (second, last, logged("script_acc")) == ("b", "acc: 0.5", [(5, 0.5)])
     assert all(line.startswith("outer") for line in bars if line.strip()) and "2/2" in bars[-1]
 
 

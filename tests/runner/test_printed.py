@@ -9,6 +9,14 @@ from olympus_obs.runner.printed import MAX_LINE, snake_case, values_in
 
 # Each line is followed by "=>" and its values.
 LINES = """
+Step 1,200 | loss 1,234.56 => loss=1234.56
+Epoch: 3, Loss: .4312 => loss=0.4312
+Epoch 3 - loss - 0.41 => loss=0.41
+Epoch 3: loss -> 0.41 => loss=0.41
+('Epoch', 3, 'loss', 0.41) => loss=0.41
+2025-02-11 14:02:33.120 | INFO     | __main__:train:88 - loss: 0.51 => loss=0.51
+[2024-01-02 10:11:12 train.py:88] loss: 0.41 => loss=0.41
+New best accuracy 0.912 (previous 0.901) => new_best_accuracy=0.912
 Epoch [1/5], Step [100/600], Loss: 0.25 => loss=0.25
 [3,   200] loss: 1.5 => loss=1.5
 loss: 2.25  [   64/60000] => loss=2.25
@@ -81,6 +89,10 @@ Training loss (for one batch) at step 200: 0.7 => training_loss=0.7
 step 7 | tok/sec: 1520.5 | loss 3.5 | grad norm 1.5 | mem 3.2GB => loss=3.5 grad_norm=1.5
 """
 NO_VALUES = """
+loss: 0,4312
+Error code 1.5
+grad_acc: 4
+Epoch 2: val_loss improved from 0.58 to 0.56, saving model to best.pth
 Validation loss decreased (0.49 --> 0.48).  Saving model ...
 val_loss improved from 0.5 to 0.4, saving model to m_epoch-1_val_acc-10.0.h5
 val_loss did not improve from 0.3

@@ -58,6 +58,13 @@ def test_the_stored_files_run_though_the_originals_have_changed(train, command):
     )
 
 
+def test_the_rerun_of_a_trial_stays_out_of_its_sweep(command):
+    Path("train.py").write_text("print('loss: 0.5')")
+    command("run", "--dir", "sweep/trial-1", "train.py")
+    assert command("rerun", "sweep/trial-1")[0] == 0
+    assert len([*Path("sweep").iterdir()]) == len([*Path().glob("sweep-trial-1-rerun-*")]) == 1
+
+
 def test_a_run_without_a_seed_differs_and_says_why(train, command):
     train("--set", "SEED=None")
     info = info_of()

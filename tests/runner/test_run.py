@@ -267,7 +267,7 @@ if rank == 0 and torch.set_grad_enabled(False):
     assert [step["loss"], result["evaluation_loss"]] == pytest.approx(
         list(map(float, done.stdout.split()))
     )
-    assert (info_of(folder)["status"], done.stderr.count("olympus-obs: saw no")) == ("complete", 1)
+    assert (info_of(folder)["status"], done.stderr.count("saw no epochs")) == ("complete", 1)
 
 
 def test_the_readme_shows_what_the_example_prints(tmp_path):

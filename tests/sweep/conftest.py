@@ -32,7 +32,8 @@ class Bench:
         self._capsys, self.processes = capsys, []
 
     def script(self, text):
-        Path("train.py").write_text(text)
+        """`quick_run.py` takes any name, so the script's text must not tell which ones exist."""
+        Path("train.py").write_text(text + "\n# exec\n" * (trial.PROGRAM == QUICK))
 
     def sweep(self, options, status=0, arguments=()):
         return self.command(

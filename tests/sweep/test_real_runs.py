@@ -14,12 +14,13 @@ import pytest
 import olympus_obs as oo
 
 PRINTS = """
-import argparse, time
+import argparse, os, time
 SEED = 0
 parser = argparse.ArgumentParser()
 parser.add_argument("--learning-rate", type=float, default=1)
 parser.add_argument("--out")
 args = parser.parse_args()
+assert not args.out or os.path.isdir(os.path.dirname(args.out)) or "best" in args.out
 for epoch in 1, 2:
     print(f"epoch {epoch} loss {args.learning_rate / epoch + SEED}")
     time.sleep(100 * (args.learning_rate > 50))
@@ -63,12 +64,18 @@ def test_printed_values_over_seeds_and_the_best_command(real):
 
 
 def test_an_unknown_name_gets_one_line_and_a_pruned_log_is_whole(real):
-    real.script(PRINTS)
-    assert "It has SEED, learning_rate" in real.refusal("--vary lr=1,2")
+    real.script(PRINTS + "exec('')")  # So only a trial can tell the names.
+    assert "It has SEED, learning_rate" in real.refusal("--vary lr=1,2 --vary rate=1")
     real.sweep("--vary learning_rate=1,2,3,99 --minimize script_loss --prune")
     assert real.rows("status")[3] == real.info(4)["status"] == "pruned"
     assert [row["script_loss"] for row in oo.read_log("s/trial-4")] == [99]
     assert "epoch 1 loss 99.0" in Path("s/trial-4/output.log").read_text()
+
+
+def test_the_last_words_of_a_crash_are_kept(real):
+    real.script("import os\nN = 1\nprint('loss 0.5')\nos.write(2, b'bad')\nos.kill(os.getpid(), 9)")
+    real.sweep("--vary N=1", status=1)
+    assert Path("s/trial-1/output.log").read_text().endswith("bad\n")
 
 
 def test_a_script_with_its_own_logger_and_loader_workers(real):

@@ -6,6 +6,8 @@ from tabulate import tabulate_formats
 
 import olympus_obs as oo
 from olympus_obs.runs.folder import RunFolder
+from olympus_obs.views.layout import as_plain_text
+from olympus_obs.views.report import RunOutcome, report_tables
 from tests.views.readers import Page, cells, records, strict_json
 from tests.views.sample_runs import MODES, describe, row, training, write_run
 
@@ -62,6 +64,13 @@ def test_bests_that_the_report_has_no_place_for_stand_below_it(cli, tmp_path):
         ["loss", "0.2500", "epoch 2, step 10"],
         ["far_loss", "2.000", "epoch 1, step 5"],
     ]
+
+
+def test_the_shares_of_the_time_fit_80_columns():
+    parts = ("data", "forward", "backward", "optimizer", "evaluation", "other")
+    outcome = RunOutcome("complete", {"lr": 0.1}, annotations={"time": dict.fromkeys(parts, 1)})
+    last = as_plain_text(report_tables(outcome), 80).splitlines()[-1]
+    assert last == "time       data 17%, forward 17%, backward 17%, optim 17%, eval 17%, other 17%"
 
 
 def test_nan_is_shown_in_every_form(cli, tmp_path):
