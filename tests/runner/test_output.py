@@ -54,7 +54,8 @@ def test_values_are_logged_at_once_and_a_later_training_keeps_them(run):
 def test_values_before_a_scripts_own_list_let_it_resume(run):
     script = MODEL + (
         "print('acc 0.5\\nacc 0.6')\n"
-        "obs = oo.ObserverList(oo.Logger('run'), oo.Checkpointer('run'))\n"
+        "saver = oo.Checkpointer('run', {'model': model})\n"
+        "obs = oo.ObserverList(oo.Logger('run'), saver)\n"
         "for epoch in obs.epochs(int(sys.argv[1])):\n"
         "    obs.publish(level=epoch)\n"
     )
