@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..probes.events import IGNORED, Formula, Number, Term
 from ..probes.operations import Trace, TracedCall, tracing
 from .alignment import Aligner, Alignment, Excerpt, are_classes, count_targets, first_rows
-from .weighing import Weighed, Weigher, is_over_the_batch, per
+from .weighing import Weighed, Weigher, is_over_the_batch, or_its_call, per
 
 #: A batch's parts, by their key, place or name.
 Parts = Mapping[Any, Any]
@@ -71,7 +71,8 @@ class TracedLosses:
         if trace is None:
             weight = None if self._weight_of is None else self._weight_of(parts, samples)
             return Weighed(per(loss, weight) if self._summed else None, weight)
-        formula, calls = trace.formula_of(loss), {each.call.number: each for each in trace.calls}
+        formula = or_its_call(trace.formula_of(loss), [each.call for each in trace.calls])
+        calls = {each.call.number: each for each in trace.calls}
         sizes = {part.numel() for part in parts.values() if isinstance(part, Tensor)}
         batched = [term for term in formula.terms if is_over_the_batch(term, samples, sizes)]
         if self._is_first and not is_counted:
@@ -81,9 +82,7 @@ class TracedLosses:
         only = self._only = None if self._has_terms else next(iter(batched), None)
         if is_counted and not (weighed.was_sum and len(formula.terms) == 1 and only and only.call):
             weighed = Weighed(None, weighed.weight)
-        if weighed.weight is None and not batched:
-            weighed = Weighed(None, _weight_of_calls(trace.calls, samples))
-        sources = [calls[t.call.number] for t in batched if t.call] if batched else trace.calls
+        sources = [calls[term.call.number] for term in batched if term.call]
         source = self._source = next((each for each in sources if each.call.classes), None)
         self.counts_targets = source is not None and weighed.weight is not None
         if source is None and len(scored := [c for c in trace.calls if c.call.classes]) == 1:
@@ -117,7 +116,7 @@ class TracedLosses:
         is_whole = each.ndim and len(each) == samples and (only.call or not each.isnan().any())
         if not each.ndim or len(each) % samples or (only.varies and not is_whole):
             return None
-        each = each.reshape(samples, -1).float() * only.factor
+        each = each.reshape(samples, -1).float() * (only.factor or 1)
         if source is not None and only.call is not None:
             return each.sum(1) / (source.targets != source.call.ignored).reshape(samples, -1).sum(1)
         return each.sum(1) if only.call and only.call.name == "kl_div" else each.mean(1)
@@ -131,14 +130,6 @@ def _check_unmixed(formula: Formula, batched: list[Term]) -> None:
             "its value would depend on the size of the batches. Use reduction='mean', or "
             "divide the sum by the batch's size; or return tokens or batch_size from step=."
         )
-
-
-def _weight_of_calls(calls: list[TracedCall], samples: int) -> Number:
-    """For a loss that is some function of cross-entropies which are alike, such as their stack."""
-    shapes = {each.targets.shape for each in calls if each.call.classes}
-    are_reduced = all(each.call.classes and each.call.reduction != "none" for each in calls)
-    is_by_sample = len(calls) == samples > 2
-    return calls[0].call.weight if len(shapes) == 1 and are_reduced and not is_by_sample else None
 
 
 def _predictor(

@@ -13,6 +13,7 @@ from ..probes.events import (
     IGNORED,
     Detail,
     Formula,
+    LossCall,
     LossCalled,
     LossSent,
     Number,
@@ -24,7 +25,7 @@ from ..probes.graph import formula_of, is_picked, kind_of, number_of
 from ..probes.losses import items_trained_on
 from ..probes.subscribing import Subscription
 from .alignment import Aligner, Alignment, Excerpt, are_classes, count_targets, first_rows
-from .weighing import Weighed, Weigher, before_factors, per, total
+from .weighing import Weighed, Weigher, before_factors, or_its_call, per, total
 
 _KEPT = 64  # Calls and backward passes of one batch.
 _NEGLIGIBLE = 1e-12  # A batch of so little weight shows only while it is alone.
@@ -205,6 +206,7 @@ class TrackedLosses:
     def _formulas(self, loss: Any, size: int) -> tuple[list[Formula], bool]:
         """That of the recorded loss, and true; or if that cannot be told, all that were sent."""
         sent, called = list(self._sent), [formula for formula, _ in self._calls]
+        calls = [cast(LossCall, each.terms[0].call) for each in called]
         number = loss if not isinstance(loss, Tensor) else None
         if isinstance(loss, Tensor) and loss.numel() == 1:
             number = loss.item() if loss.is_cpu else None
@@ -212,10 +214,10 @@ class TrackedLosses:
                 own = formula_of(loss)
                 factors = *own.factors, *(term.factor for term in own.terms)
                 if not sent or not any(factor is None for factor in factors):
-                    return [_or_its_call(own, called)], True
+                    return [or_its_call(own, calls)], True
         if isinstance(number, float) and (same := _as_recorded(called + sent, number, size)):
-            return [_or_its_call(same, called)], True
-        sent = [_or_its_call(each, called) for each in sent]
+            return [or_its_call(same, calls)], True
+        sent = [or_its_call(each, calls) for each in sent]
         return sent or called[-1:] or [Formula(None)], False
 
     def _of_parts(
@@ -304,9 +306,3 @@ def _as_recorded(formulas: list[Formula], number: float, size: int) -> Formula |
 def _rescaled(loss: Formula, factor: Number, divisor: Number = None) -> Formula:
     factors, divisors = (factor, *loss.factors), (divisor, *loss.divisors)
     return loss._replace(value=times(loss.value, factor), factors=factors, divisors=divisors)
-
-
-def _or_its_call(loss: Formula, called: list[Formula]) -> Formula:
-    """Some function of the one mean that was taken is held to count as that does."""
-    is_opaque = not any(term.summed or term.weight is not None for term in loss.terms)
-    return called[0] if is_opaque and len(called) == 1 and not called[0].terms[0].summed else loss

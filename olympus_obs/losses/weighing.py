@@ -9,9 +9,10 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from ..probes.events import Formula, Number, Term, beside, is_plain, times
+from ..probes.events import Formula, LossCall, Number, Term, beside, is_plain, times
 
 #: The item of a context under which a `Validation` hands its metrics a `Weighed`.
 WEIGHED = "weighed"
@@ -76,6 +77,14 @@ def before_factors(loss: Formula, number: int) -> Formula:
     return loss._replace(value=value, factors=factors, divisors=loss.divisors[number:])
 
 
+def or_its_call(loss: Formula, calls: Sequence[LossCall]) -> Formula:
+    """Some unknown function of the one mean that was taken is held to count as that does."""
+    is_opaque = not any(term.summed or term.weight is not None for term in loss.terms)
+    if is_opaque and len(calls) == 1 and calls[0].reduction == "mean":
+        return Formula(loss.value, (), (Term(calls[0], weight=calls[0].weight),))
+    return loss
+
+
 def is_over_the_batch(term: Term, samples: int, sizes: Container[int] = ()) -> bool:
     """A penalty on the weights is not, nor is a mean over classes or over a few other losses."""
     if term.varies or (term.divisor is not None and not is_plain(term.divisor)):
@@ -111,7 +120,9 @@ class Weigher:
         is_divided = any(each is not None for each in loss.divisors)
         if is_divided or self._sums or (samples > 1 and self._apart is None):
             loss = loss._replace(terms=tuple(map(_without_division_by_one, loss.terms)))
-        terms = [_with_outer_factors(term, loss) for term in loss.terms]
+        terms = list(loss.terms)
+        for factor, divisor in zip_longest(loss.factors, loss.divisors):
+            terms = [term.scaled(factor, divisor) for term in terms]
         if any(term.is_bare_sum for term in terms):
             key = tuple(map(_function_of, terms[:_MOST_ALIKE]))
             if key not in self._sums:
@@ -164,16 +175,6 @@ def _without_division_by_one(term: Term) -> Term:
     is_by_one = is_plain(term.divisor) and term.divisor == 1
     has_one_item = is_plain(term.weight) and term.weight == 1
     return term._replace(divisor=None) if is_by_one and not has_one_item else term
-
-
-def _with_outer_factors(term: Term, loss: Formula) -> Term:
-    factor, divisor, value = term.factor, term.divisor, term.value
-    for outer, over in zip(loss.factors, loss.divisors, strict=False):
-        factor = factor * outer if factor and is_plain(outer) else None
-        value = None if value is None or outer is None else times(value, outer)
-        if over is not None and (term.summed or term.is_product):
-            divisor = over if divisor is None else times(divisor, over)
-    return term._replace(factor=factor, divisor=divisor, value=value)
 
 
 def _function_of(term: Term) -> str:

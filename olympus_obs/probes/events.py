@@ -263,6 +263,16 @@ class Term(NamedTuple):
     def is_bare_sum(self) -> bool:
         return self.summed and self.divisor is None
 
+    def scaled(self, number: Number, divisor: Number = None) -> Term:
+        """Times `number`, which is None if it is out of reach, and may be one over `divisor`."""
+        factor = self.factor * number if self.factor and is_plain(number) else None
+        value = None if self.value is None or number is None else times(self.value, number)
+        if divisor is None or not (self.summed or self.is_product):  # A mean has its count.
+            divisor = self.divisor
+        elif self.divisor is not None:
+            divisor = times(self.divisor, divisor)
+        return self._replace(factor=factor, value=value, divisor=divisor)
+
     def root(self, value: Number) -> Term:
         """Its square root, which has that `value`."""
         if self.is_bare_sum or self.is_root:

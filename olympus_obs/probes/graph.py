@@ -175,7 +175,7 @@ def _follow(node: Any) -> tuple[list[_Factor], Any, Term]:
                     term = term._replace(summed=kind == "Sum", weight=math.prod(shape), shape=shape)
                 elif term.summed and 0 in (getattr(node, "_saved_dim", None) or ()):
                     term = term._replace(divisor=shape[0])
-        elif not is_reduced and (kind == "Sqrt" or _exponent(node) == 0.5):
+        elif not is_reduced and _is_root(node, kind):
             return factors, None, _root(node, kind)
         elif kind not in PASSING and kind != "Neg":
             break
@@ -224,12 +224,12 @@ def _masked(mask: Tensor | None, term: Term) -> Term:
     return term._replace(factor=1.0 if is_binary else None, weight=weight, varies=is_binary)
 
 
-def _exponent(node: Any) -> Any:
-    return node._saved_exponent if type(node).__name__ == "PowBackward0" else None
+def _is_root(node: Any, kind: str) -> bool:
+    return kind == "Sqrt" or (type(node).__name__ == "PowBackward0" and node._saved_exponent == 0.5)
 
 
 def _root(node: Any, kind: str) -> Term:
-    saved, (term, *others) = _saved(node, _ROOTS[kind]), _terms_below(node)
+    saved, (term, *others) = _saved(node, _ROOTS[kind]), _terms(node.next_functions[0][0])
     if others or math.prod(node._input_metadata[0].shape) != 1:
         return Term(None, None)
     return term.root(None if saved is None else number_of(saved) ** (1 if kind == "Sqrt" else 0.5))
@@ -237,15 +237,11 @@ def _root(node: Any, kind: str) -> Term:
 
 def _ratio(node: Any) -> Term:
     """As for a Dice loss, whose batches weigh what their denominators do."""
-    saved, (term, *others) = _saved(node, "other"), _terms_below(node)
+    saved, (term, *others) = _saved(node, "other"), _terms(node.next_functions[0][0])
     if others or saved is None or saved.numel() != 1 or term.weight is None or term.is_root:
         return Term(None, None)
     divisor = number_of(saved) if term.summed else times(number_of(saved), term.weight)
     return Term(None, None, True, divisor=divisor, varies=True)
-
-
-def _terms_below(node: Any) -> tuple[Term, ...]:
-    return _terms(node.next_functions[0][0])
 
 
 def _terms(node: Any) -> tuple[Term, ...]:
@@ -255,25 +251,16 @@ def _terms(node: Any) -> tuple[Term, ...]:
         node, above = open_.pop()
         factors, adding, term = _follow(node)
         if adding is None:
-            terms.append(_with_factors(term, above + factors))
+            for number, divisor, _ in above + factors:
+                term = term.scaled(number, divisor)
+            terms.append(term)
             continue
-        above, kind = [*above, *factors, _Factor(term.factor, term.divisor)], kind_of(adding)
         for place, (inner, _) in reversed(list(enumerate(adding.next_functions))):
-            sign = -1 if (kind, place) in _NEGATED else 1
-            alpha = getattr(adding, "_saved_alpha", 1) if place else 1
-            open_ += [(inner, [*above, _Factor(sign * alpha)])] * (inner is not None)
+            own = term.factor * (getattr(adding, "_saved_alpha", 1) if place else 1)
+            own = -own if (kind_of(adding), place) in _NEGATED else own
+            more = [] if own == 1 and term.divisor is None else [_Factor(own, term.divisor)]
+            open_ += [(inner, above + factors + more)] * (inner is not None)
     return (*terms, *[Term(None, None)] * (bool(open_) or not terms))
-
-
-def _with_factors(term: Term, factors: list[_Factor]) -> Term:
-    factor, value, divisor = term.factor, term.value, term.divisor
-    for number, over, _ in factors:
-        factor = factor * abs(number) if factor and is_plain(number) else None
-        if not (is_plain(number) and number == 1):
-            value = None if value is None or number is None else times(value, number)
-        if over is not None and (term.summed or term.is_product):
-            divisor = over if divisor is None else times(divisor, over)
-    return term._replace(factor=factor, value=value, divisor=divisor)
 
 
 def formula_of(loss: Tensor) -> Formula:
@@ -285,12 +272,11 @@ def formula_of(loss: Tensor) -> Formula:
     kept = [each for each in factors if not each.is_scale]
     for scale in (each.number for each in factors if each.is_scale):
         value = None if scale is None or value is None else value / scale
-    terms = [term]
-    if adding is not None:
-        above = [_Factor(term.factor, term.divisor)]
-        terms = [_with_factors(each, above) for each in _terms(adding)]
+    terms = (term,) if adding is None else _terms(adding)
+    if adding is not None and (term.factor != 1 or term.divisor is not None):
+        terms = tuple(each.scaled(term.factor, term.divisor) for each in terms)
     numbers, divisors = tuple(each.number for each in kept), tuple(each.divisor for each in kept)
-    return Formula(value, numbers, tuple(terms), len(kept) < len(factors), divisors)
+    return Formula(value, numbers, terms, len(kept) < len(factors), divisors)
 
 
 def formula_sent(roots: Any, gradients: Any) -> Formula | None:

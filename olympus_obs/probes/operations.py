@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, overrides
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .events import IGNORED, Formula, LossCall, Number, Term, beside, times
+from .events import IGNORED, Formula, LossCall, Number, Term, beside
 from .graph import number_of
 from .losses import KERNELS, weigh
 from .modules import Shared, uncompiled
@@ -265,15 +265,12 @@ def _scaled(terms: Terms, factor: Number, count: Number = None) -> Terms:
         value = sum(beside(term.value, sums[0].value) for term in sums)
         merged = sums[0]._replace(value=value, weight=1, is_product=True)
         terms = merged, *(term for term in terms if not term.is_bare_sum)
-    scaled = []
-    for term in terms:
-        divisor, own = term.divisor, term.factor
-        # A mean's divisor is a count only if it is a tensor. A constant in it does no harm.
-        if count is not None and (term.summed or torch.is_tensor(count)):
-            divisor = count if divisor is None else times(divisor, count)
-        own = own * factor if own and not torch.is_tensor(factor) else own
-        scaled.append(term._replace(value=times(term.value, factor), factor=own, divisor=divisor))
-    return tuple(scaled)
+    scaled = tuple(term.scaled(factor, count) for term in terms)
+    if count is None and torch.is_tensor(factor):  # It is taken for a constant.
+        return tuple(
+            new._replace(factor=old.factor) for new, old in zip(scaled, terms, strict=True)
+        )
+    return scaled
 
 
 @Shared

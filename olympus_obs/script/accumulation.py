@@ -200,7 +200,9 @@ def _divisor_of(loss: Formula) -> Number:
 
 def _are_undivided(losses: list[Formula]) -> bool:
     """In `loss / 4 + penalty` the penalty is undivided, but that says nothing of the loss."""
-    if any(loss.factors or not any(term.factor == 1 for term in loss.terms) for loss in losses):
+    if any(
+        loss.factors or not any(term.factor in (1, -1) for term in loss.terms) for loss in losses
+    ):
         return False
     by_term = zip(*([term.factor for term in loss.terms] for loss in losses), strict=False)
-    return not any(None not in factors and is_one(sum(factors)) for factors in by_term)
+    return not any(None not in factors and is_one(abs(sum(factors))) for factors in by_term)

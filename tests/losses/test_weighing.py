@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import olympus_obs as oo
+from tests.devices import Remote, remote
 from tests.validation.test_counting import BY_HAND, LOSSES, MASKED, SCORES, TOKENS, errors
 
 pytestmark = pytest.mark.usefixtures("small_heap")
@@ -123,6 +124,20 @@ def test_an_unedited_loop_that_accumulates_gives_that_loss_or_none(form):
     loss_fn, mean = FORMS[form]
     expected = pytest.approx(mean(SCORES, TOKENS).item(), rel=1e-5)
     assert observed(loss_fn, 2) in (expected, None)
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["two means", "root", "divided", "dice", "summed", "autoencoder", "distilled", "stacked"],
+)
+def test_weighing_waits_for_no_device(form, device_waits):
+    (loss_fn, mean), obs, before = FORMS[form], oo.ObserverList(oo.Loss()), Remote.reads
+    for pair in obs.batches(LOADER):
+        p, t = remote(dict(enumerate(pair))).values()
+        (loss := loss_fn(p.requires_grad_(), t)).backward()
+        obs.record(loss=loss)
+    assert Remote.reads == before
+    assert obs.value() == {"loss": pytest.approx(mean(SCORES, TOKENS).item(), rel=1e-5)}
 
 
 def unreduced(p, t):

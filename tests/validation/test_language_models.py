@@ -221,9 +221,9 @@ def test_a_step_that_returns_the_models_loss(context):
 
 def test_a_loss_over_padded_tokens_that_cannot_be_seen_is_refused():
     fused = Bigrams(lambda p, t: torch.tensor(by_hand(p, t).item() + 1))
-    for options in ({"model": fused}, {"step": lambda batch: {"loss": fused(**batch).loss}}):
+    for options in ({}, {"step": lambda batch: {"loss": fused(**batch).loss}}):
         with pytest.raises(ValueError, match="'tokens'"):
-            validated(None, uneven(rows()), oo.Loss(), **options)
+            validated(fused, uneven(rows()), oo.Loss(), **options)
 
 
 class Bigrams(nn.Module):
