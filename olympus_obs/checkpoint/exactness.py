@@ -133,9 +133,9 @@ class Exactness:
         if resumable and self._counter and clock.has_epochs:
             self._warn_once(
                 observers,
-                f"The loop's {self._counter} would start anew at a resume in mid-epoch, so "
-                "checkpoints are written only between epochs. For more, use obs.clock.batch, "
-                "batches(loader, limit=n), batches(zip(a, b)), "
+                f"The loop keeps track of its batches with {self._counter}, which a resume starts "
+                "anew, so checkpoints are written only between epochs. For more, use "
+                "obs.clock.batch, batches(loader, limit=n), batches(zip(a, b)), "
                 "tqdm(enumerate(obs.batches(loader))), or a dict among the objects.",
             )
             return False
