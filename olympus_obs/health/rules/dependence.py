@@ -189,7 +189,7 @@ class FutureLeak(_Trying):
             return None
         if (is_present & counts).sum() > self.unshifted * number:
             return None
-        return (is_next & counts & ~is_present)[0].nonzero().flatten().tolist()
+        return list((is_next & counts & ~is_present)[0].nonzero().flatten().tolist())
 
     def _leak(self, run: DryRun, given: Tensor, axis: int, counted: list[int]) -> int:
         """A position whose token moves an earlier output, or else 0."""
