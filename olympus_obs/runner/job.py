@@ -175,10 +175,12 @@ class Job:
         elif self.has_record or self._ranks.rank or self._before_ranks:
             self._write(values)
         else:
-            self._parameters.check()
+            is_early = self._parameters.may_parse_later()
+            if not is_early:
+                self._parameters.check()
             self._waiting.append(values)
-            # Beside torch, a single row is more often a baseline, which the training follows.
-            is_due = len(self._waiting) == (2 if self._session else 1)
+            # Beside torch or before a parser, one row is more often a baseline than the work.
+            is_due = len(self._waiting) == (2 if self._session or is_early else 1)
             if (is_due and not self._may_be_resumed()) or len(self._waiting) >= _MAX_WAITING:
                 self._open_plainly()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from typing import Any
 
@@ -35,6 +36,10 @@ class ScriptParameters:
 
     def is_parsed(self) -> bool:
         return bool(self.arguments.values or self.configuration or self.inherited)
+
+    def may_parse_later(self) -> bool:
+        """Then a `--set` that has named nothing so far may still be right."""
+        return not self.is_parsed() and bool(re.search(b"parse|hydra|_args", self._script.source))
 
     def check(self) -> None:
         """Refuses a `--set` that names nothing."""

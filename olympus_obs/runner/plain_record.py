@@ -48,6 +48,7 @@ class PlainRecord(Logbook):
         for name in filter(self._folder.is_ours, [*self._side_files(), TEXT_FILE, ROWS_FILE]):
             own_file(self._folder.path, name).unlink()
         own_file(self._folder.path, INFO_FILE).unlink()
+        self._folder.give_up()
         return values
 
     def close(self, status: str, changes: Mapping[str, Any]) -> None:

@@ -76,7 +76,7 @@ class Spawning:
         job, parameters = _launch.job, _launch.parameters
         if job is None or job.has_list:
             return start(fn, args, nprocs, *rest, **options)
-        if parameters.is_parsed() or b"parse" not in _launch.script.source:  # Or the ranks parse.
+        if not parameters.may_parse_later():
             parameters.check()
         known = parameters.named(), parameters.changes.taken
         rank = _Rank(fn, job.folder, *known, job.hand_over())

@@ -165,9 +165,8 @@ class RunFolder:
         path = path.expanduser().resolve()
         folder = _claims.get(path)
         if folder is not None and folder._run is not run:
-            folder.release()
-            folder._job.release(force=True)
-            folder.taken_over, folder = True, None
+            folder.give_up()
+            folder = None
         if folder is None:
             folder = _claims[path] = cls(path, run)
         folder.hold()
@@ -224,6 +223,12 @@ class RunFolder:
             _kept.append(this)
         if len(_kept) > _MAX_KEPT and (old := _kept.popleft()()) and not old._lock.is_locked:
             old._job.release(force=True)
+
+    def give_up(self) -> None:
+        """To another run or another process. This run may write here no more."""
+        self.release()
+        self._job.release(force=True)
+        self.taken_over = True
 
     def is_ours(self, name: str) -> bool:
         """Whether `own_file` gives a file that this package wrote."""

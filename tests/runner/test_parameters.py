@@ -152,3 +152,15 @@ def test_hydra_gives_nested_parameters_and_a_run_for_each_job(run, command):
             f"loss {2 * lr}\n",
         )
     assert command("rerun", "run/job-1", "--dir", "again")[:2] == (0, "loss 0.5\n")
+
+
+def test_a_value_that_is_printed_before_the_parser_runs_refuses_no_change(run):
+    script = (
+        "import argparse\n"
+        "print('baseline acc: 0.5')\n"
+        "parser = argparse.ArgumentParser()\n"
+        "parser.add_argument('--lr', type=float)\n"
+        "print('loss:', parser.parse_args().lr)"
+    )
+    assert run(script, "--set", "lr=0.25")[0] == 0 and info_of()["parameters"] == {"lr": 0.25}
+    assert run(script, "--set", "rate=0.25")[0] == 2

@@ -270,13 +270,13 @@ if rank == 0 and torch.set_grad_enabled(False):
     assert (info_of(folder)["status"], done.stderr.count("saw no epochs")) == ("complete", 1)
 
 
-def test_the_readme_shows_what_the_example_prints(tmp_path):
-    done = python("-m", "olympus_obs", "run", ROOT / "docs/examples/plain.py", cwd=tmp_path)
-    finding = re.search(r"training-in-eval-mode: .*", done.stderr)[0]
+def test_the_readme_shows_what_the_example_prints(command, tmp_path):
+    _, out, err = command("run", ROOT / "docs/examples/plain.py")
+    finding = re.search(r"training-in-eval-mode: .*", err)[0]
     assert finding in " ".join((ROOT / "README.md").read_text().split())
     (folder,) = (tmp_path / "runs").iterdir()
     ours = [f"{value:.4f}" for _, value in logged("validation_loss", folder)]
-    assert ours == re.findall(r"loss (\S+)", done.stdout)
+    assert ours == re.findall(r"loss (\S+)", out)
 
 
 @pytest.mark.parametrize(
