@@ -180,7 +180,7 @@ class Job:
                 self._parameters.check()
             self._waiting.append(values)
             # Beside torch or before a parser, one row is more often a baseline than the work.
-            is_due = len(self._waiting) == (2 if self._session or is_early else 1)
+            is_due = len(self._waiting) >= (2 if self._session or is_early else 1)
             if (is_due and not self._may_be_resumed()) or len(self._waiting) >= _MAX_WAITING:
                 self._open_plainly()
 
