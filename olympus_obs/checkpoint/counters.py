@@ -101,7 +101,7 @@ def _carried_at(source: str, line: int) -> dict[str, bool]:
     for node in ast.walk(next(n for n in reversed(around) if isinstance(n, _SCOPES))):
         if isinstance(node, ast.Assign) and node.lineno < loop.lineno:
             for name in (_assigned_by(node) & carried.keys()) - _names(node.value):
-                carried[name] |= epoch is not tree and _spans(epoch, node.lineno)
+                carried[name] |= isinstance(epoch, ast.stmt) and _spans(epoch, node.lineno)
                 if re.search(r"clock|start_or_resume|\]$", ast.unparse(node.value)):
                     del carried[name]  # It is taken from the clock, or perhaps from the objects.
     return carried

@@ -181,7 +181,7 @@ class TrackedLosses:
         usual = _plain_weight(targets, self._ignored)
         is_plain = len(formulas) == 1 and weighed.mean is None and not self._may_be_picked
         if weighed.weight is None:
-            weighed = weighed._replace(weight=usual)
+            weighed = weighed._replace(weight=None if is_counted else usual)
         elif excerpt is not None:  # Only then do the batch's targets tell what later ones count.
             is_plain = is_plain and _are_the_same(targets, excerpt.targets)
             is_plain = is_plain and weighed.weight is excerpt.call.count
