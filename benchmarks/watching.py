@@ -29,6 +29,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import olympus_obs as oo
+from olympus_obs.runner.backlog import Backlog
 from olympus_obs.runner.options import LaunchedRank
 from olympus_obs.runner.session import Session
 
@@ -71,7 +72,7 @@ def seconds_a_step(loop, steps):
 def under_run():
     quiet = mock.patch.object(sys, "__stderr__", io.StringIO())  # That is where run reports.
     with tempfile.TemporaryDirectory() as folder, quiet:
-        session = Session(Path(folder), dict, None, True, LaunchedRank())
+        session = Session(Path(folder), dict, None, True, LaunchedRank(), Backlog())
         yield iter
         assert session.is_connected, "The observing stopped."
         session.close(None)

@@ -532,7 +532,8 @@ class ObserverList:
 
     def note_data_wait(self, seconds: float) -> None:
         """Says that the loop has waited so many `seconds` for data, unseen by the list."""
-        self._watch.add_data(seconds)
+        self._watch.data += seconds
+        self._watch.shows_data = True
 
     def set_totals(self, **totals: Any) -> None:
         """Sets the clock's `totals`: `max_epochs`, `max_steps`, `epoch_length` or `has_epochs`."""

@@ -246,6 +246,10 @@ class Interpreter:
             size, feed.passed_over = size + feed.passed_over, 0
         self.backwards, self._is_rewritten = self.backwards + 1, event.rewritten
         part = events.build(Part, (loss, size or rounds.discarded_size, passes, leaves, calls))
+        is_first = not (rounds.parts or rounds.discarded) and rounds.closure_passes is None
+        if is_first and leaves is None and not self.looks.closely:
+            rounds.parts.append(part)  # The usual case, in which nothing below would do more.
+            return
         rounds.add(part)
         if self.looks.closely:
             self._tell("backward_started", event, part)
