@@ -86,7 +86,8 @@ class TrackedLosses:
 
     def _on_call(self, event: LossCalled) -> None:
         excerpt, call, rows = None, event.call, None
-        scores, targets, result = event.input(), event.target(), event.result()  # type: ignore[misc]
+        held: Any = event
+        scores, targets, result = held.input(), held.target(), held.result()
         self._may_be_picked |= not event.has_graph or is_picked(scores.grad_fn)
         if call.classes:
             if not self._aligner.settled:
@@ -298,7 +299,11 @@ def _as_recorded(formulas: list[Formula], number: float, size: int) -> Formula |
     for loss in known if size else ():
         if _is_close(number, float(loss.value) / size):
             return _rescaled(loss, 1 / size, size)
-        if len(loss.terms) == 1 and not loss.factors and _is_close(number**2, float(loss.value)):
+        if (
+            len(loss.terms) == 1
+            and not loss.factors
+            and _is_close(number * number, float(loss.value))
+        ):
             return Formula(number, (), (loss.terms[0].root(number),))
     return None
 

@@ -232,7 +232,9 @@ def _root(node: Any, kind: str) -> Term:
     saved, (term, *others) = _saved(node, _ROOTS[kind]), _terms(node.next_functions[0][0])
     if others or math.prod(node._input_metadata[0].shape) != 1:
         return Term(None, None)
-    return term.root(None if saved is None else number_of(saved) ** (1 if kind == "Sqrt" else 0.5))
+    return term.root(
+        None if saved is None else abs(number_of(saved)) ** (1 if kind == "Sqrt" else 0.5)
+    )
 
 
 def _ratio(node: Any) -> Term:
@@ -256,7 +258,7 @@ def _terms(node: Any) -> tuple[Term, ...]:
             terms.append(term)
             continue
         for place, (inner, _) in reversed(list(enumerate(adding.next_functions))):
-            own = term.factor * (getattr(adding, "_saved_alpha", 1) if place else 1)
+            own = (term.factor or 1) * (getattr(adding, "_saved_alpha", 1) if place else 1)
             own = -own if (kind_of(adding), place) in _NEGATED else own
             more = [] if own == 1 and term.divisor is None else [_Factor(own, term.divisor)]
             open_ += [(inner, above + factors + more)] * (inner is not None)

@@ -117,7 +117,7 @@ def items_trained_on(losses: Tensor) -> list[Tensor]:
     found: list[Tensor] = []
     if losses.requires_grad:
         solved = losses.detach() == 0  # A focal loss gives these no gradient either.
-        losses.register_hook(lambda gradient: found.append((gradient != 0) | solved))  # type: ignore[no-untyped-call]
+        losses.register_hook(lambda gradient: found.append((gradient != 0) | solved))
     return found
 
 

@@ -217,7 +217,8 @@ class Trace(overrides.TorchFunctionMode):
 
     def _reduced(self, name: str, tensor: Tensor, result: Tensor, varies: bool) -> Term:
         call = source.call if (source := self._sources.get(tensor)) else None
-        summed, items = name.endswith("sum"), tensor.numel()
+        summed = name.endswith("sum")
+        items: Number = tensor.numel()
         if name.startswith("nan"):
             call, varies, items = None, True, (~tensor.isnan()).sum()
         return Term(

@@ -87,17 +87,20 @@ class Accumulation:
     """That of one optimizer. It remembers the usual factor, by which it knows a short group."""
 
     def __init__(self) -> None:
-        self._usual: tuple[str, float] | None = None
+        self._usual: set[tuple[str, int, float]] = set()
         self._was_unsure, self._weigher = False, Weigher()
 
-    def mean_of(self, parts: Sequence[Part], whole: bool = True) -> UpdateLoss | None:
-        """`whole` is false if the gradients of other parts were thrown away before these."""
+    def mean_of(self, parts: Sequence[Part], whole: bool, has_rivals: bool) -> UpdateLoss | None:
+        """`whole` is false if the gradients of other parts were thrown away before these. It
+        `has_rivals` if other optimizers have losses of their own.
+        """
         losses = [part.loss for part in parts if part.loss and part.loss.value is not None]
         if len(losses) < len(parts):
             return None
-        mean = (
-            self._of_one(parts, losses, whole) if len(parts) == 1 else self._of_many(parts, losses)
-        )
+        if len(parts) == 1:
+            mean = self._of_one(parts, losses, whole)
+        else:
+            mean = self._of_many(parts, losses, has_rivals)
         self._was_unsure = not mean.sure
         return mean
 
@@ -116,13 +119,19 @@ class Accumulation:
         is_sure = not self._was_unsure and (whole or summed or not loss.factors)
         return UpdateLoss(value, weighed, is_sure, _per(loss) if is_count else None)
 
-    def _of_many(self, parts: Sequence[Part], losses: list[Formula]) -> UpdateLoss:
-        if mean := self._by_shares(parts, losses):
-            return mean
+    def _of_many(
+        self, parts: Sequence[Part], losses: list[Formula], has_rivals: bool
+    ) -> UpdateLoss:
         sent, rows = total([loss.value for loss in losses]), [_rows(loss) for loss in losses]
         if share_a_batch(parts) and set(rows) == {parts[0].size}:  # As for real and fake samples.
             return UpdateLoss(sent)
         names = {tuple(term.call and term.call.name for term in loss.terms) for loss in losses}
+        is_alike = len({each[:1] for each in names}) == 1
+        if is_alike and (mean := self._by_shares(parts, losses)):
+            return mean
+        is_a_pair = len(parts) == 2 and rows[0] == rows[1] > 0 and not parts[0].size
+        if has_rivals and is_a_pair and _are_undivided(losses):  # The same, with no loader.
+            return UpdateLoss(sent)
         if len(names) > 1 or (share_a_batch(parts) and sum(rows) != parts[0].size):
             return UpdateLoss(sent, sure=False)
         ways = _counts(parts, losses) if all(map(is_summed, losses)) else {}
@@ -148,9 +157,11 @@ class Accumulation:
             products = [a * b for a, b in zip(products, factors, strict=True)]
             for way, counts in ways.items():
                 shares = [a * b for a, b in zip(products, counts, strict=True)]
-                is_short = sum(shares) < 1 and {(way, each) for each in products} == {self._usual}
+                by_sample = [a / (part.size or 1) for a, part in zip(shares, parts, strict=True)]
+                steady = _steady(way, products, shares, by_sample)
+                is_short = sum(shares) < 1 and bool(steady & self._usual)
                 if is_one(sum(shares)) and (summed or len(shares) > 1):
-                    self._usual = (way, products[0]) if len(set(products)) == 1 else None
+                    self._usual = steady
                 elif not (is_short or (summed and all(map(is_one, shares)))):
                     continue
                 own = [before_factors(loss, level) for loss in losses]
@@ -173,6 +184,12 @@ class Accumulation:
         known = [term_of(name, m) for name, m, weight in means if not is_plain(weight) or weight]
         (_, mean, weight), *rest = means
         return UpdateLoss(total(known or [math.nan]), Weighed(mean, weight, None, tuple(rest)))
+
+
+def _steady(way: str, *measures: list[float]) -> set[tuple[str, int, float]]:
+    """Those that are the same for all parts, as a short group's will be too."""
+    rounded = [{float(f"{number:.5g}") for number in each} for each in measures]
+    return {(way, place, min(each)) for place, each in enumerate(rounded) if len(each) == 1}
 
 
 def _mean_of_sum(loss: Formula, share: float, count: Number) -> Formula:

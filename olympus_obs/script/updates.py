@@ -295,7 +295,7 @@ class Rounds:
             if not parts or (loss := parts[0].loss) is None:
                 continue
             classified = self._classified(turn) or classified
-            if (mean := slot.accumulation.mean_of(parts, turn.whole)) is None:
+            if (mean := slot.accumulation.mean_of(parts, turn.whole, self.several)) is None:
                 continue
             name = "loss" if mean.sure else "backward_loss"
             losses[f"{name}_{slot.number}" if self.several else name] = mean.value

@@ -140,6 +140,18 @@ def test_weighing_waits_for_no_device(form, device_waits):
     assert obs.value() == {"loss": pytest.approx(mean(SCORES, TOKENS).item(), rel=1e-5)}
 
 
+def test_a_short_group_of_sums_that_are_divided_by_their_own_counts():
+    shift = torch.nn.Parameter(torch.zeros(()))
+    optimizer, obs = torch.optim.SGD([shift], lr=0), oo.ObserverList(oo.Loss())
+    with oo.observe(obs):
+        for step, (p, t) in enumerate(LOADER, 1):
+            (IGNORING(p + shift, t, reduction="sum") / (t > 0).sum() / 3).backward()
+            if step >= 3:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert obs.value()["loss"] == pytest.approx(IGNORING(SCORES, TOKENS).item())
+
+
 def unreduced(p, t):
     return F.cross_entropy(p.flatten(0, 1), t.flatten(), reduction="none").view(t.shape)
 

@@ -126,9 +126,11 @@ def test_an_accumulated_loss_is_the_mean_of_its_batches(way):
     assert (obs.clock.global_step, notes.of("batch_size")) == (3, [32] * 3)
 
 
-@pytest.mark.parametrize("offset", [0, 1])
-def test_a_short_group_at_either_end_is_a_mean_too(offset):
-    _, notes, means = observed(lambda: accumulate(WAYS_TO_ACCUMULATE["divided"], None, 10, offset))
+@pytest.mark.parametrize(
+    ("way", "offset"), [("divided", 0), ("divided", 1), ("by both", 1), ("by shares", 1)]
+)
+def test_a_short_group_at_either_end_is_a_mean_too(way, offset):
+    _, notes, means = observed(lambda: accumulate(WAYS_TO_ACCUMULATE[way], None, 10, offset))
     assert notes.of("loss") == approx(means)
 
 
@@ -176,10 +178,11 @@ def test_an_accuracy_covers_all_updates_of_the_one_optimizer_that_classifies(oth
     ("parts", "name", "times"),
     [
         (lambda s, y: [F.cross_entropy(s, y), F.cross_entropy(s, y.flip(0))], "loss", 1),
+        (lambda s, y: [0.7 * F.cross_entropy(s, y), 0.3 * F.mse_loss(s, s.flip(0))], "loss", 1),
         (lambda s, y: list(map(F.cross_entropy, s.chunk(2), y.chunk(2))), "loss", 1 / 2),
         (lambda s, y: [s.mean(), s.square().mean()], "backward_loss", 1),
     ],
-    ids=["terms", "halves", "unknown"],
+    ids=["terms", "weighted terms", "halves", "unknown"],
 )
 def test_several_backward_passes_for_one_batch(parts, name, times):
     model, sums = network(), []
@@ -219,6 +222,23 @@ def test_samples_are_counted_where_optimizers_take_turns_with_no_loader():
                 epoch(model, optimizer, [dataset(8).tensors])
 
     assert observed(train)[1].of("batch_size") == [8] * 3
+
+
+def test_real_and_fake_samples_add_up_with_no_loader():
+    def train():
+        models, sums, (x, y) = (network(), network()), [], dataset(8).tensors
+        optimizers = list(map(sgd, models))
+        for _ in range(3):
+            for loss in (losses := [F.cross_entropy(models[0](each), y) for each in (x, -x)]):
+                loss.backward()
+            optimizers[0].step()
+            optimizers[0].zero_grad()
+            sums.append(sum(losses).item())
+            epoch(models[1], optimizers[1], [(x, y)])
+        return sums
+
+    _, notes, sums = observed(train)
+    assert notes.of("loss_0") == approx(sums)
 
 
 def test_a_scaler_is_seen_through_and_a_skipped_step_is_no_update():
