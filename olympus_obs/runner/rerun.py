@@ -265,7 +265,9 @@ def _repeatable(directory: Path) -> dict[str, Any]:
             f"{directory} has no record of its origin and source, so it cannot run again."
         )
     if not has_script and origin["command"][0] != "-m":
-        raise ValueError(f"{directory} has no copy of a script. Was it made in a notebook?")
+        raise ValueError(
+            f"{directory} has no copy of a script. Was it a notebook's, or from standard input?"
+        )
     if info.get("uid") is not None and "launch" not in info:
         raise ValueError(f"{directory} is one trial of a search, whose script would run them all.")
     if ranks != launched_ranks().launched:

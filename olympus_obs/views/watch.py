@@ -1,7 +1,8 @@
 """Following a live job, through kills, resumes, fresh starts and the trials of a search.
 
 It ends when the run is complete, pruned or stopped by `EarlyStopping`. After any other stop, a
-failure or a kill, it waits for the resume. In a folder of trials it follows the running one.
+failure or a kill, it waits for the resume. In a folder of trials it follows the running one, and
+ends with the last trial of a sweep.
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ from ..runs.formatting import format_value, printable
 from ..runs.info import INFO_FILE
 from ..runs.rows import POSITION_KEYS, Row
 from ..runs.run import RUNNING, UNCONFIRMED, UNKNOWN, Run, read_standing
+from ..runs.sweeps import read_sweep
+from ..runs.trials import read_trials
 from .console import tell
 from .keys import all_keys, awaited
 
@@ -56,7 +59,12 @@ class Watcher:
     @property
     def is_over(self) -> bool:
         """A stopped, failed or killed run may be resumed, and a search may start another trial."""
-        return self._alone and self.run.is_final
+        if self._alone:
+            return self.run.is_final
+        if (sweep := read_sweep(folder := self._path.expanduser())) is None:
+            return False
+        statuses = [trial["status"] for trial in read_trials(folder)]
+        return sum(map(statuses.count, ("complete", "pruned", "failed"))) >= sweep.trials
 
     def poll(self) -> None:
         if not self._alone and not self.is_live:

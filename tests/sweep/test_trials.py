@@ -11,6 +11,7 @@ from olympus_obs.runs.sweeps import read_sweep
 from olympus_obs.sweep import display
 from olympus_obs.sweep.folder import TrialRow
 from olympus_obs.sweep.scores import Course
+from olympus_obs.views.watch import LineView, Watcher
 
 
 def study():
@@ -185,3 +186,13 @@ def test_the_time_left_counts_what_running_trials_have_done():
     rows = [row("complete", 30), row("pruned", 10), row("running", 15), row("running", 25)]
     assert display.seconds_left(rows, 8, 2) == (5 + 0 + 4 * 20) / 2
     assert display.seconds_left(rows, 4, 2) == 5
+
+
+def test_watch_ends_with_the_last_trial(bench):
+    bench.script("log(loss=x)")
+    bench.sweep("--vary x=1,2")
+    assert Watcher(Path("s"), LineView(None)).is_over
+    Path("s/sweep.json").write_text(
+        Path("s/sweep.json").read_text().replace('"trials": 2', '"trials": 3')
+    )
+    assert not Watcher(Path("s"), LineView(None)).is_over
