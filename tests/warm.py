@@ -17,7 +17,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 from pathlib import Path
 
 CLIENT = [sys.executable, "-I", "-S", __file__, "client"]
@@ -78,7 +77,6 @@ def client(address, *arguments):
 
 def server(descriptor):
     import gc
-    import multiprocessing
     import select
 
     import matplotlib.figure  # noqa: F401
@@ -99,25 +97,28 @@ def server(descriptor):
     while listener in select.select([listener, sys.stdin], [], [])[0]:
         with listener.accept()[0] as connection:
             if not os.fork():
-                child = multiprocessing.get_context("fork").Process(target=run, args=[connection])
-                child.start()
-                child.join()
-                status = child.exitcode if child.exitcode >= 0 else 128 - child.exitcode
-                with contextlib.suppress(BrokenPipeError):
-                    connection.send(bytes([status]))
+                serve(connection)
                 os._exit(0)
 
 
-def run(connection):
-    def end_with_the_client():
-        while connection.recv(1):
-            os.kill(os.getpid(), signal.SIGTERM)
-        os.kill(os.getpid(), signal.SIGKILL)
+def serve(connection):
+    """The child gets the client's SIGTERM, and dies with the client."""
+    import multiprocessing.connection
 
-    for number, descriptor in enumerate(socket.recv_fds(connection, 1, 3)[1]):
+    streams = socket.recv_fds(connection, 1, 3)[1]
+    request = json.loads(connection.makefile().readline())
+    child = multiprocessing.get_context("fork").Process(target=run, args=[streams, *request])
+    child.start()
+    while child.sentinel not in multiprocessing.connection.wait([connection, child.sentinel]):
+        os.kill(child.pid, signal.SIGTERM if connection.recv(1) else signal.SIGKILL)
+    child.join()
+    with contextlib.suppress(BrokenPipeError):
+        connection.send(bytes([child.exitcode if child.exitcode >= 0 else 128 - child.exitcode]))
+
+
+def run(streams, arguments, folder, environment):
+    for number, descriptor in enumerate(streams):
         os.dup2(descriptor, number)
-    arguments, folder, environment = json.loads(connection.makefile().readline())
-    threading.Thread(target=end_with_the_client, daemon=True).start()
     os.chdir(folder)
     os.environ.update(environment)
     if arguments[0] == "-m":
