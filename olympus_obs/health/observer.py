@@ -13,7 +13,7 @@ from ..probes.stream import Deliberate
 from ..registry import suggestion
 from .examination import Examination
 from .findings import Finding, Unhealthy, warn_at_user_line
-from .rule import Rule
+from .rule import HOOKS, Rule
 from .rules import RULES
 
 CODES = tuple(dict.fromkeys(rule.code for rule in RULES))
@@ -37,6 +37,8 @@ def _checked(rules: Any) -> tuple[Rule | type[Rule], ...]:
             raise TypeError(f"Health: a rule is a subclass of oo.extend.Rule, and {rule!r} is not.")
         if not isinstance(code := getattr(rule, "code", None), str) or not code:
             raise TypeError(f'Health: {kind.__name__} needs a code, as in code = "rate-too-high".')
+        if all(getattr(kind, name) is getattr(Rule, name) for name in HOOKS):
+            raise TypeError(f"Health: {kind.__name__} has none of the hooks {', '.join(HOOKS)}.")
     return tuple(rules)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import dis
 import enum
 import functools
 import random
@@ -34,8 +35,10 @@ _TORCHS = (torch.dtype, torch.device, torch.memory_format)
 #: Libraries whose functions change nothing but tensors and the global generators.
 _PURE = {"torch", "math", "numpy", "random", "einops", "operator", "_operator", "itertools"}
 _PURE |= {"functools", "collections", "typing", "copy", "builtins", "warnings", "_warnings"}
-_IMPURE = {"print", "open", "input", "breakpoint", "exec", "eval", "globals", "save", "distributed"}
+_IMPURE = {"print", "open", "breakpoint", "exec", "globals", "save", "distributed"}
 _IMPURE |= {"manual_seed", "seed", "set_rng_state"}
+#: As attributes, these are a layer and a module's method.
+_IMPURE_GLOBALS = {"input", "eval"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
@@ -57,9 +60,16 @@ def _is_pure(thing: Any) -> bool:
     return name.partition(".")[0] in _PURE and not name.startswith("torch.distributed")
 
 
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    return set(code.co_names).union(*inner)
+@functools.lru_cache(256)
+def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
+    """All that it uses, and those that are globals: `self.out` does not reach a script's `out`."""
+    names, steps = set(code.co_names), dis.get_instructions(code)
+    globals_ = {e.argval for e in steps if e.opname.endswith(("_GLOBAL", "_NAME", "_GLOBALS"))}
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            names |= _names_in(inner)[0]
+            globals_ |= _names_in(inner)[1]
+    return names, globals_
 
 
 def _refill(container: Any, copy: Any) -> None:
@@ -154,11 +164,12 @@ class _Reachable:
         elif isinstance(thing, BuiltinFunctionType):
             raise _Unsafe
         elif isinstance(thing, FunctionType):
-            if not _IMPURE.isdisjoint(names := _names_in(thing.__code__)):
+            names, globals_ = _names_in(thing.__code__)
+            if names & _IMPURE or globals_ & _IMPURE_GLOBALS:
                 raise _Unsafe
             self._names |= names
             self._open += thing.__defaults__ or ()
-            for name in names & thing.__globals__.keys():
+            for name in globals_ & thing.__globals__.keys():
                 self._open.append(value := thing.__globals__[name])
                 self._undo.callback(thing.__globals__.__setitem__, name, value)
             for cell in thing.__closure__ or ():
@@ -192,6 +203,8 @@ class _ReadOnly(TorchDispatchMode):
     def __init__(self, storages: set[int], undo: ExitStack) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._storages, self._undo = storages - {0}, undo
+        #: What the latest loss over classes was given.
+        self.scores: Tensor | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, arguments = kwargs or {}, func._schema.arguments
@@ -209,6 +222,8 @@ class _ReadOnly(TorchDispatchMode):
             device = kwargs.get("device") or next(tensors, torch.empty(0, device="cpu")).device
             devices = [] if device.type == "cpu" else [device]
             self._undo.enter_context(torch.random.fork_rng(devices, device_type=device.type))
+        if func.__name__.startswith("nll_loss"):
+            self.scores = args[0].squeeze(2) if args[0].ndim == 4 else args[0]
         return func(*args, **kwargs)
 
 
@@ -222,6 +237,8 @@ class DryRun:
         #: The tensors among its arguments.
         self.tensors = [each for each in tree_leaves(self._arguments) if isinstance(each, Tensor)]
         self.sequenced: list[Sequenced] = []
+        #: Whether the model gave only a loss, so that this loss's input stood for its output.
+        self.gave_only_loss = False
 
     def change(self, tensor: Tensor, other: Tensor) -> Tensor | None:
         """How far each value of the output moves if `other` stands for `tensor`, as a share of the
@@ -248,7 +265,9 @@ class DryRun:
             for module in reachable.modules:
                 module.training = False
                 if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
-                    vars(module)["forward"] = self._noting(module)
+                    vars(module)["forward"] = self._noting(module.forward, module)
+                elif isinstance(module, nn.TransformerEncoderLayer):  # It may bypass its attention.
+                    vars(module)["forward"] = self._noting(module.forward, module.self_attn)
             # `catch_warnings` would make Python forget which warnings it has shown.
             filters: Any = warnings.filters
             filters.insert(0, ignoring := ("ignore", None, Warning, None, 0))
@@ -258,18 +277,15 @@ class DryRun:
                 undo.callback(np.random.set_state, np.random.get_state())
             undo.enter_context(torch.autocast(tensor.device.type, enabled=False))
             undo.enter_context(torch.no_grad())
-            with _ReadOnly(reachable.storages, undo):
+            with _ReadOnly(reachable.storages, undo) as mode:
                 outputs = tree_leaves(self._model(*args, **kwargs))
-            output = next(
-                (each for each in outputs if isinstance(each, Tensor) and each.ndim), None
-            )
+            output = next((e for e in outputs if isinstance(e, Tensor) and e.ndim), mode.scores)
+            self.gave_only_loss = output is mode.scores and not any(e is output for e in outputs)
             if output is None or output.untyped_storage().data_ptr() in reachable.storages:
                 raise _Unsafe
             return output.float()
 
-    def _noting(self, module: Any) -> Callable[..., Any]:
-        forward = module.forward
-
+    def _noting(self, forward: Callable[..., Any], module: Any) -> Callable[..., Any]:
         def noted(*args: Any, **kwargs: Any) -> Any:
             if isinstance(given := next(iter((*args, *kwargs.values()))), Tensor):
                 shape: Sequence[int] = given.shape[:2] if given.ndim == 3 else (len(given), 1)

@@ -277,4 +277,42 @@ def a_weighted_loss_of_rare_labels():
         update(optimizer, F.cross_entropy(model(x), labels, torch.tensor([1.0, 10.0])))
 
 
+@cases.twins("data-leak")
+def a_full_batch_that_reaches_into_the_held_out_rows(bug):
+    end = 220 if bug else 180
+    fit([(X[:end], Y[:end])] * 3, lambda model: accuracy(model, [(X[180:], Y[180:])]))
+
+
+@cases.twins("data-leak")
+def every_row_copied_thrice_before_the_split(bug):
+    rows = torch.randperm(240) % 80
+    held_out = batched(*((X[rows[180:]], Y[rows[180:]]) if bug else HELD_OUT), shuffle=False)
+    fit(batched(X[rows[:180]], Y[rows[:180]]), lambda model: accuracy(model, held_out))
+
+
+def weak_signal(strength, threshold=0.0, size=2400):
+    x = torch.randn(size, 2)
+    return x, (strength * x[:, 0] + torch.randn(size) > threshold).long()
+
+
+@cases.twins("not-learning")
+def a_hard_task_with_a_slight_lead_on_held_out_rows(bug):
+    (x, y), held_out = weak_signal(0.0 if bug else 0.17), weak_signal(0.17, size=3000)
+    optimizer = sgd(model := nn.Linear(2, 2), 0.2)
+    for _ in range(4):
+        train(model, drawn(x, y, 28, 128), optimizer)
+        with torch.no_grad():
+            F.cross_entropy(model(held_out[0]), held_out[1])
+
+
+@cases.sound
+def a_hard_task_with_a_slight_lead_in_the_first_epoch():
+    fit(batched(*weak_signal(0.2, size=5200), size=200), id, nn.Linear(2, 2), epochs=4)
+
+
+@cases.sound
+def rare_positives_that_are_hard_to_tell():
+    train(nn.Linear(2, 2), drawn(*weak_signal(0.1, 1.5), 120, 64))
+
+
 test_loops = cases.test()

@@ -277,4 +277,65 @@ def statistics_renewed_and_dropout_sampled_by_passes():
     [accuracy(model, held_out) for _ in range(5)]
 
 
+@cases.twins("future-leak")
+def layers_named_like_things_of_the_script(bug):
+    def forward(self, tokens):
+        return self.cases(self.GENERATOR(self.input(tokens))[0])
+
+    net = recurrent(bidirectional=bug)
+    model = module(forward, input=net.embed, GENERATOR=net.rnn, cases=net.out)
+    train(model, next_tokens(TOKENS), loss_fn=token_loss())
+
+
+@cases.twins("future-leak")
+def a_model_that_shifts_its_tokens_and_gives_only_its_loss(bug):
+    def forward(self, tokens):
+        return {"loss": F.cross_entropy(self.net(tokens[:, :-1]).mT, tokens[:, 1:])}
+
+    optimizer = sgd(model := module(forward, net=recurrent(bidirectional=bug)))
+    for x, _ in drawn(TOKENS, TOKENS, 5):
+        update(optimizer, model(tokens=x)["loss"])
+
+
+@cases.sound
+def a_model_that_gives_only_its_contrastive_loss():
+    def forward(self, x):
+        scores = self.net(x) @ self.net(torch.cat([x, -x])).T
+        return F.cross_entropy(scores, torch.arange(len(x)))
+
+    optimizer = sgd(model := module(forward, net=mlp()))
+    for x, _ in batched(X, Y):
+        update(optimizer, model(x))
+
+
+@cases.twins("batch-mixed", "permute()")
+def flat_rows_viewed_as_sequences_with_no_loader(bug):
+    def forward(self, x):
+        x = x.view(4, -1, 4) if bug else x.view(-1, 4, 4).transpose(0, 1)
+        return self.out(self.rnn(x)[1][0])
+
+    train(module(forward, rnn=nn.GRU(4, 6), out=nn.Linear(6, 4)), drawn(X, Y, 5))
+
+
+@cases.sound
+def images_that_are_one_set_in_an_encoder_layer():
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 8, batch_first=True)
+    model = module(lambda self, x: self.out(self.net(x.flatten(1)[None])[0]), net=layer, out=mlp())
+    train(model, drawn(SEQUENCES, Y, 5))
+
+
+@cases.sound
+def a_contrastive_loss_along_both_axes():
+    def loss_fn(z, y):
+        return sum(F.nll_loss((z @ z.T).log_softmax(d), torch.arange(len(z))) for d in (0, 1))
+
+    train(mlp(), drawn(X, Y, 3), loss_fn=loss_fn)
+
+
+@cases.sound
+def a_label_that_holds_from_some_point_on():
+    phases = (torch.arange(11) >= LENGTHS).long() + (torch.arange(11) >= 2)
+    train(recurrent(3), drawn(TOKENS, phases, 5), loss_fn=token_loss())
+
+
 test_loops = cases.test()

@@ -203,6 +203,7 @@ def schedules_that_only_look_wrong():
     scheduled(lambda o: lr_scheduler.CosineAnnealingWarmRestarts(o, 7), True, epochs=4)
     scheduled(lambda o: lr_scheduler.CosineAnnealingLR(o, 200), False, epochs=4)
     scheduled(lambda o: lr_scheduler.LinearLR(o, 0.2, total_iters=5), False, epochs=4)
+    scheduled(lambda o: lr_scheduler.LinearLR(o, 0.1, total_iters=20), False, epochs=4)
 
 
 add_schedule("long_cosine", lambda o: lr_scheduler.CosineAnnealingLR(o, 12), False, epochs=12)
@@ -412,6 +413,45 @@ def an_auxiliary_loss_as_a_number(bug):
         return F.cross_entropy(outputs[0], y) + (extra if is_on else extra.item())
 
     train(module(forward, body=mlp(outputs=6), **heads), drawn(X, Y, 46), loss_fn=loss_fn)
+
+
+add_schedule("slow_exponential", lambda o: lr_scheduler.ExponentialLR(o, 0.79), False)
+
+
+@cases.twins("parameter-not-optimized", "nn.Parameter")
+def a_tensor_that_is_as_long_as_the_batch(bug):
+    shift = torch.zeros(WIDTH, requires_grad=True)
+    shift = shift if bug else nn.Parameter(shift)
+    model = module(lambda self, x: self.net(x + self.shift), net=mlp(), shift=shift)
+    train(model, drawn(X, Y, 36, size=WIDTH))
+
+
+@cases.twins("best-weights-not-copied")
+def taken_once_and_loaded_into_a_new_model(bug):
+    best = train(model := mlp(), drawn(X, Y, 3)).state_dict()
+    best = best if bug else copy.deepcopy(best)
+    train(model, drawn(X, Y, 3))
+    mlp().load_state_dict(best)
+
+
+@cases.sound
+def a_finished_model_and_a_view_that_is_loaded_again_and_again():
+    finished = train(mlp(), drawn(X, Y, 3)).state_dict()
+    view = train(model := mlp(), drawn(X, Y, 3)).state_dict()
+    for _ in range(2):
+        train(model, drawn(X, Y, 3))
+        mlp().load_state_dict(view)
+    mlp().load_state_dict(finished)
+
+
+@cases.twins("wrong-schedule", "ReduceLROnPlateau moves on after each update")
+def a_plateau_watched_at_each_batch(bug):
+    scheduler = lr_scheduler.ReduceLROnPlateau(optimizer := sgd(model := mlp(), 0.1), patience=4)
+    for _ in range(6):
+        for x, y in batched(X, Y):
+            update(optimizer, loss := F.cross_entropy(model(x), y))
+            bug and scheduler.step(loss.item())
+        bug or scheduler.step(loss.item())
 
 
 test_loops = cases.test()

@@ -50,7 +50,12 @@ def test_a_users_code_can_be_ignored_and_its_list_copied():
 
 @pytest.mark.parametrize(
     ("rules", "says"),
-    [(RateTooHigh, "a list of rules"), ([len], "subclass"), ([oo.extend.Rule], "needs a code")],
+    [
+        (RateTooHigh, "a list of rules"),
+        ([len], "subclass"),
+        ([oo.extend.Rule], "needs a code"),
+        ([type("Typo", (oo.extend.Rule,), {"code": "a", "step_end": id})], "none of the hooks"),
+    ],
 )
 def test_what_is_no_rule_is_refused(rules, says):
     with pytest.raises(TypeError, match=says):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
@@ -81,8 +82,9 @@ class BatchMixed(_Trying):
         if (moved := run.change(given, other)) is None or moved.shape[:2] == (rows, rows):
             return
         along = [each for each in run.sequenced if each.length == rows]
-        has_rows = len(moved) in (rows, given.shape[:2].numel())
-        if not has_rows or not self._are_samples(given, moved, along, len(run.tensors) == 1):
+        # A loss inside the model may compare the samples on purpose.
+        has_rows = len(moved) in (rows, given.shape[:2].numel()) and not run.gave_only_loss
+        if not has_rows or not self._are_samples(given, moved, along, run):
             return
         self.read([moved.reshape(rows, -1)[1:].max()], partial(self._judge, along))
 
@@ -94,7 +96,7 @@ class BatchMixed(_Trying):
             )
 
     def _are_samples(
-        self, given: Tensor, output: Tensor, along: list[Sequenced], is_alone: bool
+        self, given: Tensor, output: Tensor, along: list[Sequenced], run: DryRun
     ) -> bool:
         """Whether the rows of the input surely are independent samples."""
         rows, batch, loss = len(given), self._inputs.batch, self.facts.only_loss
@@ -113,9 +115,10 @@ class BatchMixed(_Trying):
             return is_shuffled and not (along[0].batch_first and "Attention" in along[0].layer)
         if along:
             return is_loaded or not keeps_time
-        return is_shuffled or (
-            given.ndim == 3 and given.shape[1] > 1 and is_alone and not keeps_time
+        is_batch = (given.ndim == 3 and given.shape[1] > 1) or (
+            not is_sequence and any(each.batch == rows for each in run.sequenced)
         )
+        return is_shuffled or (is_batch and len(run.tensors) == 1 and not keeps_time)
 
 
 def _cause(along: list[Sequenced]) -> str:
@@ -200,11 +203,13 @@ class FutureLeak(_Trying):
         sequence[place:] = sequence[place - 1 : -1].clone()
         if (moved := run.change(given, other)) is None:
             return 0
-        leading, layouts = given.shape[:2], []
-        if moved.shape[:2] == leading or len(moved) == leading.numel():
-            layouts.append(moved.reshape(*leading, -1))
-        if moved.ndim == 3 and axis == 1 and (len(moved), moved.shape[2]) == leading:
-            layouts.append(moved.transpose(1, 2))  # The classes come before the time.
+        leading, layouts = list(given.shape[:2]), []
+        for _ in range(2):  # The model itself may leave out the last place, which has no target.
+            if list(moved.shape[:2]) == leading or len(moved) == math.prod(leading):
+                layouts.append(moved.reshape(*leading, -1))
+            if moved.ndim == 3 and axis == 1 and [len(moved), moved.shape[2]] == leading:
+                layouts.append(moved.transpose(1, 2))  # The classes come before the time.
+            leading[axis] -= 1
         earlier = [at for at in counted if at < place]
         peaks = [each.movedim(axis, 1)[0, earlier].max() for each in layouts]
         return place if peaks and min(peaks) > self._threshold else 0

@@ -46,6 +46,8 @@ class DataLeak(Rule):
     share, least_rows, most_rows = 0.1, 24, 8192
     #: Data that is larger than this share of the training set is taken for the training set.
     largest = 0.45
+    #: So is data that has more than this share of its distinct rows.
+    most_shared = 0.75
     #: Rows of few values can be equal by chance, unless so many came with hardly a repeat.
     fresh_rows = 256
 
@@ -150,7 +152,7 @@ class DataLeak(Rule):
         return min(1.0, hits / len(found.rows) / seen)
 
     def _is_small(self, found: _Evaluated) -> bool:
-        is_part = len(found.rows & self._trained) <= self.largest * len(self._trained)
+        is_part = len(found.rows & self._trained) <= self.most_shared * len(self._trained)
         by_rows = self._by_indices(found) is None
         samples = self._samples * (2 if len(self._sources) > 1 else 1) or len(self._trained)
         is_small = self.least_rows <= found.size <= self.largest * samples
@@ -163,7 +165,8 @@ class DataLeak(Rule):
             return
         for found in evaluated:
             # A look at the predictions for one training batch is no evaluation.
-            is_whole = found.source is not None or found.size >= 2 * self._batch
+            is_full_batch = self._batch >= len(self._trained)
+            is_whole = found.source is not None or found.size >= 2 * self._batch or is_full_batch
             if found.share >= self.share and found.is_scored and is_whole and self._is_small(found):
                 self._message = self._message or self._describe(found)
 

@@ -202,8 +202,9 @@ def _means(guesses: list[_Guess]) -> tuple[float, float]:
 class NotLearning(Rule):
     """After four epochs and 100 updates, a classifier's loss is still above 97% of the entropy of
     its labels, and its accuracy near chance. A model may start slowly, so this comes at the run's
-    end, or after 2,000 updates. Not reported: the losses of a GAN, a slow start, and weighted
-    losses of uneven classes.
+    end, or after 2,000 updates. Not reported: the losses of a GAN, a slow start, weighted losses
+    of uneven classes, labels that are nearly all one, and a hard task of two or three classes
+    where the model beats a blind guess on rows that it has not trained on, however slightly.
     """
 
     code = "not-learning"
@@ -212,6 +213,12 @@ class NotLearning(Rule):
     #: end. It has learned if it has gone this share of the way from chance to no errors.
     share_by_heart, gain = 0.88, 0.2
     share_in_a_short_run = 0.99
+    #: The log-likelihood ratio against a blind guess that chance does not reach on new rows.
+    evidence = 7
+    #: With more classes than this, a task so hard is less likely than a lucky lead.
+    few_classes = 3
+    #: Where one class has more than this share, a sound loss is often near that of a blind guess.
+    largest_share = 0.85
     most_labels, most_guesses = 1024, 2048
     _line = ""
 
@@ -220,12 +227,18 @@ class NotLearning(Rule):
         self._guesses: list[_Guess] = []
         self._first = self.facts.updates, self.facts.epochs
         self._has_learned = self._is_weighted = False
+        #: The lead over a blind guess in the first epoch or in one evaluation, and which that is.
+        self._lead, self._lead_in = 0.0, -1
 
     def optimizer_found(self, optimizer: Optimizer) -> None:
         self.read([], self.start)
 
     def loss_called(self, loss: SeenLoss) -> None:
-        if self._has_learned or not loss.result.requires_grad or loss.call.reduction == "none":
+        is_held_out = loss.inference is not None and not loss.result.requires_grad
+        if loss.inference is not None and (pass_ := loss.inference.pass_) is not None:
+            is_held_out = is_held_out and self.facts.is_held_out(pass_)
+        is_wanted = loss.result.requires_grad or is_held_out
+        if self._has_learned or not is_wanted or loss.call.reduction == "none":
             return
         call, scores, targets = loss.call, loss.input.detach(), loss.target.detach()
         if call.name.startswith("binary_cross") and targets.numel() == call.rows:
@@ -237,12 +250,27 @@ class NotLearning(Rule):
         value = loss.result.detach() / (call.weight if call.reduction == "sum" else 1)
         accuracy = (answers == targets).count_nonzero() / call.count
         labels = targets.flatten()[:: targets.numel() // self.most_labels | 1].clone()
+        if is_held_out:
+            return self.read([value, labels], partial(self._weigh, self.facts.step, call.ignored))
         self._line, self._is_weighted = self._line or self.facts.line(), loss.is_weighted
         self.if_trained(loss, partial(self._look, [value, accuracy, labels], call.ignored))
 
     def _look(self, values: list[Tensor], ignored: int, backward: BackwardPass) -> None:
         if len(backward.calls) == 1 and not self.facts.has_rivals:
             self.read(values, partial(self._add, self.facts.updates, ignored))
+            if self.facts.has_epochs and not self.facts.epochs:
+                self.read(values[::2], partial(self._weigh, 0, ignored))
+
+    def _weigh(self, key: int, ignored: int, loss: float, labels: list[float]) -> None:
+        counts, known = Counter(labels), self._labels
+        counts.pop(ignored, None)
+        total = known.total() + len(known)
+        if 0 < len(known) <= self.few_classes and total >= 10 * len(known) and math.isfinite(loss):
+            lead = self._lead * (key == self._lead_in) - loss * counts.total()
+            for label, count in counts.items():
+                lead -= count * math.log((known.get(label, 0) + 1) / total)
+            self._lead, self._lead_in = max(0.0, lead), key
+            self._has_learned |= lead > self.evidence and counts.keys() <= known.keys()
 
     def _add(self, update: int, ignored: int, loss: float, hits: float, labels: Any) -> None:
         counts = Counter(labels)
@@ -266,12 +294,12 @@ class NotLearning(Rule):
         shares = [count / total for count in self._labels.values()]
         entropy = -sum(map(operator.mul, shares, map(math.log, shares)))
         # Too few labels for their classes understate the entropy.
-        if total < 10 * len(shares) or entropy < 0.1:
+        if total < 10 * len(shares) or max(shares) > self.largest_share:
             return
         updates, epochs = facts.updates - self._first[0], facts.epochs - self._first[1]
         late = [each for each in guesses if each.update >= guesses[-1].update - updates // 3]
         loss, accuracy = _means(late if len(late) >= 8 else guesses[-8:])
-        self._has_learned = loss < 0.8 * entropy
+        self._has_learned |= loss < 0.8 * entropy
         is_even = entropy >= 0.95 * math.log(len(shares))
         if accuracy > max(shares) + self.gain * (1 - max(shares)):
             return

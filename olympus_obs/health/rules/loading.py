@@ -25,6 +25,8 @@ class _Taken:
     #: Whether an older one was being kept for later, as the best so far is.
     replaces: bool
     line: str
+    #: It rises when the weight that the tensor shares its storage with is trained.
+    version: int = 0
     is_loaded: bool = False
 
 
@@ -38,13 +40,16 @@ class BestNotCopied(Rule):
 
     def start(self) -> None:
         self._taken: list[_Taken] = []
+        #: A finding that holds unless its state dict is loaded again.
+        self._waiting: tuple[_Taken, str, int] | None = None
 
     def state_taken(self, event: StateTaken) -> None:
         now, tensor = self.facts.updates, event.tensor()
         alive = [each for each in self._taken[-self.most_remembered :] if each.tensor() is not None]
         kept = [each.tensor() for each in alive if each.updates < now and not each.is_loaded]
         replaces = any(_is_shared(each, tensor) for each in kept)
-        self._taken = [*alive, _Taken(event.tensor, now, replaces, self.facts.line())]
+        taken = _Taken(event.tensor, now, replaces, self.facts.line(), _version_of(tensor))
+        self._taken = [*alive, taken]
 
     def state_loaded(self, event: StateLoaded) -> None:
         module: Any = event.module()
@@ -53,7 +58,9 @@ class BestNotCopied(Rule):
         same = [each for each in self._taken if id(each.tensor()) in ids]
         # The dict may hold other tensor objects by now, as after a detach().
         taken = (same or self._taken or [_Taken(type(None), -1, False, "")])[-1]
-        taken.is_loaded, is_old = True, taken.updates < facts.updates
+        is_again, taken.is_loaded, is_old = taken.is_loaded, True, taken.updates < facts.updates
+        if self._waiting and self._waiting[0] is taken:
+            self._waiting = None
         if event.assigned or not facts.updates:
             return
         own = [(name, each) for name, each in module.named_parameters() if facts.is_trained([each])]
@@ -62,12 +69,25 @@ class BestNotCopied(Rule):
             is_wrong = is_old or (bool(same) and taken.replaces)
         else:  # Another model may follow the trained one through one view that is taken for good.
             is_wrong = bool(same) and is_old and taken.replaces
+        has_moved = same and is_old and _version_of(taken.tensor()) > taken.version
+        if not is_wrong and (is_again or not has_moved or not taken.updates):
+            return
+        message = (
+            f"load_state_dict(){facts.line()} gets a state dict that shares its storage with "
+            "the trained model, so it holds the latest weights, and not those from when it "
+            f"was taken{taken.line}. Keep copy.deepcopy(model.state_dict()) instead."
+        )
         if is_wrong:
-            self.report(
-                f"load_state_dict(){facts.line()} gets a state dict that shares its storage with "
-                "the trained model, so it holds the latest weights, and not those from when it "
-                f"was taken{taken.line}. Keep copy.deepcopy(model.state_dict()) instead."
-            )
+            self.report(message)
+        self._waiting = taken, message, facts.step
+
+    def run_ended(self) -> None:
+        if self._waiting is not None:
+            self.report(*self._waiting[1:])
+
+
+def _version_of(tensor: Tensor | None) -> int:
+    return 0 if tensor is None or is_lazy(tensor) or tensor.is_inference() else tensor._version
 
 
 def _is_shared(one: Tensor | None, other: Tensor | None) -> bool:

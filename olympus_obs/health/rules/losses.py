@@ -28,7 +28,8 @@ def _source_of(node: Any) -> Any:
 class WrongLossInput(Rule):
     """A softmax, sigmoid, ReLU or tanh comes right before a loss that takes logits; or no logarithm
     comes before `nll_loss` or `kl_div`; or the softmax is over the batch. Not reported: a softmax
-    further inside the model, and a tanh that is scaled to cap the logits.
+    further inside the model, a tanh that is scaled to cap the logits, and a softmax over the
+    columns of a square, as in a contrastive loss.
     """
 
     code = "wrong-loss-input"
@@ -47,6 +48,8 @@ class WrongLossInput(Rule):
             before = ""
         is_known = name == "kl_div" or kind in (*_SQUASHING, *_LINEAR) or is_compiled
         is_direct = node is loss.input.grad_fn and scores.ndim == 2 and loss.call.classes
+        # The scores of all pairs are normalized along either axis.
+        is_direct = is_direct and len(scores) != loss.call.classes
         if kind == "LogSoftmax" and is_direct and node._saved_dim == 0:
             message = (
                 f"{name} gets a log_softmax over dimension 0%s, which is the batch. Take it over "
@@ -145,7 +148,8 @@ def _folded(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
 
 class PaddingInLoss(Rule):
     """A fifth or more of a token loss's targets are the padding at the ends of sequences of
-    different lengths. Not reported: padding that is ignored, masked or weighted.
+    different lengths. Not reported: padding that is ignored, masked or weighted, and a label that
+    holds to the end of tokens that are not padded.
     """
 
     code = "padding-in-loss"
@@ -187,10 +191,12 @@ class PaddingInLoss(Rule):
     def _judge(self, ignored: int, line: str, targets: Any, tokens: Any) -> None:
         for axes in ((0, 1), (1, 0)):  # Time may come first.
             labels = np.array(targets).transpose(axes)
-            padding = _padding_of(labels)
-            if padding is None and tokens is not None:
+            # Of two labels, one may simply hold from some point on.
+            padding = _padding_of(labels) if len(np.unique(labels)) > 2 else None
+            if tokens is not None:
                 # A label of real tokens, such as a tagger's 0, may also serve for the padding.
-                padding = _padding_of(np.array(tokens).transpose(axes))
+                own = _padding_of(np.array(tokens).transpose(axes))
+                padding = own if own is None or padding is None else padding
             if padding is None or len(values := np.unique(labels[padding])) > 1:
                 continue
             share = padding.sum() / max(1, (labels != ignored).sum())

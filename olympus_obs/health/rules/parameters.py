@@ -36,6 +36,7 @@ class NotOptimized(Rule):
         #: has had that.
         self._loose: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._sums: dict[int, tuple[float, int]] = {}
+        #: Of the model's inputs that get gradients, and 0 once it has been seen to run.
         self._lengths: set[int] = set()
         self._due, self._trains_weights, self._message = 0, False, ""
 
@@ -46,7 +47,10 @@ class NotOptimized(Rule):
 
     def forward_ended(self, forward: ForwardPass) -> None:
         if forward.input is not None and len(self._lengths) < self.updates:
-            self._lengths.update(forward.input.shape[:1])
+            self._lengths.add(0)
+            for given in (*forward.call.args, *forward.call.kwargs.values(), forward.input):
+                if isinstance(given, Tensor) and given.requires_grad:
+                    self._lengths.update(given.shape[:1])
 
     def backward_started(self, backward: BackwardPass) -> None:
         if not self.facts.knows_all_optimizers:

@@ -17,6 +17,7 @@ from ..records import BackwardPass, SeenLoss
 from ..rule import Rule
 
 _BY_STEP = (schedulers.OneCycleLR, schedulers.CyclicLR)
+_GEOMETRIC = (schedulers.ExponentialLR, schedulers.StepLR)
 _MOST_OPTIMIZERS = 16
 
 
@@ -157,8 +158,12 @@ class WrongPace(Rule):
     code = "wrong-schedule"
     #: The rate has collapsed if it has been below this share of its peak for half of the run.
     collapse, least_updates = 1e-3, 30
+    #: Or if it is below this share, and falls by a fixed factor, which has no end to aim at.
+    spent = 9e-6
     #: A schedule has not left its start if it has come less than this share of its way.
     start_share = 0.25
+    #: A warm-up of fewer steps than this may be meant in epochs.
+    longest_warm_up = 21
 
     def start(self) -> None:
         self._courses: dict[int, _Course] = {}
@@ -224,7 +229,12 @@ class WrongPace(Rule):
             length, epochs = self.least_updates, course.updates // self.least_updates - 2
         has_gone_on, cycle = length >= 8 and epochs >= 2, settings.get("T_max", math.inf)
         is_sized_in_epochs = at_end and self.facts.has_epochs and cycle == epochs != length
-        if course.collapsed_at is not None and course.updates >= 2 * course.collapsed_at:
+        is_spent = course.kind in _GEOMETRIC and course.rate < self.spent * course.peak
+        is_spent = is_spent or course.kind is schedulers.ReduceLROnPlateau
+        is_spent = is_spent and has_gone_on and self.facts.has_epochs
+        if course.collapsed_at is not None and (
+            is_spent or course.updates >= 2 * course.collapsed_at
+        ):
             seen = (
                 f"had fallen from {course.peak:.3g} to almost nothing by step "
                 f"{course.collapsed_at + 1}, and is {course.rate:.3g} now"
@@ -257,7 +267,8 @@ class WrongPace(Rule):
         has_risen = course.rate > course.first_rate and not course.has_fallen
         # A short trial of a long run also ends in its warm-up, but that is some epochs long.
         way = (course.rate - course.first_rate) / ((course.full_rate - course.first_rate) or 1)
-        is_warming = has_risen and 0 < way < 0.5 and course.ticks / way >= 15
+        longest = 15 if course.kind in _BY_STEP else self.longest_warm_up
+        is_warming = has_risen and 0 < way < 0.5 and course.ticks / way >= longest
         if is_wrong or (at_end and is_warming and (horizon is None or horizon >= updates / 20)):
             self.report(
                 f"The {course.kind.__name__} was stepped {course.ticks} times in {updates} updates"
