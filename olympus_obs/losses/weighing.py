@@ -116,6 +116,10 @@ class Weigher:
 
     def weighed(self, loss: Formula, samples: int, sizes: Container[int] = ()) -> Weighed:
         """`samples` is 0 if unknown. `sizes` are the numbers of items in the batch's tensors."""
+        if len(loss.terms) == 1 == len(self._apart or ()) and (call := loss.terms[0].call):
+            term = loss.terms[0]  # One of torch's means, as before, takes no further call.
+            if call.reduction == "mean" and not (term.summed or term.is_product):
+                return Weighed(None, term.weight)
         samples = samples or max((term.samples for term in loss.terms), default=0)
         is_divided = any(each is not None for each in loss.divisors)
         if is_divided or self._sums or (samples > 1 and self._apart is None):

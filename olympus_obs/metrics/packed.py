@@ -10,11 +10,14 @@ import sys
 from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..accumulators.accumulator import Counter
+from ..losses.alignment import Alignment
 from ..losses.weighing import WEIGHED
 from ..observers.batch import Batch
+from ..probes.events import IGNORED
 from .options import KEYS
 from .shapes import Pairing
 
@@ -31,9 +34,12 @@ def packed_labels(batch: Batch, pairing: Pairing) -> tuple[Any, tuple[int, bool]
     scores, targets = batch.context.get("predictions"), batch.targets
     if not (type(scores) is type(targets) is Tensor and scores.is_cpu and keys == KEYS):
         return None
-    if (batch.losses.may_align or WEIGHED in batch.context) and batch.weighed().alignment:
+    if ignore_index is not None and ignore_index >= 0:
         return None
-    if class_dim not in (None, 1, -1) or (ignore_index is not None and ignore_index >= 0):
+    if (batch.losses.may_align or WEIGHED in batch.context) and (seen := batch.weighed().alignment):
+        is_asked = ignore_index == IGNORED and class_dim in (None, -1)
+        return _padded_labels(scores, targets, seen) if is_asked else None
+    if class_dim not in (None, 1, -1):
         return None
     try:
         scores = scores.data.numpy()
@@ -54,6 +60,25 @@ def packed_labels(batch: Batch, pairing: Pairing) -> tuple[Any, tuple[int, bool]
     except (TypeError, ValueError, RuntimeError):  # Other types and shapes, or no byte.
         return None
     return (scores.argmax(1).tobytes(), targets.tobytes(), -classes), (classes, True)
+
+
+def _padded_labels(scores: Tensor, targets: Tensor, seen: Alignment) -> Any:
+    """For sequences `(N, T, C)` whose positions predict their own targets."""
+    shape, classes = scores.shape, seen.classes
+    is_usual = seen.class_dim == -1 and not seen.shift and seen.given is None and classes > 1
+    if not (
+        is_usual and targets.is_cpu and targets.ndim == 2 and shape == (*targets.shape, classes)
+    ):
+        return None
+    if scores.dtype is not torch.float32 or targets.dtype is not torch.int64:
+        return None
+    labels = targets.numpy()
+    labels = labels[counted := labels != seen.ignore_index]
+    unsigned = labels.view(_UNSIGNED)
+    if not (len(labels) and scores.is_contiguous()) or unsigned[unsigned.argmax()] >= classes:
+        return None
+    predicted = scores.data.numpy().argmax(2)[counted]
+    return (predicted.tobytes(), labels.tobytes(), -classes), (classes, True)
 
 
 class LabelCounter(Counter):
