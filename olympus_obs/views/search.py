@@ -97,7 +97,8 @@ def importances(
 ) -> dict[str, float]:
     """Each parameter's share in what sets the best trials apart, by Optuna, the largest first.
 
-    It is empty if there are too few trials to tell. Raises ImportError without Optuna.
+    It is empty if there are too few trials to tell, or if one parameter would have it all.
+    Raises ImportError without Optuna.
 
     Args:
         parameters: Those of each trial. Only names that all of them have count.
@@ -105,7 +106,7 @@ def importances(
         mode: "min" or "max", whichever is better.
         log: The parameters that were sampled by their logarithm.
     """
-    if len(scores) < _FEWEST_FOR_IMPORTANCES or len(set(scores)) < 2:
+    if len(scores) < _FEWEST_FOR_IMPORTANCES or min(len(set(scores)), len(parameters[0])) < 2:
         return {}
     import optuna
 
