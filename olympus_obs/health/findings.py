@@ -38,22 +38,22 @@ class Unhealthy(RuntimeError):
 
 
 def _user_frame(frame: FrameType | None) -> tuple[FrameType | None, int]:
-    """The innermost that is in no library, and its `stacklevel` as seen from `frame`."""
-    level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THEIRS):
+    """The innermost that is in no library, and its `stacklevel` as seen from `frame`.
+
+    A rule of the user's own is no part of the loop, so frames inside a probe's event do not count.
+    """
+    event, level = frame, 1
+    while event is not None and event.f_code.co_qualname not in ("Stream.emit", "Stream.run"):
+        event = event.f_back
+    while frame is not None and (event or frame.f_code.co_filename.startswith(_NOT_THEIRS)):
+        event = None if frame is event else event
         frame, level = frame.f_back, level + 1
     return frame, level
 
 
 def user_line() -> str:
-    """Such as " (train.py, line 31)". A rule of the user's own is no part of the loop."""
-    frame = start = sys._getframe()
-    while frame.f_back is not None:
-        if frame.f_code.co_qualname in ("Stream.emit", "Stream.run"):
-            start = frame
-            break
-        frame = frame.f_back
-    if (found := _user_frame(start)[0]) is None:
+    """Such as " (train.py, line 31)"."""
+    if (found := _user_frame(sys._getframe())[0]) is None:
         return ""
     return f" ({found.f_code.co_filename.rpartition(os.sep)[2]}, line {found.f_lineno})"
 

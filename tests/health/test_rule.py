@@ -91,3 +91,14 @@ def test_it_can_watch_before_its_list_runs():
     with warnings.catch_warnings(action="ignore"), oo.ObserverList(health) as obs:
         train(model, obs.batches(batched(X, Y)))
     assert [each.code for each in health.findings] == ["weights-not-loaded"]
+
+
+def test_the_warning_of_a_users_rule_points_at_the_loop_and_not_at_the_rule():
+    health, optimizer = (
+        oo.Health(rules=[RateTooHigh]),
+        torch.optim.SGD([weight := torch.ones(1, requires_grad=True)], 2.0),
+    )
+    with pytest.warns(oo.ObserverWarning) as caught, oo.observe(oo.ObserverList(health)):
+        weight.sum().backward()
+        optimizer.step()
+    assert f"line {caught[0].lineno})" in health.findings[0].message

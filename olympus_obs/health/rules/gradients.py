@@ -187,7 +187,8 @@ class Discarded(Rule):
             self.report(
                 f"Step {self.facts.step} followed {lost + 1} backward passes{self._line}, but used "
                 "only the last: the gradients of the others were cleared first. Call zero_grad() "
-                "once for each optimizer.step(), and not for each backward()."
+                "once for each optimizer.step(), and not for each backward(). Or move the step "
+                "into the loop over batches."
             )
 
 

@@ -226,7 +226,7 @@ class NotLearning(Rule):
         self._labels: Counter[float] = Counter()
         self._guesses: list[_Guess] = []
         self._first = self.facts.updates, self.facts.epochs
-        self._has_learned = self._is_weighted = False
+        self._has_learned = self._is_weighted = self._has_few_classes = False
         #: The lead over a blind guess in the first epoch or in one evaluation, and which that is.
         self._lead, self._lead_in = 0.0, -1
 
@@ -250,6 +250,7 @@ class NotLearning(Rule):
         value = loss.result.detach() / (call.weight if call.reduction == "sum" else 1)
         accuracy = (answers == targets).count_nonzero() / call.count
         labels = targets.flatten()[:: targets.numel() // self.most_labels | 1].clone()
+        self._has_few_classes = call.classes <= self.few_classes
         if is_held_out:
             return self.read([value, labels], partial(self._weigh, self.facts.step, call.ignored))
         self._line, self._is_weighted = self._line or self.facts.line(), loss.is_weighted
@@ -258,14 +259,15 @@ class NotLearning(Rule):
     def _look(self, values: list[Tensor], ignored: int, backward: BackwardPass) -> None:
         if len(backward.calls) == 1 and not self.facts.has_rivals:
             self.read(values, partial(self._add, self.facts.updates, ignored))
-            if self.facts.has_epochs and not self.facts.epochs:
+            is_first_epoch = not self.facts.epochs and backward.pass_ is not None
+            if is_first_epoch and self._has_few_classes:
                 self.read(values[::2], partial(self._weigh, 0, ignored))
 
     def _weigh(self, key: int, ignored: int, loss: float, labels: list[float]) -> None:
         counts, known = Counter(labels), self._labels
         counts.pop(ignored, None)
         total = known.total() + len(known)
-        if 0 < len(known) <= self.few_classes and total >= 10 * len(known) and math.isfinite(loss):
+        if self._has_few_classes and total >= 10 * len(known) > 0 and math.isfinite(loss):
             lead = self._lead * (key == self._lead_in) - loss * counts.total()
             for label, count in counts.items():
                 lead -= count * math.log((known.get(label, 0) + 1) / total)

@@ -80,7 +80,7 @@ class WrongLossInput(Rule):
 
     def _judge(self, message: str, step: int, is_true: float) -> None:
         if is_true:
-            self.report(f"At step {step}, {message}", step)
+            self.report(message, step)
 
 
 def _unexpanded(tensor: Tensor) -> tuple[int, ...]:

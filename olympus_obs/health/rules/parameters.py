@@ -47,9 +47,9 @@ class NotOptimized(Rule):
 
     def forward_ended(self, forward: ForwardPass) -> None:
         if forward.input is not None and len(self._lengths) < self.updates:
-            self._lengths.add(0)
+            self._lengths |= {0}
             for given in (*forward.call.args, *forward.call.kwargs.values(), forward.input):
-                if isinstance(given, Tensor) and given.requires_grad:
+                if type(given) is Tensor and given.requires_grad:
                     self._lengths.update(given.shape[:1])
 
     def backward_started(self, backward: BackwardPass) -> None:
