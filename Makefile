@@ -15,6 +15,7 @@ demo: .venv-demo/installed
 	@echo "Open file://$(CURDIR)/runs/demo/report.html"
 
 test: .venv-dev/installed
+	.venv-dev/bin/python -m compileall -q olympus_obs
 	.venv-dev/bin/python -m pytest -q -n auto --maxprocesses 4
 
 lint: .venv-dev/installed

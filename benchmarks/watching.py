@@ -1,6 +1,6 @@
 """What `Health` and `olympus-obs run` add to a script, as ratios to the bare script.
 
-python benchmarks/watching.py [step] [calls] [start] [flat] [memory] [parameters] [--quick]
+python benchmarks/watching.py [step] [calls] [start] [flat] [memory] [peak] [parameters] [--quick]
 """
 
 import argparse
@@ -42,6 +42,21 @@ model = torch.nn.Linear(4, 3)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 torch.nn.functional.cross_entropy(model(torch.ones(2, 4)), torch.tensor([0, 1])).backward()
 optimizer.step()
+"""
+LARGE = """
+import resource, sys, torch
+from torch.nn.functional import cross_entropy
+model = torch.nn.Linear(256, classes := int(sys.argv[1]))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+batches = [(torch.randn(512, 256), torch.randint(classes, (512,))) for _ in range(8)]
+for _ in range(2):
+    for x, y in batches:
+        (cross_entropy(model(x), y) / 8).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+with torch.no_grad():
+    cross_entropy(model(x), y)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
 
 
@@ -190,6 +205,19 @@ def start(quick):
     return rows, ("a script of one step", "s", "added", "target")
 
 
+def peak(quick):
+    """The script's own peak, with large logits that are accumulated, and then evaluated."""
+    mebibytes = {}
+    with tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "train.py")).write_text(LARGE)
+        for name, ours in {"python": [], "run": ["-m", "olympus_obs", "run"]}.items():
+            command = [sys.executable, *ours, script, "1000" if quick else "50000"]
+            done = subprocess.run(command, check=True, capture_output=True, cwd=folder)
+            mebibytes[name] = int(done.stdout) / 1024
+    rows = [(name, size, size / mebibytes["python"]) for name, size in mebibytes.items()]
+    return rows, ("a language model's head", "peak MiB", "ratio")
+
+
 def flat(quick):
     steps, rows = 500 if quick else 20_000, []
     with under_run():
@@ -211,7 +239,7 @@ def parameters(quick):
 
 
 def main():
-    parts = {each.__name__: each for each in (step, calls, start, flat, memory, parameters)}
+    parts = {each.__name__: each for each in (step, calls, start, flat, memory, peak, parameters)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--quick", action="store_true", help="only check that it runs")
