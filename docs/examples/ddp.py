@@ -58,6 +58,7 @@ def main():
             optimizer.step()
             obs.record(loss=loss, predictions=logits)
     obs.report()
+    dist.barrier()
     dist.destroy_process_group()
 
 
