@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from olympus_obs.probes.stream import LOCAL
 from tests.support import Timer
 
 settings.register_profile(
@@ -16,6 +17,14 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def no_probe_outlives_its_test():
+    """A list that a test leaves in mid-run stays subscribed until it is collected."""
+    yield
+    for subscription in LOCAL.stream.subscribers:
+        subscription.close()
 
 
 @pytest.fixture

@@ -653,7 +653,7 @@ def test_a_hook_in_one_thread_hides_nothing_of_another():
 FUNCTIONS = (type(fit), type(len), classmethod)
 
 
-def tapped():
+def patched():
     owners = [torch, torch.autograd, torch.distributed, torch._C._nn, F, torch.amp.GradScaler]
     owners += [DataLoader, torch.utils.data.dataloader._BaseDataLoaderIter]
     modules = sys.modules["torch.optim.optimizer"], sys.modules["torch.nn.modules.module"]
@@ -676,13 +676,13 @@ def test_weights_and_random_streams_are_untouched_and_so_is_torch_afterwards():
         evaluate(model.eval(), loader(seed=1))
         return [t.tolist() for t in (*model.state_dict().values(), torch.rand(2))], random.random()
 
-    before = tapped()
+    before = patched()
     assert observed(train, oo.Loss(), oo.Accuracy(), oo.Health(), oo.Gradients())[2] == train()
     obs = oo.ObserverList(oo.Health(), oo.Gradients())
     with pytest.raises(ZeroDivisionError), oo.observe(obs):
-        assert tapped() != before
+        assert patched() != before
         fit(network(), loss_fn=lambda *_: 1 / 0)
-    assert (tapped(), obs.run.status) == (before, "failed")
+    assert (patched(), obs.run.status) == (before, "failed")
 
 
 def test_no_batch_graph_or_model_is_kept():
