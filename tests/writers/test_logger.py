@@ -242,6 +242,7 @@ def test_enums_among_the_parameters_are_logged_and_saved(tmp_path):
 
 def test_a_full_disk_raises_names_the_file_and_leaves_whole_lines(tmp_path):
     obs = oo.ObserverList(oo.Scalar("loss", name="x" * 100), oo.Logger(tmp_path, 1))
+    obs.start_train()  # It copies the source, which is larger than the limit.
     with files_limited_to(10_000) as limit, pytest.raises(OSError, match=str(tmp_path)):
         limit()
         train(obs, 90)
