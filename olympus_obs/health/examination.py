@@ -298,8 +298,11 @@ class Examination(Listener):
         if event.optimizer.number not in self._optimizers:
             self.optimizer_met(event.optimizer)
         if (weight := self._weight()) is not None:
-            values = self._is_plain and weight.is_cpu and weight.data.ravel()[:_STAMPED].tolist()
-            self._stamp = weight._version, values
+            # No loop starts anew in mid-epoch, so there the version alone will do.
+            epoch = self.facts.interpreter.feed.epoch
+            reads = self.is_close or epoch is None or epoch.batches >= (epoch.start.length or 0)
+            reads = reads and self._is_plain and weight.is_cpu
+            self._stamp = weight._version, reads and weight.data.ravel()[:_STAMPED].tolist()
         if event.skipped:
             return
         self.facts.steps += 1
@@ -311,7 +314,8 @@ class Examination(Listener):
         """Between two steps, only a load or a new start changes the weights."""
         if (weight := self._weight()) is not None and self._stamp[1] is not None:
             values = self._is_plain and weight.is_cpu and weight.data.ravel()[:_STAMPED].tolist()
-            self.facts.restarts += self._stamp != (weight._version, values)
+            version, before = self._stamp
+            self.facts.restarts += version != weight._version or before not in (False, values)
             self._stamp = weight._version, values
 
     def _state_loaded(self, event: events.StateLoaded) -> None:

@@ -131,12 +131,12 @@ def _started(stream: Stream, roots: Any, gradients: Any, inputs: Any) -> Backwar
     if (witness := stream.witness) is None:
         witness = stream.witness = Witness(stream)
         stream.deliver(_optimizers_in(witness.census))
-    roots = roots if isinstance(roots, list | tuple) else (roots,)
+    roots = roots if isinstance(roots, (list, tuple)) else (roots,)
     weight, reach = witness.weight(), None
     if attention.closely or weight is None or not weight.requires_grad:
         reach = reach_of([node for each in roots if (node := getattr(each, "grad_fn", None))])
         reach = Reach(*reach[:2], tuple(ref(each) for each in roots if isinstance(each, Tensor)))
-    if isinstance(inputs, Tensor | list | tuple):
+    if inputs is not None and isinstance(inputs, Tensor | list | tuple):
         if _is_for_an_input([inputs] if isinstance(inputs, Tensor) else inputs, witness.census):
             return None
     elif reach is not None and not getattr(weight, "requires_grad", False):

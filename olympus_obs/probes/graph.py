@@ -283,7 +283,7 @@ def formula_of(loss: Tensor) -> Formula:
 
 def formula_sent(roots: Any, gradients: Any) -> Formula | None:
     """That of a backward pass with these arguments, if it sends one number."""
-    loss: Any = roots[0] if isinstance(roots, list | tuple) and len(roots) == 1 else roots
+    loss: Any = roots[0] if isinstance(roots, (list, tuple)) and len(roots) == 1 else roots
     if gradients is not None or not isinstance(loss, Tensor) or loss.numel() != 1:
         return None
     if loss._python_dispatch:  # type: ignore[attr-defined]
@@ -293,7 +293,9 @@ def formula_sent(roots: Any, gradients: Any) -> Formula | None:
         return formula_of(loss)
     if note.predictions is not None:  # The usual case, in fewer calls.
         node.metadata[NOTE] = build(Term, (*note[:4], None, None, *note[6:]))
-    return build(Formula, (loss.item(), (), (note,), False, ()))
+    return build(
+        Formula, (loss.item() if note.value is None else note.value, (), (note,), False, ())
+    )
 
 
 def reach_of(roots: list[Any]) -> Reach:

@@ -24,7 +24,7 @@ from .stream import LOCAL, Stream
 _REDUCTIONS = ("none", "mean", "sum")
 # Up to so many targets, a list costs less than any operator of torch's.
 _FEW_TARGETS = 512
-# Up to so many scores are copied, so that metrics can judge many batches at once.
+# Up to so many scores are kept, so that metrics can judge many batches at once.
 _FEW_SCORES = 4096
 _numbers = count()
 
@@ -150,16 +150,15 @@ def _term(
     rest = value, None, None, False, False, False
     if targets is None or detail < Detail.LABELS:
         return build(Term, (call, 1.0, summed, call.weight, None, None, False, call.rows, *rest))
-    # Copies, since the loop or a CUDA graph may fill the same tensors with the next batch.
-    is_few = scores.is_cpu and scores.numel() <= _FEW_SCORES
-    if is_few or (detail == Detail.SCORES and not scores.is_cpu):
-        predictions = scores.detach().clone()
+    # A CUDA graph fills the same scores with the next batch, and a loop may the same targets.
+    if scores.is_cpu and (scores.numel() <= _FEW_SCORES or detail == Detail.SCORES):
+        predictions = scores.data
     else:
-        predictions = scores.detach() if detail == Detail.SCORES else scores.detach().argmax(1)
+        predictions = scores.data.clone() if detail == Detail.SCORES else scores.data.argmax(1)
     is_linear = type(scores.grad_fn).__name__ == "AddmmBackward0"
     shape = () if is_linear else shape_before_flattening(scores)
     has_tokens, samples = scores.ndim == 3 or len(shape) == 3, 0 if shape else call.rows
-    targets = targets.to(torch.long, copy=True)
+    targets = targets.clone() if targets.dtype is torch.long else targets.long()
     fields = call, 1.0, summed, call.weight, predictions, targets, has_tokens, samples
     return build(Term, fields + rest)
 
