@@ -5,7 +5,15 @@ import itertools
 import pytest
 
 from olympus_obs.observers.clock import Clock
-from olympus_obs.observers.machine import BATCH, EPOCH, OUTSIDE, START, START_AND_NEW, RunState, Stop
+from olympus_obs.observers.machine import (
+    BATCH,
+    EPOCH,
+    OUTSIDE,
+    START,
+    START_AND_NEW,
+    RunState,
+    Stop,
+)
 
 MOVES = {
     "begin": lambda state: state.begin(resumed=False),
