@@ -4,10 +4,12 @@ python benchmarks/watching.py [step] [calls] [start] [flat] [memory] [peak] [par
 """
 
 import argparse
+import compileall
 import contextlib
 import io
 import itertools
 import multiprocessing
+import os
 import resource
 import statistics
 import subprocess
@@ -17,7 +19,7 @@ import time
 import tracemalloc
 from collections import Counter
 from functools import partial
-from operator import truediv
+from operator import sub, truediv
 from pathlib import Path
 from unittest import mock
 
@@ -190,32 +192,48 @@ def memory(quick):
 
 
 def start(quick):
+    """The best of several rounds. The package has its bytecode, as pip leaves it."""
+    compileall.compile_dir(oo.__path__[0], quiet=2)
     commands = {"python": [], "run": ["-m", "olympus_obs", "run"]}
     seconds = {name: [] for name in commands}
     with tempfile.TemporaryDirectory() as folder:
         (script := Path(folder, "train.py")).write_text(SCRIPT)
-        for number, name in itertools.product(range(1 if quick else 5), commands):
+        for number, name in itertools.product(range(1 if quick else 9), commands):
             options = ["--dir", f"{folder}/{number}"] * (name == "run")
-            began = time.perf_counter()
+            began, used = time.perf_counter(), sum(os.times()[2:4])
             command = [sys.executable, *commands[name], *options, script]
             subprocess.run(command, check=True, capture_output=True)
-            seconds[name].append(time.perf_counter() - began)
-    bare, ours = min(seconds["python"]), min(seconds["run"])
-    rows = [("python", bare), ("run", ours, ours - bare, "0.5")]
-    return rows, ("a script of one step", "s", "added", "target")
+            seconds[name].append((time.perf_counter() - began, sum(os.times()[2:4]) - used))
+    bare, ours = ([*map(min, zip(*found, strict=True))] for found in seconds.values())
+    rows = [("python", *bare), ("run", *ours), ("added", *map(sub, ours, bare), "0.5")]
+    return rows, ("a script of one step", "s", "CPU s", "target")
 
 
 def peak(quick):
     """The script's own peak, with large logits that are accumulated, and then evaluated."""
+    importing = "import olympus_obs.cli.main, olympus_obs.runner.launch, olympus_obs.runner.session"
+    ways = {
+        "python": ([], LARGE),
+        "python, with our import": ([], importing + LARGE),
+        "run": (["-m", "olympus_obs", "run"], LARGE),
+    }
     mebibytes = {}
     with tempfile.TemporaryDirectory() as folder:
-        (script := Path(folder, "train.py")).write_text(LARGE)
-        for name, ours in {"python": [], "run": ["-m", "olympus_obs", "run"]}.items():
+        for name, (ours, text) in ways.items():
+            (script := Path(folder, "train.py")).write_text(text)
             command = [sys.executable, *ours, script, "1000" if quick else "50000"]
             done = subprocess.run(command, check=True, capture_output=True, cwd=folder)
             mebibytes[name] = int(done.stdout) / 1024
-    rows = [(name, size, size / mebibytes["python"]) for name, size in mebibytes.items()]
-    return rows, ("a language model's head", "peak MiB", "ratio")
+    bare, imported, ours = mebibytes.values()
+    rows = [(name, size, size - bare) for name, size in mebibytes.items()]
+    rows[-1] += ((ours - (imported - bare)) / bare, "1.05")
+    return rows, (
+        "a language model's head",
+        "peak MiB",
+        "added",
+        "ratio, less the import",
+        "target",
+    )
 
 
 def flat(quick):

@@ -10,7 +10,8 @@ from typing import Any
 
 from ..runs.columns import AXES
 from ..views import commands
-from ..views.console import FORMATS
+from ..views.console import DATA_FORMATS
+from ..views.markup import text_formats
 from .parsing import Commands, at_least, path
 
 EXAMPLES = {
@@ -66,7 +67,7 @@ def _format_option(command: ArgumentParser) -> None:
     command.add_argument(
         "--format",
         dest="form",
-        choices=FORMATS,
+        choices=sorted({*text_formats(), *DATA_FORMATS}),
         metavar="FORMAT",
         help="csv, tsv, json, markdown, or any of tabulate's: latex, html, rst, grid, ...",
     )

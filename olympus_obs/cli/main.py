@@ -10,8 +10,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..views.console import PROGRAM, tell
-from . import arguments as reading
-from . import run, sweep
+from . import run
 from .parsing import BAD_INPUT, Commands
 
 _INTERRUPTED = 130
@@ -41,16 +40,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return status if isinstance(status, int) else 0
 
 
-def build_parser() -> ArgumentParser:
+def build_parser(only_run: bool = False) -> ArgumentParser:
+    """A script's start does not wait for the imports of the other commands."""
     commands = Commands("Observe a training script, and look at runs.")
     commands.parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
-    for module in (run, sweep, reading):
-        module.add_to(commands)
+    run.add_to(commands)
+    if not only_run:
+        from . import arguments, sweep
+
+        sweep.add_to(commands)
+        arguments.add_to(commands)
     return commands.parser
 
 
 def _run(arguments: Sequence[str] | None) -> object:
-    parser = build_parser()
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = build_parser(only_run="run" in arguments[:1])
     options = parser.parse_args(arguments)
     if "action" not in options:
         parser.print_help()

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..runs.info import flat_parameters
 from .parameters import ScriptParameters
-from .patching import AfterImport, wrapped
+from .patching import after_import, wrapped
 
 _RESOLVER = re.compile(r"\$\{\s*[\w.]+\s*:")
 #: What Hydra's grammar reads as one value: a plain word, a list, a dict or a quoted text.
@@ -45,7 +45,7 @@ class HydraJobs:
             stack.enter_context(wrapped(module.Callbacks, "on_job_start", self._start))
             stack.enter_context(wrapped(module.Callbacks, "on_job_end", self._end))
 
-        stack.enter_context(AfterImport("hydra._internal.hydra", patch))
+        stack.enter_context(after_import("hydra._internal.hydra", patch))
 
     def _override(self, get_mode: Callable[..., Any], hydra: Any, **given: Any) -> Any:
         """Hydra asks this once before it runs, with the very list that it then runs with."""

@@ -28,7 +28,7 @@ from .messages import Refusal, remark
 from .options import LaunchedRank, RunOptions, checked_folder, default_folder, launched_ranks
 from .output import Streams
 from .parameters import ScriptParameters
-from .patching import AfterImport, wrapped
+from .patching import after_import, wrapped
 from .script import Script, hide_our_frames, without_our_frames
 from .script_values import scalar_patterns
 from .spawning import Spawning
@@ -95,8 +95,8 @@ class Launch:
         follow_trackers(stack, self._take_tracked)
         self._streams.follow()
         stack.callback(self._streams.leave)
-        stack.enter_context(AfterImport("torch", self._torch_imported))
-        stack.enter_context(AfterImport("olympus_obs.writers.logger", self._follow_loggers))
+        stack.enter_context(after_import("torch", self._torch_imported))
+        stack.enter_context(after_import("olympus_obs.writers.logger", self._follow_loggers))
         stack.enter_context(self.terminating())
 
     # Jobs

@@ -29,51 +29,72 @@ def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
             setattr(owner, name, original)
 
 
-class AfterImport:
-    """While it is entered, it calls `action` with the module `name` as soon as that is imported.
+_OURS = "olympus_obs."
 
-    It waits until no module of ours is only half imported, since `action` may need one.
-    """
 
-    def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
-        self._name, self._action = name, action
-        self._finding = False
-        self._depth = 0
+class _Imports:
+    """One finder for all who wait, since Python asks every finder at every import."""
 
-    def __enter__(self) -> None:
-        if self._name in sys.modules:
-            self._action(sys.modules[self._name])
-        else:
-            sys.meta_path.insert(0, self)
-
-    def __exit__(self, *_: object) -> None:
-        with suppress(ValueError):
-            sys.meta_path.remove(self)
+    def __init__(self) -> None:
+        self.waiting: list[tuple[str, Callable[[ModuleType], object]]] = []
+        self._finding: set[str] = set()
+        self._loading: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if not (name == self._name or name.startswith("olympus_obs.")) or self._finding:
+        is_wanted = name.startswith(_OURS) or name in dict(self.waiting)
+        if not is_wanted or name in self._finding or name in sys.modules:
             return None
-        self._finding = True
+        self._finding.add(name)
         try:
-            spec = None if name in sys.modules else find_spec(name)
+            spec = find_spec(name)
         finally:
-            self._finding = False
+            self._finding.discard(name)
         if spec is not None and spec.loader is not None:
-            self._follow(spec.loader)
+            self._follow(name, spec.loader)
         return spec
 
-    def _follow(self, loader: Any) -> None:
+    def _follow(self, name: str, loader: Any) -> None:
         original = loader.exec_module
 
         def exec_module(module: ModuleType) -> None:
             loader.exec_module = original
-            self._depth += 1
+            self._loading.add(name)
             try:
                 original(module)
             finally:
-                self._depth -= 1
-            if not self._depth and self._name in sys.modules and self in sys.meta_path:
-                sys.meta_path.remove(self)
-                self._action(sys.modules[self._name])
+                self._loading.discard(name)
+            if not any(each.startswith(_OURS) for each in self._loading.copy()):
+                self._act()
 
         loader.exec_module = exec_module
+
+    def _act(self) -> None:
+        for entry in self.waiting.copy():
+            name, action = entry
+            if name in sys.modules and name not in self._loading and entry in self.waiting:
+                self.waiting.remove(entry)
+                action(sys.modules[name])
+
+
+_imports = _Imports()
+
+
+@contextmanager
+def after_import(name: str, action: Callable[[ModuleType], object]) -> Iterator[None]:
+    """In the block, `action` is called with the module `name` as soon as that is imported.
+
+    It waits until no module of ours is only half imported, since `action` may need one.
+    """
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        _imports.waiting.append((name, action))
+        if _imports not in sys.meta_path:
+            sys.meta_path.insert(0, _imports)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            _imports.waiting.remove((name, action))
+        if not _imports.waiting and _imports in sys.meta_path:
+            sys.meta_path.remove(_imports)

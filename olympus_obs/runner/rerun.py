@@ -27,7 +27,7 @@ from .constants import Constants
 from .launch import Launch
 from .messages import Refusal, remark
 from .options import RunOptions, default_folder, launched_ranks
-from .patching import AfterImport, wrapped
+from .patching import after_import, wrapped
 
 #: Generators besides torch's: how a script uses one, and how it seeds it.
 _GENERATORS = {
@@ -159,7 +159,7 @@ class Rerun:
 
         sys.excepthook = traceback.print_exception  # Python's own would read the present files.
         with ExitStack() as stack:
-            stack.enter_context(AfterImport("olympus_obs.observers.folder", redirect))
+            stack.enter_context(after_import("olympus_obs.observers.folder", redirect))
             try:
                 self._launch.run()
             except (Exception, SystemExit) as error:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from .job import Beginning
 from .options import LaunchedRank
-from .patching import AfterImport, wrapped
+from .patching import after_import, wrapped
 from .script import hide_our_frames
 
 #: The `Launch` of this process.
@@ -49,8 +49,8 @@ class Spawning:
             follow_spawning(stack, self._start)
 
         stack.callback(globals().update, _launch=None)
-        stack.enter_context(AfterImport("multiprocessing.spawn", patch_python))
-        stack.enter_context(AfterImport("torch", patch_torch))
+        stack.enter_context(after_import("multiprocessing.spawn", patch_python))
+        stack.enter_context(after_import("torch", patch_torch))
 
     def _preparation(self, prepare: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
         """The child unpickles this before it loads the script."""

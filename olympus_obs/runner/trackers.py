@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from ..problems import is_ours
-from .patching import AfterImport, wrapped
+from .patching import after_import, wrapped
 
 _SUMMARY_WRITER = {
     "SummaryWriter.add_scalar": ("self", "tag", "scalar_value"),
@@ -38,7 +38,7 @@ def follow_trackers(stack: ExitStack, take: Take) -> None:
                 stack.enter_context(wrapped(owner, name, functools.partial(_log, take, parameters)))
 
     for module, functions in _LOGGING.items():
-        stack.enter_context(AfterImport(module, functools.partial(patch, functions)))
+        stack.enter_context(after_import(module, functools.partial(patch, functions)))
 
 
 def _log(

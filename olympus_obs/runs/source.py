@@ -189,7 +189,11 @@ def _fields(module: str) -> dict[str, Any]:
 def _own_modules(root: Path) -> list[SourceFile]:
     names = set(sys.modules.copy())
     reloaded = {name for name in _modules if _fields(name).get("__spec__") is not _modules[name][0]}
-    for name in (names - _seen) | reloaded:
+    new = names - _seen
+    # Most modules are torch's, so each package is judged once.
+    tops = {name.partition(".")[0] for name in new}
+    installed = {top for top in tops if is_installed(str(_fields(top).get("__file__")))}
+    for name in {name for name in new if name.partition(".")[0] not in installed} | reloaded:
         _modules.pop(name, None)
         spec = _fields(name).get("__spec__")
         path = _own_path(name, spec, root)
@@ -204,7 +208,7 @@ def _own_path(name: str, spec: Any, root: Path) -> str | None:
     if not isinstance(getattr(spec, "loader", None), SourceFileLoader) or spec.name != name:
         return None
     path = str(spec.origin)
-    if is_installed(path) or is_installed(str(_fields(name.partition(".")[0]).get("__file__"))):
+    if is_installed(path):
         return None
     path = os.path.abspath(path)
     # Debuggers, caches and libraries that generate code keep modules in such places.

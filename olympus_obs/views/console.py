@@ -14,13 +14,11 @@ from ..runs.columns import is_number
 from ..runs.formatting import printable, spreadsheet_cell
 from ..runs.info import jsonable
 from .layout import Table, as_plain_text, as_text, exact
-from .markup import TEXT_FORMATS
 
 PROGRAM = "olympus-obs"
 
 DELIMITERS = {"csv": ",", "tsv": "\t"}
 DATA_FORMATS = (*DELIMITERS, "json")
-FORMATS = sorted({*TEXT_FORMATS, *DATA_FORMATS})
 
 
 def tell(*messages: str) -> None:
@@ -31,7 +29,7 @@ def tell(*messages: str) -> None:
 
 
 def print_tables(tables: Sequence[Table], form: str | None = None) -> None:
-    """Those that have rows, in one of `FORMATS`. CSV and TSV hold only the first."""
+    """Those that have rows, in a text format or in CSV or TSV, which hold only the first."""
     filled = [table for table in tables if table.rows]
     if form in DELIMITERS:
         writer = csv.writer(sys.stdout, delimiter=DELIMITERS[form], lineterminator="\n")

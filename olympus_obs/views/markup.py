@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-
-import tabulate
+from itertools import chain
+from operator import call
 
 # The raw formats differ from these only in that they escape nothing.
 _ALIASES = {"markdown": "github", "latex_raw": "latex", "unsafehtml": "html"}
 
-TEXT_FORMATS = sorted({*tabulate.tabulate_formats, *_ALIASES})
-
 _LOOSE_UNDERSCORE = r"(?<![^\W_])_|_(?![^\W_])"  # Inside a word, as in step_time, it is inert.
 _PUNCTUATION = rf"[!-+/:-@\[-^`{{-~]|(?<!\w)-|-(?!\w)|\.(?!\d)|{_LOOSE_UNDERSCORE}"
+
+
+def text_formats() -> set[str]:
+    import tabulate
+
+    return {*tabulate.tabulate_formats, *_ALIASES}
 
 
 def _entity(match: re.Match[str]) -> str:
@@ -54,7 +58,27 @@ def lay_out(
     headers: Sequence[str], rows: Sequence[Sequence[str]], numeric: Sequence[bool], form: str
 ) -> str:
     """A table of printable text. `numeric` columns hold only numbers, and align to the right."""
-    form = _ALIASES.get(form, form)
+    is_plain = all(text.isascii() and text.isprintable() for text in chain(headers, *rows))
+    if form == "simple" and rows and is_plain:
+        return _simple(headers, rows, numeric)
+    return _tabulated(headers, rows, numeric, _ALIASES.get(form, form))
+
+
+def _simple(headers: Sequence[str], rows: Sequence[Sequence[str]], numeric: Sequence[bool]) -> str:
+    """tabulate's "simple" for ASCII cells of one line. `run` ends sooner without that import."""
+    lines = [[text.strip() for text in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(headers, *lines, strict=True)]
+    if any(headers):
+        lines[:0] = list(headers), ["-" * width for width in widths]
+    sides = [str.rjust if number else str.ljust for number in numeric]
+    return "\n".join("  ".join(map(call, sides, line, widths)).rstrip() for line in lines)
+
+
+def _tabulated(
+    headers: Sequence[str], rows: Sequence[Sequence[str]], numeric: Sequence[bool], form: str
+) -> str:
+    import tabulate
+
     if form == "simple" and not any(headers):
         form, headers = "plain", []
     if escape := _ESCAPES.get(form):

@@ -2,9 +2,11 @@
 
 import csv
 import io
+import random
 
 import pytest
 
+from olympus_obs.views import markup
 from olympus_obs.views.notebook import plot_runs
 from tests.views.readers import Page, records, strict_json, without_colors
 from tests.views.sample_runs import HOSTILE, write_hostile
@@ -100,3 +102,13 @@ def test_a_figure(hostile):
     assert [text.get_text() for text in figure.legends[0].get_texts()] == [
         f"{number}/{HOSTILE[number]}" for number in (3, 4)
     ]
+
+
+def test_the_quick_layout_is_that_of_tabulate():
+    choose = random.Random(0).choice
+    texts = ["", " ", "a", " b c ", "0.50", "-", "a_long_name"]
+    for _ in range(300):
+        numeric = [choose([True, False]) for _ in range(choose([1, 2, 4]))]
+        headers, *rows = ([choose(texts) for _ in numeric] for _ in range(choose([2, 4])))
+        table = choose([headers, [""] * len(numeric)]), rows, numeric
+        assert markup._simple(*table) == markup._tabulated(*table, "simple")
