@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import chain
 from operator import attrgetter
+from weakref import ref
 
 from torch import Tensor
 
@@ -25,6 +27,10 @@ _NOTE = "olympus_obs: inference"
 _PARAMETERS = attrgetter("_parameters")
 
 
+def _hashes_of(tensor: Tensor) -> tuple[int, ...]:
+    return row_hashes(tensor if tensor.shape[0] <= MOST_ROWS else tensor[:MOST_ROWS])
+
+
 class Inferences:
     """Those since the last backward pass, which together are a round."""
 
@@ -36,6 +42,8 @@ class Inferences:
         self._marks: dict[Inference, object] = {}
         self._unclaimed: list[tuple[Inputs, Inference | None]] = []
         self._batch: LoadedBatch | None = None
+        #: The tensor whose rows that batch has the hashes of, and its version then.
+        self._hashed: tuple[Callable[[], Tensor | None], int] = type(None), 0
         self._sources: set[object] = set()
         self.latest: Inference | None = None
         self.rounds = 0
@@ -57,11 +65,13 @@ class Inferences:
         rows = labels = ()  # type: tuple[int, ...]
         if tensors:
             largest, smallest = max(tensors, key=Tensor.numel), min(tensors, key=Tensor.numel)
-            rows = row_hashes(largest[:MOST_ROWS])
+            rows = _hashes_of(largest)
+            if not largest.is_inference():
+                self._hashed = ref(largest), largest._version
             # Two of one size are two views of a sample, or a noisy one and its target.
             sizes = list(map(Tensor.numel, tensors))
             if pass_.state not in TRAINS and sizes[1:] and sizes.count(max(sizes)) == 1:
-                labels = row_hashes(smallest[:MOST_ROWS])
+                labels = _hashes_of(smallest)
         self._batch = LoadedBatch(pass_, pass_.batches - 1, event.indices, rows, labels)
         return self._batch
 
@@ -91,7 +101,10 @@ class Inferences:
         inputs = None
         if given is not None and given.ndim and given.grad_fn is None and is_readable(given):
             batch = self._batch if self._batch and self._batch.pass_ is pass_ else None
-            rows = row_hashes(given[:MOST_ROWS]) or (batch.rows if batch else ())
+            is_as_loaded = (
+                batch and self._hashed[0]() is given and self._hashed[1] == given._version
+            )
+            rows = (() if is_as_loaded else _hashes_of(given)) or (batch.rows if batch else ())
             inputs = Inputs(tuple(given.shape), rows, batch)
             if inference is not None:
                 inference.inputs.append(inputs)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -9,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from ..probes import private
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SAMPLED = 4096  # About so many values stand for a tensor that has many more.
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -20,6 +23,14 @@ def is_readable(tensor: Tensor) -> bool:
     return is_real and is_there and tensor.numel() > 0
 
 
+def thinned(tensor: Tensor) -> Tensor:
+    """A view of values from all over a large tensor, the same ones each time. A small one whole."""
+    while (excess := tensor.numel() // _SAMPLED) > 2:
+        axis = tensor.shape.index(max(tensor.shape))
+        tensor = tensor.detach()[(slice(None),) * axis + (slice(None, None, excess | 1),)]
+    return tensor
+
+
 def checksum(tensor: Tensor) -> Tensor:
     """Of its bits, so that the smallest change shows. A device sends it as a float32."""
     integers = _INTEGERS[tensor.itemsize]
@@ -28,7 +39,8 @@ def checksum(tensor: Tensor) -> Tensor:
 
 
 def magnitude(tensor: Tensor) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(tensor.detach(), 1)
+    """Of a sample of its values."""
+    norm: Tensor = torch.linalg.vector_norm(thinned(tensor).detach(), 1)
     return norm
 
 
@@ -36,6 +48,11 @@ def is_finite(tensor: Tensor) -> Tensor | float:
     if not is_readable(tensor):
         return 1.0
     return tensor.detach().amax().isfinite() & tensor.detach().amin().isfinite()
+
+
+def copy_of(tensor: Tensor) -> Tensor | list[Any]:
+    """For `Rule.read`, at a later time. On the CPU it takes no operator."""
+    return tensor.tolist() if tensor.is_cpu else tensor.detach().clone()
 
 
 def sample_of(tensor: Tensor, rows: int, values: int) -> Tensor:

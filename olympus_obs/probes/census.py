@@ -6,7 +6,7 @@ import gc
 import operator
 import weakref
 from functools import partial
-from itertools import chain, compress
+from itertools import chain, compress, repeat
 from typing import Any
 
 from torch import Tensor
@@ -14,14 +14,11 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .patching import subclasses
-
 
 def _instances(*bases: type) -> list[Any]:
-    wanted = {id(kind) for base in bases for kind in subclasses(base)}
     objects: list[Any] = []
     found: list[Any] = []
-    is_wanted = map(wanted.__contains__, map(id, map(type, objects)))
+    is_wanted = map(issubclass, map(type, objects), repeat(bases))
     steps: tuple[Any, ...] = (
         partial(objects.extend, chain.from_iterable(map(operator.call, [gc.get_objects]))),
         partial(found.extend, compress(objects, is_wanted)),

@@ -125,6 +125,11 @@ def row_hashes(tensor: Tensor) -> tuple[int, ...]:
     """One for each sample, from values all over it. Empty if reading would wait for a device."""
     if not _is_plain(tensor) or not tensor.ndim or not tensor.numel() or tensor.is_complex():
         return ()
-    rows = tensor.detach().reshape(len(tensor), -1)
-    stride = rows.shape[1] // _ROW_VALUES | 1  # An odd one does not fall in step with the columns.
-    return tuple(map(hash, map(bytes, rows[:, ::stride].float().contiguous().numpy())))
+    rows = tensor.detach() if tensor.requires_grad else tensor
+    rows = rows if rows.ndim == 2 else rows.reshape(rows.shape[0], -1)
+    # An odd stride does not fall in step with the columns.
+    if (stride := rows.shape[1] // _ROW_VALUES | 1) > 1:
+        rows = rows[:, ::stride]
+    # A copy, since `numpy()` keeps a tensor from ever being resized.
+    values = rows.to(torch.float32, copy=True, memory_format=torch.contiguous_format).numpy()
+    return tuple(map(hash, values.view(f"V{4 * values.shape[1]}").ravel().tolist()))

@@ -154,3 +154,12 @@ def test_the_loop_does_not_wait_for_a_device_at_each_step():
     findings, _ = examined(loop)
     assert [each.code for each in findings] == ["wrong-loss-input"]
     assert reads[-1] == reads[0]
+
+
+def test_a_tensor_whose_rows_were_hashed_can_still_be_resized():
+    def loop():
+        given = torch.empty(0)
+        train(mlp(), [(given.resize_(8, 16).copy_(X[:8]), Y[:8])] * 3)
+        assert given.resize_(64, 16).shape == (64, 16)
+
+    assert examined(loop) == ([], [])

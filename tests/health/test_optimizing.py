@@ -454,4 +454,24 @@ def a_plateau_watched_at_each_batch(bug):
         bug or scheduler.step(loss.item())
 
 
+@cases.twins("no-update", "rate is far too small")
+def a_large_table_of_which_one_row_is_trained(bug):
+    table = nn.Embedding(20_000, 4)
+    optimizer = torch.optim.SGD(table.parameters(), 1e-30 if bug else 1e-3)
+    for _ in range(36):
+        update(optimizer, (table(torch.tensor([1])) - 5).square().mean())
+
+
+@cases.twins("gradients-not-cleared")
+def large_gradients_that_are_kept_from_the_second_epoch_on(bug):
+    model = nn.Sequential(nn.Linear(WIDTH, 4096, bias=False), nn.Linear(4096, 4, bias=False))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    for epoch in range(2):
+        for x, y in batched(X[:120], Y[:120], size=2):
+            if not (bug and epoch):
+                optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+
 test_loops = cases.test()

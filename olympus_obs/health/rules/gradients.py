@@ -35,8 +35,6 @@ class _Used:
 class _Steps:
     used: list[_Used] = field(default_factory=list)
     reused: set[int] = field(default_factory=set)
-    #: Whether gradients may outlive their step. Most loops drop theirs, and need no measuring.
-    keeps: bool = True
 
 
 class NotCleared(Rule):
@@ -45,6 +43,10 @@ class NotCleared(Rule):
     """
 
     code = "gradients-not-cleared"
+
+    def start(self) -> None:
+        #: The optimizers whose gradients were last seen to be dropped. They need no measuring.
+        self._dropping: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     def look_started(self) -> None:
         self._steps: dict[weakref.ref[Optimizer], _Steps] = {}
@@ -62,23 +64,27 @@ class NotCleared(Rule):
         if (steps := self._steps.get(key := weakref.ref(optimizer))) is None:
             self._steps = {known: each for known, each in self._steps.items() if known()}
             steps = self._steps[key] = _Steps()
+            keeps = optimizer not in self._dropping
         else:
-            steps.keeps = False
+            keeps = False
         for used in steps.used:
             parameter, gradient = used.parameter(), used.gradient()
             if gradient is not None and parameter is not None and parameter.grad is gradient:
-                steps.keeps = True
-                if used.sizes:
+                keeps = True
+                if not used.sizes:
+                    self.facts.look_closely()
+                else:
                     sizes = used.sizes if used.sizes[1:] else [*used.sizes, magnitude(gradient)]
                     where = self.facts.steps, self.facts.step, self.facts.line()
                     self.read(sizes, partial(self._judge, steps, used, *where))
+        (self._dropping.discard if keeps else self._dropping.add)(optimizer)
         # A small gradient from each end, since a loop may clear only one of two models.
         having = [each for each in parameters_of(optimizer) if each.grad is not None]
         steps.used = []
         for end in filter(None, (having[:2], having[2:][-2:])):
             gradient = (parameter := min(end, key=Tensor.numel)).grad
-            if gradient is not None and (not steps.keeps or is_readable(gradient)):
-                sizes = [magnitude(gradient)] if steps.keeps else []
+            if gradient is not None and (not keeps or is_readable(gradient)):
+                sizes = [magnitude(gradient)] if keeps else []
                 steps.used.append(_Used(weakref.ref(parameter), weakref.ref(gradient), sizes))
 
     def _judge(

@@ -45,7 +45,9 @@ class GraphKept(Rule):
 
     def _mark(self, tensor: Tensor | None, inference: Inference | None = None) -> None:
         if tensor is not None and (node := tensor.grad_fn) is not None:
-            marker = node.metadata.setdefault(_KEY, _Marker())  # type: ignore[attr-defined]
+            if _KEY in (notes := node.metadata):  # type: ignore[operator]
+                return
+            marker = notes[_KEY] = _Marker()  # type: ignore[index]
             alive = [each for each in self._marks[-self.most_marks :] if each.marker() is not None]
             self._marks = [*alive, _Mark(weakref.ref(marker), self.facts.step, inference)]
 
@@ -77,7 +79,7 @@ class GraphKept(Rule):
     def backward_started(self, backward: BackwardPass) -> None:
         for root in backward.roots:
             self._mark(root)
-        if len(self._marks) > self.steps // 2:
+        if len(self._marks) >= self.steps // 2:
             self._line = self.facts.line()
             self._judge(self.steps)
 

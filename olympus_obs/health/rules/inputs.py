@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -17,7 +16,7 @@ from ...probes.census import parameters_of
 from ...probes.events import Source
 from ..records import BackwardPass, ForwardPass, Inference, SeenLoss
 from ..rule import Rule
-from ..tensors import is_readable, sample_of
+from ..tensors import is_readable, sample_of, thinned
 
 _MOST_SETS = 32
 
@@ -366,15 +365,13 @@ class InputScale(Rule):
         if self._layer() is not layer or given.shape[1:] != self._shape:
             return
         values = sample_of(given, 256, 256)
-        moments = [values.mean(), values.square().mean()]
+        moments = [values.mean(), values.square_().mean()]
         if trains and (inference is None or not self._asked or not inference.inputs[1:]):
             self._asked += 1
-            weight = next(layer.parameters())
-            gain = (
-                torch.linalg.vector_norm(weight.detach()) / len(weight) ** 0.5
-                if is_readable(weight)
-                else 1.0
-            )
+            weight, gain = next(layer.parameters()), 1.0  # type: Tensor, Any
+            if self._asked == self.batches and is_readable(weight):
+                fan_in = math.prod(weight.shape[1:])
+                gain = (thinned(weight).detach().float().square().mean() * fan_in).sqrt()
             self.read([*moments, gain], self._add_training)
         elif inference is not None and len(inference.inputs) <= 4 * self.batches:
             batches = self._held_out.setdefault(inference, [])

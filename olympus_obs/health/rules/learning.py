@@ -19,7 +19,7 @@ from ...probes.census import parameters_of
 from ...probes.events import BackwardEnded
 from ..records import BackwardPass, SeenLoss
 from ..rule import Rule
-from ..tensors import is_finite
+from ..tensors import copy_of, is_finite
 
 
 class Diverging(Rule):
@@ -240,23 +240,28 @@ class NotLearning(Rule):
         is_wanted = loss.result.requires_grad or is_held_out
         if self._has_learned or not is_wanted or loss.call.reduction == "none":
             return
-        call, scores, targets = loss.call, loss.input.detach(), loss.target.detach()
-        if call.name.startswith("binary_cross") and targets.numel() == call.rows:
-            answers = scores > (0 if call.name.endswith("logits") else 0.5)
-        elif call.classes > 1:
-            answers = scores.argmax(1)
-        else:
+        call, scores, targets = loss.call, loss.input.detach(), loss.target
+        if call.classes == 1 or not (call.classes or call.name.startswith("binary_cross")):
             return
-        value = loss.result.detach() / (call.weight if call.reduction == "sum" else 1)
-        accuracy = (answers == targets).count_nonzero() / call.count
-        labels = targets.flatten()[:: targets.numel() // self.most_labels | 1].clone()
+        if not call.classes and targets.numel() != call.rows:
+            return
+        if targets.numel() > self.most_labels and targets.ndim and scores.shape[0] == len(targets):
+            stride = math.ceil(targets.numel() / self.most_labels) | 1
+            scores, targets = scores[::stride], targets[::stride]
+        is_logit = call.name.endswith("logits")
+        answers = scores.argmax(1) if call.classes else scores > (0 if is_logit else 0.5)
+        if targets.ndim != 1:
+            stride = targets.numel() // self.most_labels | 1
+            answers, targets = answers.flatten()[::stride], targets.flatten()[::stride]
+        value = loss.result.detach() / call.weight if call.reduction == "sum" else loss.result
+        values = list(map(copy_of, (value, answers, targets)))
         self._has_few_classes = call.classes <= self.few_classes
         if is_held_out:
-            return self.read([value, labels], partial(self._weigh, self.facts.step, call.ignored))
+            return self.read(values[::2], partial(self._weigh, self.facts.step, call.ignored))
         self._line, self._is_weighted = self._line or self.facts.line(), loss.is_weighted
-        self.if_trained(loss, partial(self._look, [value, accuracy, labels], call.ignored))
+        self.if_trained(loss, partial(self._look, values, call.ignored))
 
-    def _look(self, values: list[Tensor], ignored: int, backward: BackwardPass) -> None:
+    def _look(self, values: list[Any], ignored: int, backward: BackwardPass) -> None:
         if len(backward.calls) == 1 and not self.facts.has_rivals:
             self.read(values, partial(self._add, self.facts.updates, ignored))
             is_first_epoch = not self.facts.epochs and backward.pass_ is not None
@@ -274,14 +279,14 @@ class NotLearning(Rule):
             self._lead, self._lead_in = max(0.0, lead), key
             self._has_learned |= lead > self.evidence and counts.keys() <= known.keys()
 
-    def _add(self, update: int, ignored: int, loss: float, hits: float, labels: Any) -> None:
-        counts = Counter(labels)
+    def _add(self, update: int, ignored: int, loss: float, answers: Any, labels: Any) -> None:
+        counts, hits = Counter(labels), sum(map(operator.eq, answers, labels))
         counts.pop(ignored, None)
         if not all(map(float.is_integer, map(float, counts))):  # They are no classes.
             self._has_learned = True
         elif (count := counts.total()) and math.isfinite(loss):
-            self._labels += counts
-            self._guesses.append(_Guess(update, loss * count, hits * count, count))
+            self._labels.update(counts)
+            self._guesses.append(_Guess(update, loss * count, hits, count))
             if len(self._guesses) == self.most_guesses:
                 del self._guesses[::2]
             if not len(self._guesses) % 16:

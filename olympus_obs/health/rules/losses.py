@@ -38,6 +38,8 @@ class WrongLossInput(Rule):
         if (node := _source_of(loss.input.grad_fn)) is None:
             return
         name, kind, is_compiled = loss.call.name, kind_of(node), isinstance(node, BackwardCFunction)
+        if name == "cross_entropy" and kind in ("Addmm", "Convolution"):  # The usual case.
+            return
         scores = loss.input.detach()
         evidence: Any = True
         is_logarithmic = name == "kl_div" or (name == "nll_loss" and loss.call.reduction != "none")
@@ -106,7 +108,9 @@ class Broadcasts(Rule):
 
     def loss_called(self, loss: SeenLoss) -> None:
         given, target = loss.input, loss.target
-        if given.shape != target.shape or given.is_sparse or target.is_sparse or given.is_nested:
+        if loss.call.classes or given.shape != target.shape:
+            return
+        if given.is_sparse or target.is_sparse or given.is_nested:
             return
         if 0 in given.stride() and 0 in target.stride() and loss.call.reduction != "none":
             one, other = _unexpanded(given), _unexpanded(target)
@@ -170,7 +174,7 @@ class PaddingInLoss(Rule):
         is_weighted = is_weighted or (loss.is_weighted and not loss.input.is_cpu)
         if call.classes and call.reduction != "none" and not is_weighted:
             shape = targets.shape if targets.ndim > 1 else shape_before_flattening(loss.input)[:-1]
-            if targets.numel() <= self.most_targets:
+            if (shape or self._tokens is not None) and targets.numel() <= self.most_targets:
                 line = self.facts.line()
                 self.if_trained(
                     loss, partial(self._look, call.ignored, targets.clone(), shape, line)

@@ -36,6 +36,8 @@ class NotOptimized(Rule):
         #: has had that.
         self._loose: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._sums: dict[int, tuple[float, int]] = {}
+        #: Those that something else moves. They need no more looking at.
+        self._settled: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         #: Of the model's inputs that get gradients, and 0 once it has been seen to run.
         self._lengths: set[int] = set()
         self._due, self._trains_weights, self._message = 0, False, ""
@@ -59,10 +61,10 @@ class NotOptimized(Rule):
         if (updates := self.facts.updates) < self._due - self.period + 1 or updates >= self._due:
             held = set(self._held.data)  # type: ignore[attr-defined]
             for leaf in backward.leaves:
-                if id(leaf) not in held:
+                if id(leaf) in held:
+                    self._trains_weights |= type(leaf) is Parameter
+                elif id(leaf) not in self._settled and id(leaf) not in self.facts.loaded:
                     self._loose[id(leaf)] = leaf
-                elif type(leaf) is Parameter:
-                    self._trains_weights = True
             self._due = updates + self.period if updates >= self._due else self._due
 
     def step_ended(self, optimizer: Optimizer) -> None:
@@ -89,7 +91,9 @@ class NotOptimized(Rule):
     def _judge(self, keys: list[int], now: int, *sums: float) -> None:
         before, self._sums, self._message = self._sums, {}, self._message * (not keys)
         for key, total in zip(keys, sums, strict=True):
-            self._sums[key] = before[key] if before.get(key, [None])[0] == total else (total, now)
+            self._sums[key] = before.get(key, (total, now))
+            if self._sums[key][0] != total and key in self._loose:
+                self._settled[key] = self._loose.pop(key)
         ages = {key: now - since for key, (_, since) in self._sums.items()}
         still = [t for key, t in self._loose.items() if ages.get(key, 0) >= self.updates_at_end]
         # The optimizers may have only an input, or copies of the weights in a wider type.

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from ...probes.census import parameters_of
 from ..records import BackwardPass, SeenLoss
 from ..rule import Rule
-from ..tensors import checksum, is_readable
+from ..tensors import checksum, is_readable, thinned
 
 
 class _Moment(NamedTuple):
@@ -41,6 +41,8 @@ class NoUpdate(Rule):
         self._sums: dict[int, float] = {}
         #: While the weights move, one of them stands for all.
         self._mover: int | None = None
+        #: Samples of large weights show that they move. Only the whole ones show that they do not.
+        self._reads_all = False
         self._due, self._is_looking = 0, False
         self._moved: _Moment | None = None
         #: The ids of what the latest graph reaches, and of what optimizers have.
@@ -92,18 +94,28 @@ class NoUpdate(Rule):
         facts, mover = self.facts, self._tensors.get(self._mover or 0)
         tensors = list(filter(is_readable, self._tensors.values() if mover is None else [mover]))
         now = _Moment(facts.step, facts.backwards, facts.updates, facts.steps, facts.epochs)
-        judge = partial(self._judge, list(map(id, tensors)), now, at_end)
-        self.read(list(map(checksum, tensors)), judge)
+        tensors.sort(key=Tensor.numel)
+        parts = tensors if self._reads_all else list(map(thinned, tensors))
+        sampled = {id(each) for each, part in zip(tensors, parts, strict=True) if each is not part}
+        judge = partial(self._judge, list(map(id, tensors)), sampled, now, at_end)
+        self.read(list(map(checksum, parts)), judge)
 
-    def _judge(self, keys: list[int], now: _Moment, at_end: bool, *sums: float) -> None:
+    def _judge(
+        self, keys: list[int], sampled: set[int], now: _Moment, at_end: bool, *sums: float
+    ) -> None:
+        if sampled and self._reads_all:  # It was waiting on a device.
+            return
         before, own = self._sums, dict(zip(keys, sums, strict=True))
         moved = [key for key in keys if before.get(key, own[key]) != own[key]]
+        if before and sampled and not moved:
+            self._reads_all, self._sums, self._mover = True, {}, None
+            return self._look()
         if keys:
             self._sums, self._mover, self._judged = own, moved[0] if moved else None, now
             self._ever_moved = self._ever_moved or bool(moved)
             if moved or self._moved is None or (self._ever_moved and own.keys() - before.keys()):
                 self._moved = now
-        if self._moved is None or self._moved is self._judged:
+        if self._moved is None or self._moved is self._judged or not before:
             return
         if reason := self._why_still(self._moved, self._judged, at_end):
             self.report(
