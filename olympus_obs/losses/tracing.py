@@ -91,8 +91,8 @@ class TracedLosses:
         self._has_weighed |= weighed.weight is not None and (self._summed or not is_counted)
         self.is_plain_mean = False
         if only and weighed.weight is not None and only.divisor is None and not only.varies:
-            self.is_plain_mean = only.call is not None and not only.summed
-            if self._summed or not only.summed:
+            self.is_plain_mean = only.call is not None and not (only.summed or self._summed)
+            if self._summed == only.summed:
                 self._weight_of = _predictor(only, source, weighed.weight, parts, samples)
         self.watching = self._has_weighed and self._weight_of is None
         return weighed

@@ -18,11 +18,13 @@ from ..probes.events import (
     LossSent,
     Number,
     Term,
+    applied,
     beside,
     times,
 )
-from ..probes.graph import formula_of, is_picked, kind_of, number_of
+from ..probes.graph import formula_of, is_picked
 from ..probes.losses import items_trained_on
+from ..probes.nodes import kind_of, number_of
 from ..probes.subscribing import Subscription
 from .alignment import Aligner, Alignment, Excerpt, are_classes, count_targets, first_rows
 from .weighing import Weighed, Weigher, before_factors, or_its_call, per, total
@@ -190,7 +192,7 @@ class TrackedLosses:
         else:
             is_plain = is_plain and isinstance(weighed.weight, int)
             is_plain = is_plain and weighed.weight == (size if usual is None else usual)
-        if any(t.varies or t.is_product or (t.summed and t.call) for t in terms):
+        if any(t.varies or t.is_product or (t.summed and t.divisor) for t in terms) or weighed.was_sum:
             is_plain = False
         if self._is_first and not terms:
             self._keeps_sums, is_plain = True, False  # Later batches must be like this one.
@@ -299,12 +301,10 @@ def _as_recorded(formulas: list[Formula], number: float, size: int) -> Formula |
     for loss in known if size else ():
         if _is_close(number, float(loss.value) / size):
             return _rescaled(loss, 1 / size, size)
-        if (
-            len(loss.terms) == 1
-            and not loss.factors
-            and _is_close(number * number, float(loss.value))
-        ):
-            return Formula(number, (), (loss.terms[0].root(number),))
+        if _is_close(number, float(loss.value) * size):
+            return _rescaled(loss, size)
+        if _is_close(number * number, float(loss.value)):
+            return Formula(number, (), (applied("sqrt", number, [loss]),))
     return None
 
 

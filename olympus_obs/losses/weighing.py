@@ -8,16 +8,22 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from ..probes.events import Formula, LossCall, Number, Term, beside, is_plain, times
+from ..probes.events import FUNCTIONS, Formula, LossCall, Number, Term, beside, is_plain, times
 
 #: The item of a context under which a `Validation` hands its metrics a `Weighed`.
 WEIGHED = "weighed"
-_ROOT = "root of "
-_MOST_ALIKE = 3  # More terms of one function come from a loop, as over positions or samples.
+#: Among `Weighed.others`, where terms cannot be told apart: the loss of each batch as a whole.
+BY_BATCH = "by batch"
+_UNTOLD = "untold"
+# More terms of one function come from a loop over positions or samples, and not from heads.
+_MOST_ALIKE, _MOST_HEADS = 3, 12
+
+#: A name, a mean, and the weight of that.
+Entry = tuple[str, Number, Number]
 
 
 class Weighed(NamedTuple):
@@ -29,8 +35,8 @@ class Weighed(NamedTuple):
     weight: Number = None
     #: An `Alignment`, where there is something to line up.
     alignment: Any = None
-    #: Further terms of the loss, which are means over something else: name, mean and weight.
-    others: tuple[tuple[str, Number, Number], ...] = ()
+    #: Further means, which are averaged apart. `loss_of` puts them together again.
+    others: tuple[Entry, ...] = ()
     #: Whether the loss was a sum over the batch, and has been divided.
     was_sum: bool = False
 
@@ -48,9 +54,62 @@ def per(amount: Number, weight: Number) -> Number:
     return amount if is_plain(weight) and not weight else amount / beside(weight, amount)
 
 
-def term_of(name: str, mean: Number) -> Number:
-    """What one of `Weighed.others` adds to the loss. Of a root, the square has been averaged."""
-    return mean * (abs(mean) + 1e-30) ** -0.5 if name.startswith(_ROOT) else mean
+def loss_of(means: Mapping[str, float | None], path: str = "") -> float | None:
+    """From the means over all batches, by their names; "" is that of `Weighed.mean`.
+
+    A name such as "log 0" has the factor of a function, and "log 0/0/" begins the names of its
+    first argument. It is None if terms that could not be told apart turn out to weigh differently.
+    """
+    terms, untold = [], []
+    for name, mean in means.items():
+        own = name.removeprefix(path)
+        if mean is None or not name.startswith(path) or "/" in own or own == BY_BATCH:
+            continue
+        if (kind := own.partition(" ")[0]) == _UNTOLD:
+            untold.append(mean)
+        elif kind not in FUNCTIONS:
+            terms.append(mean)
+        elif mean:
+            names, function = FUNCTIONS[kind]
+            arguments = [loss_of(means, f"{name}/{place}/") for place in range(len(names))]
+            if None in arguments:
+                return None
+            try:
+                terms.append(mean * function(*arguments))
+            except (ArithmeticError, ValueError):
+                terms.append(math.nan)
+    if any(abs(each - untold[0]) > 1e-6 * abs(each) for each in untold):
+        return None
+    return sum(terms) if terms else None
+
+
+def merged(batches: Sequence[tuple[Number, int, Weighed]]) -> tuple[Number, Weighed]:
+    """The loss of micro-batches together, each given with its value and its samples."""
+    pairs: dict[str, list[tuple[Number, Number]]] = {}
+    for value, samples, (mean, weight, _, others, _) in batches:
+        own = "", value if mean is None else mean, samples or 1 if weight is None else weight
+        for name, mean, weight in own, *others:
+            pairs.setdefault(name, []).append((mean, weight))
+    (_, mean, weight), *rest = entries = [(name, *_mean_of(each)) for name, each in pairs.items()]
+    means = {name: m for name, m, weight in entries if not is_plain(weight) or weight}
+    if any("/" in name or name == BY_BATCH for name in pairs):
+        value = loss_of(means) if all(map(is_plain, means.values())) else None
+    else:
+        value = total(means.values() or [math.nan])
+    if value is None:  # Only the metric can tell, since it may wait for the device.
+        value = _mean_of([(value, samples or 1) for value, samples, _ in batches])[0]
+    return value, Weighed(mean, weight, None, tuple(rest))
+
+
+def _mean_of(pairs: list[tuple[Number, Number]]) -> tuple[Number, Number]:
+    """A batch with no target has a mean of NaN, and no weight."""
+    sums = [
+        mean * weight if is_plain(weight) else (weight * mean).where(weight != 0, 0)
+        for mean, weight in pairs
+        if not is_plain(weight) or weight
+    ]
+    weight = total(weight for _, weight in pairs)
+    return total(sums) / weight if sums else math.nan, weight
 
 
 def main_term(loss: Formula) -> Term | None:
@@ -79,7 +138,7 @@ def before_factors(loss: Formula, number: int) -> Formula:
 
 def or_its_call(loss: Formula, calls: Sequence[LossCall]) -> Formula:
     """Some unknown function of the one mean that was taken is held to count as that does."""
-    is_opaque = not any(term.summed or term.weight is not None for term in loss.terms)
+    is_opaque = not any(term.summed or term.has_mean for term in loss.terms)
     if is_opaque and len(calls) == 1 and calls[0].reduction == "mean":
         return Formula(loss.value, (), (Term(calls[0], weight=calls[0].weight),))
     return loss
@@ -87,6 +146,9 @@ def or_its_call(loss: Formula, calls: Sequence[LossCall]) -> Formula:
 
 def is_over_the_batch(term: Term, samples: int, sizes: Container[int] = ()) -> bool:
     """A penalty on the weights is not, nor is a mean over classes or over a few other losses."""
+    if term.function is not None:
+        inner = (each for argument in term.function.arguments for each in argument.terms)
+        return any(is_over_the_batch(each, samples, sizes) for each in inner)
     if term.varies or (term.divisor is not None and not is_plain(term.divisor)):
         return True
     if (call := term.call) is not None:
@@ -102,6 +164,7 @@ class _Mean(NamedTuple):
     weight: Number
     #: Whether a batch may have nothing for it to be a mean over.
     is_sparse: bool
+    is_batched: bool
 
 
 class Weigher:
@@ -113,12 +176,19 @@ class Weigher:
         self._sums: dict[tuple[str, ...], str] = {}
         #: The means that are averaged apart, each with its weight for a sample; 0 if sparse.
         self._apart: dict[str, float] | None = None
+        self._alike = 0
+        #: Of the first batch: its samples; what its means were multiplied by, if that was a count;
+        #: and what each of its sums was divided by.
+        self._samples, self._multiplier, self._divisors = 0, 0, list[Number]()
+        #: For each function of means in the first batch, the weighers of its arguments.
+        self._functions: dict[str, list[Weigher]] = {}
 
     def weighed(self, loss: Formula, samples: int, sizes: Container[int] = ()) -> Weighed:
         """`samples` is 0 if unknown. `sizes` are the numbers of items in the batch's tensors."""
         if len(loss.terms) == 1 == len(self._apart or ()) and (call := loss.terms[0].call):
             term = loss.terms[0]  # One of torch's means, as before, takes no further call.
-            if call.reduction == "mean" and not (term.summed or term.is_product):
+            is_more = term.summed or term.is_product or self._multiplier or self._functions
+            if call.reduction == "mean" and not is_more:
                 return Weighed(None, term.weight)
         samples = samples or max((term.samples for term in loss.terms), default=0)
         is_divided = any(each is not None for each in loss.divisors)
@@ -142,36 +212,113 @@ class Weigher:
                 ]
         if len(terms) > 1 and all(t.is_bare_sum for t in loss.terms) and loss.factors:
             terms = [terms[0]._replace(value=None, varies=True)]  # They were divided together.
-        means = _means_of(terms, samples, sizes, len(terms) == 1)
-        return self._apart_from_each_other(loss, means, samples)
+        count = 0 if is_divided else _count_multiplied_by(terms, samples)
+        if self._apart is None:
+            self._samples, self._multiplier = samples, count * (count > 2)
+            self._divisors = [term.divisor for term in terms]
+        factor = self._factor_of_a_mean(terms, samples, count)
+        if factor == 1 or loss.value is None:
+            weighed = self._apart_from_each_other(loss.value, terms, samples, sizes)
+            return weighed._replace(was_sum=bool(self._multiplier))
+        terms = [term.scaled(factor, None if self._multiplier else 1 / factor) for term in terms]
+        weighed = self._apart_from_each_other(loss.value * factor, terms, samples, sizes)
+        mean = loss.value * factor if weighed.mean is None else weighed.mean
+        return weighed._replace(mean=mean, was_sum=bool(self._multiplier))
 
-    def _apart_from_each_other(self, loss: Formula, means: list[_Mean], samples: int) -> Weighed:
+    def _factor_of_a_mean(self, terms: list[Term], samples: int, count: int) -> float:
+        """A mean times its count is a sum. And a sum that is divided by the usual size of a batch
+        is less than the mean of a short one.
+        """
+        if self._multiplier:
+            is_constant = all(self._multiplier in term.multipliers for term in terms)
+            return 1 / (count or (self._multiplier if is_constant else 1))
+        if not 0 < samples < self._samples or not 0 < len(terms) == len(self._divisors):
+            return 1
+        is_constant = all(
+            term.summed
+            and type(term.divisor) is int is type(usual)
+            and term.divisor == usual
+            and not usual % self._samples
+            and not (term.call and term.call.classes and term.call.items > samples)
+            and not (term.is_product and usual != self._samples)
+            for term, usual in zip(terms, self._divisors, strict=True)
+        )
+        return self._samples / samples if is_constant else 1
+
+    def _of_functions(
+        self, terms: list[Term], samples: int, sizes: Container[int]
+    ) -> tuple[list[Entry], list[Number]]:
+        """A function is taken of its arguments' means over all batches. Also gives their values."""
+        entries: dict[str, tuple[Number, Number]] = dict.fromkeys(self._functions, (0.0, samples))
+        values, seen = [], Counter[str]()
+        for term in terms:
+            if (function := term.function) is None or not is_over_the_batch(term, samples, sizes):
+                continue
+            name = f"{function.name} {seen[function.name]}"
+            seen[function.name] += 1
+            if self._apart is None:
+                self._functions[name] = [Weigher() for _ in function.arguments]
+            weighers = zip(self._functions.get(name, ()), function.arguments, strict=False)
+            inner = [weigher.weighed(each, samples, sizes) for weigher, each in weighers]
+            if self._apart is None and any(each.was_sum for each in inner):
+                del self._functions[name]  # It grows with the batch, so it is the batch's own.
+            if name not in self._functions:
+                continue
+            entries[name] = function.factor, samples
+            values.append(term.value)
+            for place, (each, argument) in enumerate(zip(inner, function.arguments, strict=True)):
+                mean = argument.value if each.mean is None else each.mean
+                own = "", mean, samples if each.weight is None else each.weight
+                entries |= {f"{name}/{place}/{n}": (m, w) for n, m, w in (own, *each.others)}
+        return [(name, *each) for name, each in entries.items()], values
+
+    def _apart_from_each_other(
+        self, value: Number, terms: list[Term], samples: int, sizes: Container[int]
+    ) -> Weighed:
+        means = _means_of(terms, samples, sizes)
+        functions, values = self._of_functions(terms, samples or 1, sizes)
         alike = max(Counter(mean.name.rpartition(" ")[0] for mean in means).values(), default=0)
         if self._apart is None:
-            is_a_loop = alike > _MOST_ALIKE or alike == samples > 1 or not means
+            are_heads = alike <= _MOST_HEADS and samples > 1 and any(m.is_sparse for m in means)
+            is_a_loop = (alike > _MOST_ALIKE and not are_heads) or alike == samples > 1
             self._apart = {} if is_a_loop else {m.name: _density(m, samples) for m in means}
+            self._alike = alike
         apart = self._apart
-        if loss.value is None or not apart or not means:
-            is_by_sample = alike == samples == len(loss.terms) and not apart
-            return Weighed(None, samples if is_by_sample else means[0].weight if means else None)
-        if len(apart) == len(means) == 1 and not means[0].name.startswith(_ROOT):
-            return Weighed(None, means[0].weight)
-        # The graph does not show the value of a term that is written by hand. It is the rest.
-        unknown = [mean for mean in means if mean.value is None][:1]
+        is_by_sample = alike == samples == len(terms) and not apart
+        weight = samples if is_by_sample else means[0].weight if means else None
+        if value is None or (not functions and (not means or not apart)):
+            return Weighed(None, weight)
+        if not functions and len(apart) == len(means) == 1:
+            return Weighed(None, weight)
+        if alike != self._alike and _MOST_ALIKE < self._alike:  # It was a loop after all.
+            others = [(name, 0.0, weight) for name in list(apart)[1:]]
+            return Weighed(value, weight, None, tuple(others))
+        # One term may lack its value. It is the rest.
+        unknown = [m for m in means if m.value is None and m.name in apart]
         new = {mean.name for mean in means if mean.is_sparse and mean.name.endswith(" 0")}
         known = [m for m in means if m.value is not None and (m.name in apart or m.name in new)]
-        rest = loss.value - beside(total([mean.value for mean in known] or [0]), loss.value)
-        if unknown and unknown[0].name in apart:
+        rest = value - beside(total([*values, *(mean.value for mean in known)] or [0]), value)
+        if len(untold := [mean for mean in unknown if mean.is_batched]) > 1:
+            functions += [(f"{_UNTOLD} {mean.name}", rest, mean.weight) for mean in untold]
+            functions.append((BY_BATCH, value, samples or 1))
+        if unknown:
             known, rest = [*known, unknown[0]._replace(value=rest)], 0.0
-        elif len(known) == len(loss.terms):  # A mean of no targets is NaN, and spoils no other.
+        elif len(known) + len(values) == len(terms):  # A mean of nothing is NaN, and spoils none.
             rest = (0.0 if math.isnan(rest) else rest) if is_plain(rest) else rest.nan_to_num()
         found = {name: (0.0, density * samples) for name, density in apart.items()}
-        for name, value, weight, _ in known:
-            found[name] = value * abs(value) if name.startswith(_ROOT) else value, weight
-        first = next((name for name in apart if not name.startswith(_ROOT)), None)
-        mean, weight = (0.0, means[0].weight) if first is None else found.pop(first)
-        others = tuple((name, *each) for name, each in found.items())
-        return Weighed(total([mean, rest]), weight, None, others)
+        found |= {mean.name: (mean.value, mean.weight) for mean in known}
+        mean, weight = found.pop(next(iter(apart))) if apart else (0.0, samples or 1)
+        others = [(name, *each) for name, each in found.items()]
+        return Weighed(total([mean, rest]), weight, None, (*others, *functions))
+
+
+def _count_multiplied_by(terms: list[Term], samples: int) -> int:
+    """The size of the batch, or the count of the only mean, if that multiplies all terms."""
+    if any(term.is_bare_sum for term in terms) or not any(term.has_mean for term in terms):
+        return 0
+    counts = [samples, *(term.weight for term in terms if len(terms) == 1)]
+    found = (n for n in counts if type(n) is int and all(n in t.multipliers for t in terms))
+    return next(found, 0)
 
 
 def _without_division_by_one(term: Term) -> Term:
@@ -202,11 +349,9 @@ def is_one(number: float) -> bool:
     return math.isclose(number, 1, rel_tol=1e-5)
 
 
-def _means_of(
-    terms: Sequence[Term], samples: int, sizes: Container[int], is_alone: bool
-) -> list[_Mean]:
+def _means_of(terms: Sequence[Term], samples: int, sizes: Container[int]) -> list[_Mean]:
     """Those over the batch come first. A name stays if a batch lacks a term of another function."""
-    means: list[tuple[bool, _Mean]] = []
+    means: list[_Mean] = []
     seen: Counter[str] = Counter()
     for term in terms:
         weight, divisor = term.weight, term.divisor
@@ -218,13 +363,12 @@ def _means_of(
             weight = abs(times(weight, divisor))
         if weight is None:
             continue
-        is_batched = is_over_the_batch(term, samples, sizes) or (is_alone and term.summed)
-        kind = _ROOT * term.is_root + _function_of(term)
-        is_sparse = term.varies or bool(term.call and term.call.classes)
-        mean = _Mean(f"{kind} {seen[kind]}", term.value, weight, is_sparse)
-        means.append((not is_batched, mean if is_batched else mean._replace(weight=samples or 1)))
+        is_batched = is_over_the_batch(term, samples, sizes) or (len(terms) == 1 and term.summed)
+        kind, is_sparse = _function_of(term), term.varies or bool(term.call and term.call.classes)
+        weight = weight if is_batched else samples or 1
+        means.append(_Mean(f"{kind} {seen[kind]}", term.value, weight, is_sparse, is_batched))
         seen[kind] += 1
-    return [mean for _, mean in sorted(means, key=lambda each: each[0])]
+    return sorted(means, key=lambda mean: not mean.is_batched)
 
 
 def _density(mean: _Mean, samples: int) -> float:

@@ -14,7 +14,7 @@ from ..accumulators.accumulator import ByName
 from ..accumulators.scalars import Mean
 from ..accumulators.series import Window
 from ..accumulators.stage import on_host, widest_float
-from ..losses.weighing import WEIGHED, term_of
+from ..losses.weighing import BY_BATCH, WEIGHED, loss_of
 from ..observers.batch import Batch, Observed
 from .labels import check_classes
 from .mergeable import MergeableMetric
@@ -40,10 +40,13 @@ class MeanOfTerms(Mean):
             self.others().merge(other._others)
 
     def result(self) -> float | None:
-        means = [("", super().result())]
-        means += [(name, mean.result()) for name, mean in (self._others or {}).items()]
-        known = [term_of(name, mean) for name, mean in means if mean is not None]
-        return sum(known) if known else None
+        if not self._others:
+            return super().result()
+        return loss_of({"": super().result()} | {n: m.result() for n, m in self._others.items()})
+
+    def by_batch(self) -> float | None:
+        """The mean of the batches' own losses, if their terms could not be told apart."""
+        return dict(self._others.items()).get(BY_BATCH, Mean()).result() if self._others else None
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | (
@@ -112,7 +115,8 @@ class Loss(MergeableMetric[MeanOfTerms]):
         return None
 
     def compute(self, summary: MeanOfTerms) -> Any:
-        return summary.result()
+        loss = summary.result()
+        return {"by_batch": summary.by_batch()} if loss is None else loss
 
 
 class Perplexity(Loss):
@@ -166,7 +170,11 @@ class Perplexity(Loss):
 
     def compute(self, summary: MeanOfTerms) -> Any:
         loss = summary.result()
-        try:
-            return None if loss is None else math.exp(loss)
-        except OverflowError:
-            return math.inf
+        return {"by_batch": _exp(summary.by_batch())} if loss is None else _exp(loss)
+
+
+def _exp(loss: float | None) -> float | None:
+    try:
+        return None if loss is None else math.exp(loss)
+    except OverflowError:
+        return math.inf

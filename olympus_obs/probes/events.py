@@ -6,7 +6,8 @@ Times are readings of the subscriber's timer.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import math
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
@@ -24,6 +25,27 @@ build = tuple.__new__
 #: The target that stands for "not counted" in a `Term`.
 IGNORED = -100
 CLASS_LOSSES = ("cross_entropy", "nll_loss")
+#: The functions of means that are followed, by torch's names: their arguments, and each on floats.
+FUNCTIONS: dict[str, tuple[tuple[str, ...], Callable[..., float]]] = {
+    **{
+        name: (("self",), getattr(math, name))
+        for name in ("sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "tanh")
+    },
+    "abs": (("self",), abs),
+    "reciprocal": (("self",), lambda x: 1 / x),
+    "rsqrt": (("self",), lambda x: 1 / math.sqrt(x)),
+    "relu": (("self",), lambda x: max(x, 0.0)),
+    "sigmoid": (("self",), lambda x: (1 + math.tanh(x / 2)) / 2),
+    "pow": (("self", "exponent"), math.pow),
+    "mul": (("self", "other"), lambda x, y: x * y),
+    "div": (("self", "other"), lambda x, y: x / y),
+    "maximum": (("self", "other"), max),
+    "minimum": (("self", "other"), min),
+    "clamp_min": (("self", "min"), max),
+    "clamp_max": (("self", "max"), min),
+    "clamp": (("self", "min", "max"), lambda x, low, high: min(max(x, low), high)),
+}
+_UNBOUNDED = 1e20
 
 
 def is_plain(number: Number) -> bool:
@@ -256,29 +278,55 @@ class Term(NamedTuple):
     varies: bool = False
     #: Whether its items were multiplied by a tensor or filled, so that a mask may hide some.
     is_product: bool = False
-    #: Whether it is the square root of the mean that the other fields describe.
-    is_root: bool = False
+    #: If it is a function of means, and so has no weight of its own.
+    function: Applied | None = None
+    #: The whole numbers that it was multiplied by, of which one may be the size of the batch.
+    multipliers: tuple[int, ...] = ()
 
     @property
     def is_bare_sum(self) -> bool:
         return self.summed and self.divisor is None
 
+    @property
+    def has_mean(self) -> bool:
+        return self.function is not None or (self.weight is not None and not self.is_bare_sum)
+
     def scaled(self, number: Number, divisor: Number = None) -> Term:
         """Times `number`, which is None if it is out of reach, and may be one over `divisor`."""
         factor = self.factor * number if self.factor and is_plain(number) else None
         value = None if self.value is None or number is None else times(self.value, number)
+        whole = () if divisor is not None else self.multipliers + (number,) * (type(number) is int)
         if divisor is None or not (self.summed or self.is_product):  # A mean has its count.
             divisor = self.divisor
         elif self.divisor is not None:
             divisor = times(self.divisor, divisor)
-        return self._replace(factor=factor, value=value, divisor=divisor)
+        if (function := self.function) is not None:
+            function = None if value is None else function.scaled(number)
+        return self._replace(
+            factor=factor, value=value, divisor=divisor, function=function, multipliers=whole
+        )
 
-    def root(self, value: Number) -> Term:
-        """Its square root, which has that `value`."""
-        if self.is_bare_sum or self.is_root:
-            return Term(None, None, value=value)
-        weight = self.divisor if self.summed else self.weight
-        return Term(None, None, False, weight, value=value, varies=self.varies, is_root=True)
+
+class Applied(NamedTuple):
+    """One of `FUNCTIONS` of numbers that hold means, times a factor."""
+
+    name: str
+    arguments: tuple[Formula, ...]
+    factor: Number = 1.0
+
+    def scaled(self, number: Number) -> Applied:
+        return self._replace(factor=times(self.factor, number))
+
+
+def applied(name: str, value: Number, arguments: Sequence[Formula | None]) -> Term:
+    """The term that one of `FUNCTIONS` gave. None stands for a bound that `clamp` was not given."""
+    if name == "clamp":
+        bounds = arguments[1] or Formula(-_UNBOUNDED), arguments[2] or Formula(_UNBOUNDED)
+        arguments = arguments[0], *bounds
+    known = tuple(each for each in arguments if each is not None and each.value is not None)
+    has_mean = any(term.has_mean for each in known for term in each.terms)
+    is_known = has_mean and value is not None and len(known) == len(FUNCTIONS[name][0])
+    return Term(None, None, value=value, function=Applied(name, known) if is_known else None)
 
 
 class Formula(NamedTuple):

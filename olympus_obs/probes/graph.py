@@ -3,56 +3,36 @@
 from __future__ import annotations
 
 import math
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 from weakref import ref
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import saved_tensors_hooks
-from torch.compiler import is_dynamo_compiling
 
 from ..accumulators.stage import widest_float
-from .events import Formula, Number, Reach, Term, build, is_plain, times
-from .patching import Function, patch
-from .private import C
-from .stream import LOCAL
+from .compiled import compiled_terms
+from .events import FUNCTIONS, Formula, Number, Reach, Term, applied, build, is_plain
+from .nodes import PASSING, input_of, kind_of, number_of, operator_name, output_of, saved
 
 #: The key of our note in a node's metadata: the `Term` that a loss function gave, or `SCALED`.
 NOTE = "olympus_obs"
 SCALED = "scaled by a GradScaler"
-#: Nodes that pass values on as they are.
-PASSING: tuple[str, ...] = (
-    "View",
-    "UnsafeView",
-    "ReshapeAlias",
-    "Squeeze",
-    "Unsqueeze",
-    "Clone",
-    "ToCopy",
-)
-PASSING += ("Alias",)
 #: Nodes whose inputs are the terms of a sum.
 _ADDING = ("Add", "Sub", "Rsub", "Neg", "Stack")
-#: What the node of a square root has saved.
-_ROOTS = {"Sqrt": "result", "Pow": "self"}
+#: The arguments of functions whose nodes save only their results.
+_INVERSES: dict[str, Any] = {
+    "sqrt": torch.square,
+    "exp": torch.log,
+    "expm1": torch.log1p,
+    "reciprocal": torch.reciprocal,
+    "rsqrt": lambda result: result**-2,
+    "tanh": torch.atanh,
+    "sigmoid": torch.logit,
+}
 _NEGATED = {("Neg", 0), ("Rsub", 0), ("Sub", 1)}
 _MOST_TERMS = 32
 _NEAR = 6  # Nodes between a mask and the loss.
-_SHOWS_HOOKS = hasattr(C._autograd.SavedTensor, "unpack_hook")
-
-
-def number_of(tensor: Tensor) -> Number:
-    """A Python number on the CPU. Elsewhere a copy, so that nothing waits for the device."""
-    if tensor.is_cpu:
-        return tensor.item()
-    return tensor.detach().reshape(()).to(widest_float(tensor.device), copy=True)
-
-
-def kind_of(node: Any) -> str:
-    """Such as "Softmax" for a `SoftmaxBackward0`."""
-    return type(node).__name__.partition("Backward")[0]
 
 
 def shape_before_flattening(scores: Tensor) -> tuple[int, ...]:
@@ -66,49 +46,20 @@ def shape_before_flattening(scores: Tensor) -> tuple[int, ...]:
     return ()
 
 
-def _scaled_input(node: Any, kind: str) -> Any:
-    """What a node multiplies or divides by something that has no gradient."""
-    first, second, *_ = (*(inner for inner, _ in node.next_functions), None)
-    if first is None:
-        return second if kind == "Mul" else None
-    return first if second is None else None
+def _scaled_input(node: Any, kind: str, is_scalar: bool) -> int | None:
+    """The place of the input that a node multiplies or divides by something that holds no mean:
+    a constant, or for a scalar also a weight of its own that is learned.
+    """
+    inputs = [inner for inner, _ in node.next_functions]
+    places = [place for place, inner in enumerate(inputs) if inner is not None]
+    if len(places) == 2 and is_scalar:
+        holds = [any(t.summed or t.has_mean for t in _terms(inner)) for inner in inputs]
+        places = [place for place in places if holds[place]]
+    return places[0] if len(places) == 1 and (kind == "Mul" or not places[0]) else None
 
 
-def _constant(node: Any) -> Any:
-    """That something. None if reading it could do harm."""
-    return _saved(node, "self" if node.next_functions[0][0] is None else "other")
-
-
-def _saved(node: Any, side: str) -> Any:
-    raw = getattr(node, f"_raw_saved_{side}", None)
-    # Under activation checkpointing, unpacking a saved tensor runs the forward pass again.
-    if raw is not None and _is_packed(node, raw):
-        return None
-    try:
-        return getattr(node, f"_saved_{side}", None)
-    except RuntimeError:  # The graph is spent.
-        return None
-
-
-def _is_packed(node: Any, raw: Any) -> bool:
-    if _SHOWS_HOOKS:
-        return raw.unpack_hook is not None
-    return bool(node._sequence_nr() < LOCAL.stream.packed_until)
-
-
-def _probe_hooks_end(original: Function) -> Function:
-    def __exit__(self: Any, *args: Any) -> Any:
-        if not is_dynamo_compiling():
-            LOCAL.stream.packed_until = C._autograd._get_sequence_nr()
-        return original(self, *args)
-
-    return __exit__
-
-
-def install(undo: ExitStack) -> None:
-    """Torch 2.6 does not show a saved tensor's hooks, so only newer nodes are known to lack any."""
-    if not _SHOWS_HOOKS:
-        patch(undo, saved_tensors_hooks, "__exit__", _probe_hooks_end)
+def _is_scalar(node: Any) -> bool:
+    return math.prod(node._input_metadata[0].shape) == 1
 
 
 class _Factor(NamedTuple):
@@ -140,12 +91,13 @@ def _follow(node: Any) -> tuple[list[_Factor], Any, Term]:
         if kind in _ADDING and not is_reduced:
             return factors, node, term
         if kind in ("Mul", "Div"):
-            if (inner := _scaled_input(node, kind)) is None:
-                if kind == "Div" and not is_reduced:
-                    return factors, None, _ratio(node)
+            is_scalar = not is_reduced and _is_scalar(node)
+            if (place := _scaled_input(node, kind, is_scalar)) is None:
+                if is_scalar:
+                    return factors, None, _function(node, kind.lower())
                 term = term._replace(is_product=kind == "Mul")
                 break
-            constant = _constant(node)
+            inner, constant = node.next_functions[place][0], saved(node, ("other", "self")[place])
             if isinstance(constant, Tensor) and constant.numel() != 1:
                 return factors, None, _masked(constant, term) if kind == "Mul" else _hidden(term)
             number = number_of(constant) if isinstance(constant, Tensor) else constant
@@ -163,7 +115,7 @@ def _follow(node: Any) -> tuple[list[_Factor], Any, Term]:
             if not term.summed and kind_of(inner) == "Mul":  # As for the NaNs of an empty mask.
                 term, node = term._replace(is_product=True), inner
                 continue
-            mask = _saved(node, "condition" if kind == "Where" else "mask")
+            mask = saved(node, "condition" if kind == "Where" else "mask")
             keeps = mask is None or (kind == "Where" and inner is node.next_functions[0][0])
             return factors, None, _masked(mask if keeps else ~mask, term)
         elif kind == "Nansum" and not is_reduced and not node._input_metadata[0].shape:
@@ -175,8 +127,10 @@ def _follow(node: Any) -> tuple[list[_Factor], Any, Term]:
                     term = term._replace(summed=kind == "Sum", weight=math.prod(shape), shape=shape)
                 elif term.summed and 0 in (getattr(node, "_saved_dim", None) or ()):
                     term = term._replace(divisor=shape[0])
-        elif not is_reduced and _is_root(node, kind):
-            return factors, None, _root(node, kind)
+        elif not is_reduced and operator_name(kind) in FUNCTIONS and _is_scalar(node):
+            return factors, None, _function(node, operator_name(kind))
+        elif kind == "CompiledFunction" and not is_reduced:
+            return factors, node, term
         elif kind not in PASSING and kind != "Neg":
             break
         node = inner
@@ -224,45 +178,69 @@ def _masked(mask: Tensor | None, term: Term) -> Term:
     return term._replace(factor=1.0 if is_binary else None, weight=weight, varies=is_binary)
 
 
-def _is_root(node: Any, kind: str) -> bool:
-    return kind == "Sqrt" or (type(node).__name__ == "PowBackward0" and node._saved_exponent == 0.5)
+def _function(node: Any, name: str) -> Term:
+    result, arguments = output_of(node), list[Formula | None]()
+    for place, argument in enumerate(FUNCTIONS[name][0]):
+        value = input_of(node, place, argument)
+        if value is None and result is not None and name in _INVERSES:
+            value = _INVERSES[name](result)
+        inner = node.next_functions[place][0] if place < len(node.next_functions) else None
+        terms = () if inner is None else _terms(inner)
+        value = number_of(value) if isinstance(value, Tensor) else value
+        arguments.append(None if value is None else Formula(value, (), terms))
+    if name == "div" and (ratio := _ratio(node)) is not None:
+        return ratio
+    return applied(name, None if result is None else number_of(result), arguments)
 
 
-def _root(node: Any, kind: str) -> Term:
-    saved, (term, *others) = _saved(node, _ROOTS[kind]), _terms(node.next_functions[0][0])
-    if others or math.prod(node._input_metadata[0].shape) != 1:
-        return Term(None, None)
-    return term.root(
-        None if saved is None else abs(number_of(saved)) ** (1 if kind == "Sqrt" else 0.5)
-    )
-
-
-def _ratio(node: Any) -> Term:
-    """As for a Dice loss, whose batches weigh what their denominators do."""
-    saved, (term, *others) = _saved(node, "other"), _terms(node.next_functions[0][0])
-    if others or saved is None or saved.numel() != 1 or term.weight is None or term.is_root:
-        return Term(None, None)
-    divisor = number_of(saved) if term.summed else times(number_of(saved), term.weight)
-    return Term(None, None, True, divisor=divisor, varies=True)
+def _ratio(node: Any) -> Term | None:
+    """Of sums, as for a Dice loss, whose batches weigh what their denominators do."""
+    below, (term, *others) = saved(node, "other"), _terms(node.next_functions[0][0])
+    if others or below is None or not term.is_bare_sum or term.weight is None:
+        return None
+    return Term(None, None, True, divisor=number_of(below), varies=True)
 
 
 def _terms(node: Any) -> tuple[Term, ...]:
-    terms: list[Term] = []
+    found: list[tuple[Term, Any, list[_Factor]]] = []
     open_: list[tuple[Any, list[_Factor]]] = [(node, [])]
-    while open_ and len(terms) < _MOST_TERMS and len(open_) < _MOST_TERMS:
+    while open_ and len(found) < _MOST_TERMS and len(open_) < _MOST_TERMS:
         node, above = open_.pop()
         factors, adding, term = _follow(node)
         if adding is None:
-            for number, divisor, _ in above + factors:
-                term = term.scaled(number, divisor)
-            terms.append(term)
-            continue
-        for place, (inner, _) in reversed(list(enumerate(adding.next_functions))):
-            own = (term.factor or 1) * (getattr(adding, "_saved_alpha", 1) if place else 1)
-            own = -own if (kind_of(adding), place) in _NEGATED else own
-            more = [] if own == 1 and term.divisor is None else [_Factor(own, term.divisor)]
-            open_ += [(inner, above + factors + more)] * (inner is not None)
-    return (*terms, *[Term(None, None)] * (bool(open_) or not terms))
+            found.append((_scaled(term, factors[::-1] + above), node, above))
+        elif isinstance(adding, BackwardCFunction):
+            found += [(_scaled(t, factors[::-1] + above), None, []) for t in compiled_terms(adding)]
+        else:
+            for place, (inner, _) in reversed(list(enumerate(adding.next_functions))):
+                own = (term.factor or 1) * (getattr(adding, "_saved_alpha", 1) if place else 1)
+                own = -own if (kind_of(adding), place) in _NEGATED else own
+                more = [] if own == 1 and term.divisor is None else [_Factor(own, term.divisor)]
+                open_ += [(inner, more + factors[::-1] + above)] * (inner is not None)
+    return (*_with_values(found), *[Term(None, None)] * (bool(open_) or not found))
+
+
+def _scaled(term: Term, factors: list[_Factor]) -> Term:
+    for number, divisor, _ in factors:
+        term = term.scaled(number, divisor)
+    return term
+
+
+def _with_values(found: list[tuple[Term, Any, list[_Factor]]]) -> list[Term]:
+    """Means over different things are averaged apart, so all but one need their values.
+
+    Each comes with its node, and with the factors above that.
+    """
+    terms = [term for term, _, _ in found]
+    lacking = [i for i, t in enumerate(terms) if t.value is None and (t.has_mean or t.varies)]
+    if len({i if terms[i].varies or terms[i].summed else terms[i].shape for i in lacking}) > 1:
+        left = len(lacking)
+        for index in sorted(lacking, key=lambda i: len(terms[i].shape or ())):
+            _, node, above = found[index]
+            if left > 1 and node is not None and (result := output_of(node)) is not None:
+                value = _scaled(Term(None, value=number_of(result)), above).value
+                terms[index], left = terms[index]._replace(value=value), left - 1
+    return terms
 
 
 def formula_of(loss: Tensor) -> Formula:

@@ -15,7 +15,8 @@ from torch.compiler import is_dynamo_compiling
 
 from ..accumulators.stage import widest_float
 from .events import CLASS_LOSSES, IGNORED, Detail, LossCall, LossCalled, Number, Sums, Term, build
-from .graph import NOTE, number_of, shape_before_flattening
+from .graph import NOTE, shape_before_flattening
+from .nodes import number_of
 from .patching import Function, patch
 from .places import place
 from .private import C
@@ -147,7 +148,7 @@ def _term(
 ) -> Term:
     summed = call.reduction == "sum"
     value = None if result.ndim else result.item() if result.is_cpu else result.detach()
-    rest = value, None, None, False, False, False
+    rest = value, None, None, False, False, None, ()
     if targets is None or detail < Detail.LABELS:
         return build(Term, (call, 1.0, summed, call.weight, None, None, False, call.rows, *rest))
     # A CUDA graph fills the same scores with the next batch, and a loop may the same targets.

@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, overrides
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .events import IGNORED, Formula, LossCall, Number, Term, beside
-from .graph import number_of
+from .events import FUNCTIONS, IGNORED, Formula, LossCall, Number, Term, applied, beside
 from .losses import KERNELS, weigh
 from .modules import Shared, uncompiled
+from .nodes import number_of
 
 _LOSSES = {kernel.name: kernel._replace(reduction=3) for kernel in KERNELS}
 _SIGNS = {"add": (1, 1), "radd": (1, 1), "sub": (1, -1), "rsub": (-1, 1)}
@@ -25,6 +25,8 @@ _TIMES, _OVER = {"mul", "rmul", "multiply"}, {"div", "truediv", "true_divide", "
 _PASSING = {"float", "double", "to", "cpu", "detach", "clone", "squeeze", "nan_to_num", "type_as"}
 _FLOORS = {"clamp", "clamp_min", "clip", "maximum"}
 _INVERTING = {"reciprocal", "rdiv", "rtruediv"}
+_ALIASES = {"clip": "clamp", "max": "maximum", "min": "minimum", "square": "pow"}
+_ALIASES |= dict.fromkeys(_TIMES, "mul") | dict.fromkeys({*_OVER, "rdiv", "rtruediv"}, "div")
 _FILLING = {"masked_fill", "where", "setitem"}
 _MASKING = {*_TIMES, "masked_fill", "where", "masked_select", "getitem"}
 _RESHAPING = {"view", "view_as", "reshape", "reshape_as", "flatten", "contiguous", "float"}
@@ -91,12 +93,7 @@ class Trace(overrides.TorchFunctionMode):
         return (Term(None, value=loss.clone() if isinstance(loss, Tensor) else loss),)
 
     def formula_of(self, loss: Any) -> Formula:
-        terms = [
-            term._replace(**{n: _number(getattr(term, n)) for n in ("value", "weight", "divisor")})
-            for term in self._terms_of(loss)
-            if is_scalar(term.value)
-        ]
-        return Formula(_number(loss) if _is_number(loss) else None, (), tuple(terms))
+        return _formula(self._terms_of(loss), loss if _is_number(loss) else None)
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -136,7 +133,7 @@ class Trace(overrides.TorchFunctionMode):
                 self._divisors[result] = self._divisors.get(args[0], args[0].clone())
             elif name in _INVERTING and _is_number(args[0]):
                 self._reciprocals[result] = args[0].clone()
-            terms = self._combined(name, args, before, result) if "alpha" not in kwargs else ()
+            terms = self._combined(name, args, kwargs, before, result) if before else ()
         self._scalars.pop(id(result), None)
         if terms:
             self._scalars[id(result)] = result, terms
@@ -232,32 +229,56 @@ class Trace(overrides.TorchFunctionMode):
             is_product=id(tensor) == self._product,
         )
 
-    def _combined(self, name: str, args: tuple[Any, ...], before: list[Terms], made: Any) -> Terms:
+    def _combined(
+        self, name: str, args: tuple[Any, ...], kwargs: Any, before: list[Terms], made: Tensor
+    ) -> Terms:
         """The terms of a scalar that was `made` from scalars with those `before`."""
-        if not before or not _is_number(args[0]):
+        if not _is_number(args[0]):
             return ()
         if name in _PASSING:
             return before[0]
         if name == "neg":
             return _scaled(before[0], -1)
-        if name == "sqrt" or (name == "pow" and type(args[-1]) is float and args[-1] == 0.5):
-            terms = [term for term in before[0] if is_scalar(term.value)]
-            return (terms[0].root(made.clone()),) if len(terms) == 1 else ()
-        if len(before) < 2:
-            return ()
-        if name in _SIGNS:
-            return _scaled(before[0], _SIGNS[name][0]) + _scaled(before[1], _SIGNS[name][1])
-        first, second = (any(each.weight is not None for each in side) for side in before)
-        if name in _TIMES and first != second:
-            number = before[first][0].value if len(before[first]) == 1 else args[first]
-            is_reciprocal = torch.is_tensor(args[first]) and args[first] in self._reciprocals
-            count = self._reciprocals[args[first]] if is_reciprocal else None
-            return _scaled(before[second], number, count)
-        if name in _OVER and first:
+        if name in _SIGNS and len(before) == 2:
+            first, second = _SIGNS[name]
+            return _scaled(before[0], first) + _scaled(before[1], second * kwargs.get("alpha", 1))
+        holds = [any(term.summed or term.has_mean for term in side) for side in before]
+        if name in _TIMES and holds in ([True, False], [False, True]):
+            side = holds[0]
+            number = before[side][0].value if len(before[side]) == 1 else args[side]
+            is_reciprocal = torch.is_tensor(args[side]) and args[side] in self._reciprocals
+            count = self._reciprocals[args[side]] if is_reciprocal else None
+            return _scaled(before[not side], number, count)
+        is_counted = any(term.summed or term.is_product for term in before[0])
+        if name in _OVER and holds[1:] and holds[0] and (is_counted or not holds[1]):
             count = self._divisors.get(args[1], args[1]) if torch.is_tensor(args[1]) else args[1]
             inverse = 1 / args[1] if torch.is_tensor(args[1]) or args[1] else math.nan
             return _scaled(before[0], inverse, count.clone() if torch.is_tensor(count) else count)
+        return _function(name, args, kwargs, before, made)
+
+
+def _formula(terms: Terms, value: Any) -> Formula:
+    found = [
+        term._replace(**{n: _number(getattr(term, n)) for n in ("value", "weight", "divisor")})
+        for term in terms
+        if is_scalar(term.value)
+    ]
+    return Formula(_number(value), (), tuple(found))
+
+
+def _function(
+    name: str, args: tuple[Any, ...], kwargs: Any, before: list[Terms], made: Tensor
+) -> Terms:
+    """The operator may have overwritten its first argument, whose value is that of its terms."""
+    if (function := _ALIASES.get(name, name)) not in FUNCTIONS:
         return ()
+    given = [_formula(side, sum(beside(term.value, made) for term in side)) for side in before]
+    given = given[::-1] if name.startswith("r") else given
+    named = [kwargs.get(each) for each in FUNCTIONS[function][0][len(args) :]]
+    rest = [2] if name == "square" else [*args[len(given) :], *named]
+    constants = [Formula(_number(each)) if _is_number(each) else None for each in rest]
+    term = applied(function, made.clone(), [*given, *constants])
+    return () if term.function is None else (term,)
 
 
 def _scaled(terms: Terms, factor: Number, count: Number = None) -> Terms:

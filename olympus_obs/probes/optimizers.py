@@ -21,7 +21,8 @@ from torch.optim.optimizer import (
 
 from .census import parameters_of
 from .events import GroupEnding, OptimizerInfo, Rate, StepEnded, StepStarted, build
-from .graph import NOTE, SCALED, kind_of
+from .graph import NOTE, SCALED
+from .nodes import kind_of
 from .patching import Function, patch, patch_overrides
 from .private import never_compile
 from .stream import LOCAL, Stream

@@ -18,8 +18,8 @@ from ..losses.weighing import (
     is_one,
     is_summed,
     main_term,
+    merged,
     per,
-    term_of,
     total,
 )
 from ..probes.events import Formula, LossCall, Number, Term, is_plain
@@ -80,7 +80,8 @@ def _per(loss: Formula, way: str = "weight") -> str | None:
 
 def may_be_short(parts: Sequence[Part]) -> bool:
     loss = parts[0].loss if len(parts) == 1 else None
-    return loss is not None and bool(loss.factors) and not is_summed(loss)
+    is_divided = loss is not None and any(type(each) is not int for each in loss.factors)
+    return loss is not None and is_divided and not is_summed(loss)
 
 
 class Accumulation:
@@ -109,7 +110,8 @@ class Accumulation:
         weighed = self._weigher.weighed(loss, parts[0].size)
         if loss.factors and not weighed.was_sum and (mean := self._by_shares(parts, losses)):
             return mean
-        value = weighed.mean if weighed.was_sum else loss.value
+        is_rescaled = weighed.mean is not None and (weighed.was_sum or not weighed.others)
+        value = merged([(loss.value, parts[0].size, weighed)])[0] if is_rescaled else loss.value
         if not loss.factors and (weighed.was_sum or len(loss.terms) == 1):
             return UpdateLoss(value, weighed, True, _per(loss))
         term, summed = main_term(loss) or Term(None), is_summed(loss)
@@ -141,7 +143,8 @@ class Accumulation:
             sums = total([loss.value / _divisor_of(loss) for loss in losses])
             weighed = Weighed(None, total(counts))
             return UpdateLoss(sums / weighed.weight, weighed, True, _per(losses[0], way))
-        if self._was_unsure or not _are_undivided(losses):
+        are_sums = self._weigher.weighed(losses[0], parts[0].size).was_sum and losses[0].factors
+        if self._was_unsure or not (_are_undivided(losses) or (are_sums and not ways)):
             return UpdateLoss(sent, sure=False)
         return self._together(parts, losses)._replace(per=_per(losses[0], way))
 
@@ -174,16 +177,9 @@ class Accumulation:
 
     def _together(self, parts: Sequence[Part], losses: list[Formula]) -> UpdateLoss:
         """Each of the `losses` is that of its own batch."""
-        terms: dict[str, list[tuple[Number, Number]]] = {}
-        for part, loss in zip(parts, losses, strict=True):
-            mean, weight, _, others, _ = self._weigher.weighed(loss, part.size)
-            weight = part.size or 1 if weight is None else weight
-            for name, *pair in ("", loss.value if mean is None else mean, weight), *others:
-                terms.setdefault(name, []).append((pair[0], pair[1]))
-        means = [(name, *_mean_of_means(pairs)) for name, pairs in terms.items()]
-        known = [term_of(name, m) for name, m, weight in means if not is_plain(weight) or weight]
-        (_, mean, weight), *rest = means
-        return UpdateLoss(total(known or [math.nan]), Weighed(mean, weight, None, tuple(rest)))
+        sized = [(loss, part.size) for part, loss in zip(parts, losses, strict=True)]
+        weighed = [(loss.value, size, self._weigher.weighed(loss, size)) for loss, size in sized]
+        return UpdateLoss(*merged(weighed))
 
 
 def _steady(way: str, *measures: list[float]) -> set[tuple[str, int, float]]:
@@ -194,17 +190,6 @@ def _steady(way: str, *measures: list[float]) -> set[tuple[str, int, float]]:
 
 def _mean_of_sum(loss: Formula, share: float, count: Number) -> Formula:
     return Formula(per(loss.value, share), (), (Term(None, weight=count),))
-
-
-def _mean_of_means(pairs: list[tuple[Number, Number]]) -> tuple[Number, Number]:
-    """A batch with no target has a mean of NaN, and no weight."""
-    sums = [
-        mean * weight if is_plain(weight) else (weight * mean).where(weight != 0, 0)
-        for mean, weight in pairs
-        if not is_plain(weight) or weight
-    ]
-    weight = total(weight for _, weight in pairs)
-    return total(sums) / weight if sums else math.nan, weight
 
 
 def _divisor_of(loss: Formula) -> Number:

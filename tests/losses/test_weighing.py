@@ -32,6 +32,11 @@ def added_in_place(p, t):
     return loss
 
 
+def masked(each, kept):
+    return (each * kept).sum() / kept.sum()
+
+
+LOG_VARIANCES = torch.tensor([0.3, -0.2], requires_grad=True)
 #: Each is a mean as it stands.
 MEANS = {
     **{name: loss for name, loss in LOSSES.items() if name != "ctc"},
@@ -42,6 +47,31 @@ MEANS = {
     "root with a floor": lambda p, t: (errors(p, t).square().mean() + 1e-3) ** 0.5,
     "root of a masked mean": lambda p, t: 2 * MASKED["divided"](p, t).sqrt(),
     "root and a mean": lambda p, t: VALUES(p, t).sqrt() + IGNORING(p, t),
+    "in decibels": lambda p, t: -10 * torch.log10(1 / VALUES(p, t)),
+    "logarithm of a root": lambda p, t: 20 * (9 / VALUES(p, t).sqrt()).log10() + IGNORING(p, t),
+    "logarithm of two means": lambda p, t: (1 + VALUES(p, t) + IGNORING(p, t)).log(),
+    "focal of the mean": lambda p, t: (1 - (-(each := IGNORING(p, t))).exp()) ** 2 * each,
+    "free bits": lambda p, t: IGNORING(p, t) + p.square().mean().clamp(min=1.05),
+    "flooded": lambda p, t: (IGNORING(p, t) - 1.7).abs() + 1.7,
+    "ratio of means": lambda p, t: VALUES(p, t) / p.abs().mean(),
+    "learned weights": lambda p, t: (
+        (-LOG_VARIANCES[0]).exp() * IGNORING(p, t) + VALUES(p, t) / LOG_VARIANCES[1].exp()
+    ),
+    "two masks": lambda p, t: masked(errors(p, t), t > 0) + 2 * masked(p[..., 0] ** 2, t == 1),
+    "a mask and none": lambda p, t: (1 - p.tanh()).mean() + masked(unreduced(p, t), t > 0),
+    "picked twice": lambda p, t: errors(p, t)[t > 0].mean() - p.sigmoid().log()[t < 3].mean(),
+    "filled twice": lambda p, t: (
+        errors(p, t).masked_fill(t == 0, 0).sum() / (t > 0).sum()
+        + torch.where(t > 1, p[..., 0].square(), 0).sum() / (t > 1).sum()
+    ),
+    "policy, value and entropy": lambda p, t: (
+        masked(-torch.min(p[..., 0].exp(), p[..., 1].clamp(0, 1)), t > 0)
+        + 0.5 * masked(errors(p, t).square(), t > 1)
+        + 0.01 * (p.softmax(2) * p.log_softmax(2)).sum(-1).mean()
+    ),
+    "four heads": lambda p, t: sum(
+        F.cross_entropy(p.mT * k, t, ignore_index=k % 2 * 3) for k in range(1, 5)
+    ),
     "two heads": added_in_place,
     "less an entropy": lambda p, t: IGNORING(p, t) - 0.1 * p.softmax(2).log().mean(),
     "a mean less another": lambda p, t: errors(p, t).mean() - IGNORING(p, t) / 2,
@@ -72,14 +102,18 @@ SUMS = {
         lambda p, t: (errors(p, t) * (t > 0)).sum(),
         lambda p, t: errors(p, t)[t > 0].sum() / len(t),
     ),
+    "times the size": (lambda p, t: IGNORING(p, t) * len(t), IGNORING),
+    "times the count": (lambda p, t: IGNORING(p, t) * (t > 0).sum().item(), IGNORING),
+    "two means times the size": (lambda p, t: added_in_place(p, t) * len(t), added_in_place),
+    "by the usual size": (lambda p, t: errors(p, t).sum() / 5, lambda *a: 6 * errors(*a).mean()),
     "autoencoder": (autoencoder, MEANS["autoencoder a sample"]),
 }
 FORMS = {name: (loss, loss) for name, loss in MEANS.items()} | SUMS
 
 
-def wrapped(loss_fn, read=lambda loss: loss, parts=1):
+def wrapped(loss_fn, read=lambda loss: loss, parts=1, batches=LOADER):
     obs = oo.ObserverList(oo.Loss())
-    for p, t in obs.batches(LOADER):
+    for p, t in obs.batches(batches):
         ((loss := loss_fn(p.requires_grad_(), t)) / parts).backward()
         obs.record(loss=read(loss))
     obs.end_train()
@@ -92,11 +126,11 @@ def validated(loss_fn):
     return obs.value()["validation_loss"]
 
 
-def observed(loss_fn, parts=1):
+def observed(loss_fn, parts=1, batches=LOADER):
     shift = torch.nn.Parameter(torch.zeros(()))
     optimizer, obs = torch.optim.SGD([shift], lr=0), oo.ObserverList(oo.Loss())
     with oo.observe(obs):
-        for step, (p, t) in enumerate(LOADER, 1):
+        for step, (p, t) in enumerate(batches, 1):
             loss = loss_fn(p + shift, t)
             (loss / parts if parts > 1 else loss).backward()
             if step % parts == 0:
@@ -128,7 +162,10 @@ def test_an_unedited_loop_that_accumulates_gives_that_loss_or_none(form):
 
 @pytest.mark.parametrize(
     "form",
-    ["two means", "root", "divided", "dice", "summed", "autoencoder", "distilled", "stacked"],
+    [
+        *("two means", "root", "divided", "dice", "summed", "autoencoder", "distilled", "stacked"),
+        *("two masks", "focal of the mean", "in decibels", "learned weights", "times the size"),
+    ],
 )
 def test_weighing_waits_for_no_device(form, device_waits):
     (loss_fn, mean), obs, before = FORMS[form], oo.ObserverList(oo.Loss()), Remote.reads
@@ -138,6 +175,31 @@ def test_weighing_waits_for_no_device(form, device_waits):
         obs.record(loss=loss)
     assert Remote.reads == before
     assert obs.value() == {"loss": pytest.approx(mean(SCORES, TOKENS).item(), rel=1e-5)}
+
+
+def test_terms_that_cannot_be_told_apart_give_the_loss_only_if_they_weigh_alike():
+    def values(other):
+        obs = oo.ObserverList(oo.Loss())
+        for p, t in obs.batches(LOADER):
+            (loss := loss_fn(p.requires_grad_(), t, other)).backward()
+            obs.record(loss=loss)
+        return obs.value()
+
+    def loss_fn(p, t, other):  # No graph keeps the constants.
+        return masked(1 - p[..., 0], t > 0) + masked(2 + p[..., 1], t > other)
+
+    assert values(0) == {"loss": pytest.approx(loss_fn(SCORES, TOKENS, 0).item())}
+    by_batch = sum(loss_fn(p, t, 1).item() * len(t) for p, t in LOADER) / len(TOKENS)
+    assert values(1) == {"loss_by_batch": pytest.approx(by_batch)}
+
+
+@pytest.mark.parametrize("form", ["ignoring", "divided"])
+def test_a_compiled_loss_weighs_what_it_counted(form):
+    compiled = torch.compile(MEANS[form], backend="aot_eager", dynamic=True)
+    batches = [(p, t) for p, t in LOADER if len(t) > 1]
+    expected = MEANS[form](*map(torch.cat, zip(*batches, strict=True))).item()
+    assert wrapped(compiled, batches=batches) == pytest.approx(expected)
+    assert observed(compiled, batches=batches) == pytest.approx(expected)
 
 
 def test_a_short_group_of_sums_that_are_divided_by_their_own_counts():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset
 
-from olympus_obs.probes import events, graph
+from olympus_obs.probes import events, graph, nodes
 from olympus_obs.probes.losses import KERNELS
 from olympus_obs.probes.subscribing import _INSTALLERS, Subscription, captured
 from tests.runner.loops import dataset, epoch, fit, loader, network, sgd, update
@@ -127,7 +127,7 @@ def test_every_loss_of_torchs_has_a_probe_that_pickles_as_the_original():
 
 @pytest.mark.parametrize("shows_hooks", [True, False], ids=["now", "as torch 2.6"])
 def test_reading_a_checkpointed_loss_runs_no_forward_pass(shows_hooks, monkeypatch):
-    monkeypatch.setattr(graph, "_SHOWS_HOOKS", shows_hooks and graph._SHOWS_HOOKS)
+    monkeypatch.setattr(nodes, "_SHOWS_HOOKS", shows_hooks and nodes._SHOWS_HOOKS)
     model, (x, y), runs = network(), dataset(8).tensors, []
 
     def loss():

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...probes.dry_run import DryRun, Sequenced
-from ...probes.graph import kind_of
+from ...probes.nodes import kind_of
 from ..records import BackwardPass, ForwardPass, SeenLoss
 from ..rule import Rule
 

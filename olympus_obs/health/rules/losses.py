@@ -9,7 +9,8 @@ import numpy as np
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from ...probes.graph import PASSING, kind_of, shape_before_flattening
+from ...probes.graph import shape_before_flattening
+from ...probes.nodes import PASSING, kind_of
 from ..records import BackwardPass, ForwardPass, SeenLoss
 from ..rule import Rule
 
