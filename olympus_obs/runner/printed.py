@@ -13,18 +13,18 @@ from typing import NamedTuple
 
 from ..runs.modes import mode_by_name
 
-#: A longer line is data or prose.
-MAX_LINE = 2000
+#: A line with more characters, or more numbers, is data or prose.
+MAX_LINE, _MAX_NUMBERS = 2000, 256
 
 # The digits in `f1`, `top-5`, `Top 1` and `mAP@0.5` are a part of a name.
 _NUMBER = re.compile(
-    r"(?=[-+.\dnNiI])(?<![\w@.])(?<![A-Za-z]-)(?!(?<=[Tt]op )\d+ ?[^\d.])"
+    r"(?=[-+.\dnNiI])(?<![\w@.])(?<![A-Za-z][-^])(?!(?<=[Tt]op )\d+ ?[^\d.])"
     r"([-+]?(?:(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|\.(?=[,)\]]))?|(?<=[ :=])\.\d+)"
     r"(?:[eE][-+]?\d+)?|(?i:nan|inf)\b))",
     re.ASCII,
 )
 # In a line's shape, the n-th number is the n-th character of Unicode's private use area.
-_FIRST, _N = 0xE000, "[\ue000-\uefff]"
+_FIRST, _N = 0xE000, "[\ue000-\ue0ff]"
 
 
 def _words(text: str) -> frozenset[str]:
@@ -39,7 +39,8 @@ _SPLITS = _words(
 _METRICS = _words(
     "kl kld elbo score entropy likelihood ll logp objective ce recon rec reconstruction hits hit "
     "nmi ari kappa corr correlation pearson spearman sensitivity specificity em mrr hr rmsle "
-    "smape rew top accu accur success fitness distance divergence"
+    "smape rew top accu accur success fitness distance divergence scores accs perf ece brier epe "
+    "snr sdr sisnr pesq stoi meteor cider chrf pck jaccard oa rho nme hellaswag"
 )
 #: These are ordinary words too, as in "error 404" and "precision: 16".
 _AMBIGUOUS = _words("error errors err return returns map precision cost top hit distance")
@@ -52,7 +53,7 @@ _NO_VALUES = _COUNTERS | _words(
     "time times dt eta elapsed runtime duration took speed throughput fps sps wps sec secs second "
     "seconds ms min mins minutes hours s data tot mem memory mb gb size len length shape count "
     "counter id idx index params parameters samples examples tokens tok images progress version "
-    "rank v flops flos code previous prev"
+    "rank v flops flos code previous prev complete completed numsteps timesteps frames elapse kteps bt"
 )
 _SETTINGS = _words(
     "weight weights lambda coef coeff scale alpha beta gamma eps epsilon momentum decay dropout "
@@ -60,11 +61,18 @@ _SETTINGS = _words(
     "factor margin temperature ratio wd warmup delta target k p epochs"
 )
 #: A name begins after the last of these.
-_FILLERS = _words("with and got is was a an reached achieved has have info debug at to from")
+_FILLERS = _words("with and got is was a an reached achieved has have at to from")
 
 _COUNTER = f"(?:mini-?)?(?:{'|'.join(sorted(_COUNTERS))})"
 _SPLIT = f"(?:{'|'.join(sorted(_SPLITS))})"
-_NO_PROGRESS = re.compile(rf"\w(Warning|Error|Exception):|^\s*(-> |\(Pdb\))|\b[Cc]lass:? +{_N}")
+_NO_PROGRESS = re.compile(
+    rf"\w(Warning|Error|Exception):|^\s*(-> |\(Pdb\))|\b[Cc]lass:? +{_N}|@\[ IoU="
+)
+#: With one of these, a line gives results under any name.
+_HEADING = re.compile(
+    rf"(?i)\b(losses|scores|metrics) *:|\b(best|highest|final) {_SPLIT} *[:=] *{_N}(?![\w/])"
+)
+_PAIR = rf"(?:[:=]? *|(?= ))({_N})%? ?/ ?({_N})"
 _REWRITES = [
     (re.compile(pattern, re.IGNORECASE), replacement)
     for pattern, replacement in [
@@ -80,13 +88,21 @@ _REWRITES = [
         (rf"(?<!\S)--[\w-]+[ =]{_N}|{_N}%\|[^|]*\|", "|"),
         (rf"(tensor|array|np\.float\d*)\(\[*({_N})\]*(, \w+=[^)]*)?\)", r"\2"),
         (rf"([:=] ?)\[({_N})\]", r"\1\2"),
-        (rf"(?<=[a-z])( +(-|[-=]+>) +|', )(?={_N}(?! ?[/%]\S))", ": "),
+        (rf"(?<=[a-z])( +(-|[-=>]+>) +|', |' reached )(?={_N}(?! ?[/%]\S))", ": "),
         (r"(?<![\w.])[\w.]++\(\w+=.*\)", "|"),  # The `repr` of an object with its settings.
-        (rf"^\| +([\w/]+) +\| +({_N}) +\|$", r"\1: \2"),
+        (rf"^[|│] +([\w/]+) +[|│] +({_N}) +[|│]$", r"\1: \2"),
+        (
+            rf"(?<={_N})%? \((best|avg|average|mean|std)[:=]? ?{_N}%?\)| as top {_N}|(?<={_N}) ?dB",
+            "|",
+        ),
+        # Two names, and then their two numbers.
+        (rf"\b({_SPLIT})/({_SPLIT}) (\w+){_PAIR}", r"\1 \3: \4, \2 \3: \5"),
+        (rf"\b(\w+) \(?({_SPLIT}|[DG])/({_SPLIT}|[DG])\)?{_PAIR}", r"\1_\2: \4, \1_\3: \5"),
+        (rf"\b(loss)/(acc\w*){_PAIR}", r"\1: \3, \2: \4"),
         # Sentences.
         (r" \((\w+ )+\w+\)", ""),
         (
-            rf" (at|after|in|on|for|of|@) ({_COUNTER}:? *{_N}(/{_N})?|{_N} {_COUNTER})"
+            rf" (at|after|in|on|for|of|@) ({_COUNTER}:? *{_N}(/{_N})?|{_N} {_COUNTER}( \w+(?=:))?)"
             r"(?= *(:|=|is))",
             "",
         ),
@@ -101,18 +117,19 @@ _REWRITES = [
             rf"(?<![:=] )(?<![:=(])({_N}( ?%| ?/ ?{_N})) (accuracy|correct)\b(?! *[:=]| {_N})",
             r"|\3: \1",
         ),
+        (rf"(?<=[-,|] )({_N})%? ((\w+ )?(loss|acc))(?=,| \||$)", r"\2: \1"),
     ]
 ]
 _UNIT = re.compile(
     rf"[^\W\d][\w/]*| ?(?i:[mµun]?s|secs?|seconds?|mins?|minutes?|h|hours?|[kmg]i?b|\w+/s\w*|s/\w+)"
-    rf"(?!\w| *[:=(]|[ _](loss|acc))|[:.\-,]{_N}|[:.\-]\d| ?(\*|-+>) ?[\w(\ue000-\uefff]"
+    rf"(?!\w| *[:=(]|[ _](loss|acc))|[:.\-,]{_N}|[:.\-]\d| ?(\*|-+>) ?([\w(]|{_N})"
 )
 _LETTERS = re.compile(r"(?<![A-Za-z\d])[A-Za-z]{1,30}+\d?")
-_FRACTION = re.compile(rf" ?/ ?({_N})")
-_WORD = r"(?:[^\W_]|@)(?:[\w@]|[-./:](?=\d)|[-./](?=[^\W\d])|\([\w()]+\))*+\.?"
+_FRACTION = re.compile(rf"(?: ?/ ?| (?:out )?of )({_N})")
+_WORD = r"(?:[^\W_]|@)(?:[\w@]|[-./:^](?=\d)|[-./](?=[^\W\d])|\([\w()]+\))*+\.?"
 _NAME = re.compile(
     rf"(?<![\w@])(?P<words>{_WORD}(?: (?:{_WORD}|\(\w+\))){{0,7}}?)"
-    r"""(?:["']?\s*(?P<sign>[:=]+|\bis:?|\bwas)\s*["']?| of |\s+)$"""
+    r"""(?:["']?\s*(?P<sign>[:=]+|\bis(?: now)?:?|\bwas)\s*["']?| of |\s+)$"""
 )
 
 
@@ -156,7 +173,8 @@ def snake_case(name: str) -> str:
 
 @functools.lru_cache(1024)
 def _fields(texts: tuple[str, ...]) -> tuple[_Field, ...]:
-    if not any(map(_is_telling, _LETTERS.findall(" ".join(texts)))):
+    words = _LETTERS.findall(" ".join(texts).replace("^", ""))
+    if len(texts) > _MAX_NUMBERS or not any(map(_is_telling, words)):
         return ()
     pieces = (re.sub(_N, " ", text) + chr(_FIRST + index) for index, text in enumerate(texts))
     shape = "".join(pieces)[:-1]
@@ -168,7 +186,8 @@ def _fields(texts: tuple[str, ...]) -> tuple[_Field, ...]:
     found = list(_candidates(shape, counts))
     fields = [field for field in found if field]
     # A rate or an unknown name is a value beside a metric, or beside a counter and no setting.
-    if not any(field.is_metric for field in fields) and (not counts or None in found):
+    is_progress = (counts or _HEADING.search(shape)) and None not in found
+    if not is_progress and not any(field.is_metric for field in fields):
         return ()
     return tuple({field.name: field for field in reversed(fields)}.values())[::-1]
 
@@ -185,14 +204,14 @@ def _candidates(shape: str, counts: bool) -> Iterator[_Field | None]:
         start = after.end() if (after := unit or fraction) else start
         named = _NAME.search(before)
         for header in re.findall(
-            rf"(?i)\b({_SPLIT})(?: set| metrics| results?| epoch)?(?:[:\]]|\.?\s\s|\s*[-|=>])",
+            rf"(?i)\b({_SPLIT})(?: set| metrics| results?| epoch)?(?:[:\]),]|\.?\s\s|\s*[-|=>])",
             before[: named.start()] if named else before,
         ):
             split = header.lower()
         words = _name_in(named["words"]) if named else []
         if not named or not words or unit:
             continue
-        kind = _kind(words, "_" in named["words"])
+        kind = _kind(words, "_" in named["words"], counts)
         if kind == "setting":
             yield None
         if kind not in ("metric", "other") or (
@@ -200,7 +219,9 @@ def _candidates(shape: str, counts: bool) -> Iterator[_Field | None]:
         ):
             continue
         if not named["sign"] and len(words) > 1 and not _ends_a_name(words):
-            continue
+            is_column = re.search(r"(\||\t| -) *$", before[: named.start()]) and len(words) < 4
+            if not (counts and is_column and re.match(r" *(\||\t|- |$)", shape[start:])):
+                continue
         if _SPLITS.isdisjoint(words):
             words = [split, *words] if split and (leading or kind == "metric") else words
         elif _applies_further(named["words"], words[0], shape[start:]):
@@ -215,18 +236,19 @@ def _candidates(shape: str, counts: bool) -> Iterator[_Field | None]:
 
 def _name_in(phrase: str) -> list[str]:
     spoken = phrase.rpartition(". ")[2] if re.search(r"\w{6}\. ", phrase) else phrase
-    words = spoken.split(" ")
+    words = spoken.replace("^", "").split(" ")
     last = max((i for i, word in enumerate(words) if word.lower() in _FILLERS), default=-1)
     words = snake_case(" ".join(words[last + 1 :])).split("_")
     is_count = words[0] in _COUNTERS and words[0][-1] == "s" and len(words) > 1
-    is_left_over = not words[0] or ((is_count or words[0] == "the") and "_" not in spoken)
+    is_left_over = words[0] in ("", "the") or (is_count and "_" not in spoken)
     return words[is_left_over:]
 
 
 @functools.lru_cache(4096)
 def _is_telling(text: str) -> bool:
     """Every line of progress has such a word, and looking for one is quick."""
-    return any(word in _COUNTERS or _is_metric(word) for word in snake_case(text).split("_"))
+    words = snake_case(text).split("_")
+    return any(word in _COUNTERS or word in _SPLITS or _is_metric(word) for word in words)
 
 
 def _is_metric(word: str) -> bool:
@@ -244,15 +266,16 @@ def _ends_a_name(words: list[str]) -> bool:
     ) or (_is_metric(words[0]) and len(words) == 2 and words[1] not in ("by", "in", "on", "for"))
 
 
-def _kind(words: list[str], is_identifier: bool) -> str:
+def _kind(words: list[str], is_identifier: bool, counts: bool) -> str:
     """ "metric", "setting", "count" for counts, times and sizes, or "other"."""
     core = _core(words)
     if is_identifier and len(core) > 1 and core[-1] in ("step", "epoch"):
         core.pop()
     if not _SETTINGS.isdisjoint(core) or core[:2] in (["max", "grad"], ["grad", "acc"]):
-        is_a_loss = core[-1] == "loss" and core[0] not in ("lambda", "weight", "num", "n")
-        return "metric" if is_a_loss else "setting"
-    if core and _is_metric(core[-1]):
+        is_sure = core[-1] == "loss" or "k" in core or (counts and core[0] != "grad")
+        is_measured = _is_metric(core[-1]) and core[0] not in ("lambda", "weight", "num", "n")
+        return "metric" if is_sure and is_measured else "setting"
+    if (core and _is_metric(core[-1])) or core == ["ep", "r"]:
         return "metric"
     if not _NO_VALUES.isdisjoint(core[-1:] if any(map(_is_metric, core)) else core):
         return "count" if not _is_metric(core[0]) or _SPLITS.isdisjoint(words[1:]) else "metric"

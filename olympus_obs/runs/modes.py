@@ -13,8 +13,8 @@ _LOWEST = re.compile(
     r"|r?mse|mae|mape|bce|xent|wer|cer|eer|fid|lpips|regret"
 )
 _HIGHEST = re.compile(
-    r"acc|accuracy|correct|f1|auc|auroc|auprc|precision|prec|recall|m?ap|m?iou|dice|r2|mcc"
-    r"|bleu|rougel?|psnr|ssim|ndcg|mrr|rewards?|returns?|top[15]"
+    r"(val|test|train|[bm])?acc|accurac(y|ies)|correct|f1|(roc|pr)?auc|auc?roc|auprc?|precision"
+    r"|prec|recall|m?ap|m?iou|dice|r2|mcc|bleu|rougel?|psnr|ssim|ndcg|mrr|rewards?|returns?|top[15]"
 )
 #: With one of these the number only describes a metric, as `loss_scale` and `reward_std` do.
 _NEITHER = re.compile(r"std|stddev|var|variance|scale|weight|coef|coeff|steps|time|count")

@@ -87,8 +87,33 @@ Precision: 0.8, Recall: 0.7, F1-score: 0.75, AUC: 1 => precision=0.8 recall=0.7 
 |    ep_rew_mean     | 22.5     | => ep_rew_mean=22.5
 Training loss (for one batch) at step 200: 0.7 => training_loss=0.7
 step 7 | tok/sec: 1520.5 | loss 3.5 | grad norm 1.5 | mem 3.2GB => loss=3.5 grad_norm=1.5
+train/val loss: 0.3/0.4 => train_loss=0.3 val_loss=0.4
+loss/acc: 0.5/0.9 => loss=0.5 acc=0.9
+Round 4 | Loss G/D 1.5/0.2 => loss_g=1.5 loss_d=0.2
+Epoch 4 | Critic Loss >> 0.6 => critic_loss=0.6
+Epoch 4 - 0.51 loss, 0.91 acc => loss=0.51 acc=0.91
+Step 9; Percent complete: 0.5%; Mean loss: 8.5 => mean_loss=8.5
+Episode 9 - Mean Reward 6.5 - Mean Q Value 0.5 - Epsilon 0.9 => mean_reward=6.5 mean_q_value=0.5
+Ep: 9 | ep_r: 1.5 => ep_r=1.5
+Epoch(val) [4] acc: 0.5 => val_acc=0.5
+  val_top_k_acc : 0.9 => val_top_k_acc=0.9
+[Epoch 4] [source_acc: 80%, target_acc: 60%] => source_acc=80 target_acc=60
+│  test_acc  │  0.97  │ => test_acc=0.97
+Epoch 4: 'val_loss' reached 0.41 (best 0.40), saving model to 'a.ckpt' as top 1 => val_loss=0.41
+Accuracy: 90 out of 100 => accuracy=0.9
+PSNR: 31.2dB SSIM: 0.91 => psnr=31.2 ssim=0.91
+Test ROCAUC: 0.75 => test_rocauc=0.75
+Step 3 BT 0.2 [info loss: 0.5] => info_loss=0.5
+The mean reward is now 9.5! => mean_reward=9.5
+R^2: 0.75 => r2=0.75
+Highest Valid: 71.5 ± 0.3 => highest_valid=71.5
+Losses: [D: 0.8] [G: 0.9] => d=0.8 g=0.9
 """
 NO_VALUES = """
+Target accuracy: 0.95
+train: 0.8, val: 0.1, test: 0.1
+Final test: 1000
+Recall (AR) @[ IoU=0.50 | area= all ] = 0.8
 loss: 0,4312
 Error code 1.5
 grad_acc: 4
@@ -116,7 +141,6 @@ top_k=5 top_p=0.9
 Epochs: 10, Batch: 32, LR: 0.001
 Loss weights from content:  tensor([  0.0000,  22.9317])
 losses: [0.5, 0.4, 0.3]
-train/val loss: 0.3/0.4
 Dropout(p=0.5, inplace=False)
 Config(loss=2, lr=0.1)
 python train.py --loss 2 --lr 0.1
