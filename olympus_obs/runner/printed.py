@@ -53,7 +53,8 @@ _NO_VALUES = _COUNTERS | _words(
     "time times dt eta elapsed runtime duration took speed throughput fps sps wps sec secs second "
     "seconds ms min mins minutes hours s data tot mem memory mb gb size len length shape count "
     "counter id idx index params parameters samples examples tokens tok images progress version "
-    "rank v flops flos code previous prev complete completed numsteps timesteps frames elapse kteps bt"
+    "rank v flops flos code previous prev complete completed numsteps timesteps frames "
+    "elapse kteps bt"
 )
 _SETTINGS = _words(
     "weight weights lambda coef coeff scale alpha beta gamma eps epsilon momentum decay dropout "
