@@ -9,13 +9,14 @@ met is masked wherever it recurs in this process.
 from __future__ import annotations
 
 import ast
+import copy
 import enum
 import functools
 import json
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 MASK = "***"
@@ -162,7 +163,7 @@ def _with_texts_of(safe: Any, value: Any) -> Any:
 
 def is_masked(value: Any) -> bool:
     """Whether a result of `masked` lacks something."""
-    if isinstance(value, Mapping | list | tuple):
+    if isinstance(value, Mapping | list | tuple | set):
         return any(map(is_masked, value.values() if isinstance(value, Mapping) else value))
     return isinstance(value, str) and MASK in value
 
@@ -212,6 +213,74 @@ def _masked(value: Any, secrecy: _Secrecy) -> Any:
     return masked_text(value)
 
 
+# Saved state. It is loaded again, so it may lose only what the script gives again.
+
+
+def _items(state: Any) -> Collection[tuple[Any, Any]]:
+    if isinstance(state, dict):
+        return state.items()
+    return list(enumerate(state)) if type(state) in (list, tuple) else ()
+
+
+def _with_items(state: Any, changed: dict[Any, Any]) -> Any:
+    if not changed:
+        return state
+    if not isinstance(state, dict):
+        return type(state)(changed.get(index, item) for index, item in enumerate(state))
+    state = copy.copy(state)  # A module's state dict keeps its versions in an attribute.
+    for key, item in changed.items():
+        state[key] = item
+    return state
+
+
+def secrets_in(state: Any) -> set[str]:
+    """The texts that `masked` would change."""
+
+    def found(plain: Any, safe: Any) -> Iterator[str]:
+        if isinstance(plain, str) and plain != safe:
+            yield plain
+        for (_, one), (_, other) in zip(_items(plain), _items(safe), strict=False):
+            yield from found(one, other)
+
+    return set(found(state, masked(state)))
+
+
+def without_secrets(state: Any, given: Collection[str] = (), name: Any = None) -> Any:
+    """`state` without the `given` secrets, nor any that a name or a form leaves no doubt of.
+
+    Its tensors are shared, and it is `state` itself if there is nothing to mask.
+    """
+    if isinstance(state, bytes):
+        text = state[:10_000].decode("latin-1")
+        return state if without_secrets(text, given, name) == text else MASK
+    if isinstance(state, str):
+        is_named = isinstance(name, str) and _secrecy(name) is _Secrecy.ANY_TEXT
+        if state in given or (is_named and _hides(_Secrecy.ANY_TEXT, state)):
+            return MASK
+        return state if (safe := masked_text(state)) == state else safe
+    if isinstance(state, set) and any(isinstance(item, str) for item in state):
+        return {without_secrets(item, given, name) for item in state}
+    changed = {}
+    for key, item in _items(state):
+        if isinstance(item, str | bytes | dict | list | tuple | set):
+            inner = key if isinstance(state, dict) else name
+            if (safe := without_secrets(item, given, inner)) is not item:
+                changed[key] = safe
+    return _with_items(state, changed)
+
+
+def with_secrets_of(live: Any, saved: Any) -> Any:
+    """Undoes `without_secrets`, as far as `live` has something in the masked places."""
+    if isinstance(saved, str):
+        is_given = saved == MASK or (MASK in saved and bool(secrets_in(live)))
+        return live if is_given else saved
+    if isinstance(saved, set) and isinstance(live, set) and MASK in saved:
+        return saved - {MASK} | (live - saved)
+    own = dict(_items(live))
+    pairs = ((key, item) for key, item in _items(saved) if key in own and is_masked(item))
+    return _with_items(saved, {key: with_secrets_of(own[key], item) for key, item in pairs})
+
+
 # Text. No mask takes a line's end or a quote with it, so code and JSON stay valid.
 
 _TOKEN = re.compile(
@@ -221,6 +290,12 @@ _TOKEN = re.compile(
     re.ASCII,
 )
 _PRIVATE_KEY = re.compile(r"(BEGIN [A-Z ]{0,12}PRIVATE KEY-----)((?:[\w\s+/=:,]|\\[nr]|-(?!-))*+)")
+_KEY_MARK = re.compile(r"(-{0,5}(?:BEGIN|END) [A-Z0-9 ]{0,16}PRIVATE KEY(?: BLOCK)?-{0,5})")
+#: A key's full line; or its last, which is padded or is the last word before the end.
+_KEY_PART = re.compile(
+    r"(\\[nr])|[A-Za-z0-9+/]{16,}+=*+|[A-Za-z0-9+/]++(?:=++(?!\w)|(?=(?:\\[nr]|\W){0,40}+\Z))"
+)
+_MAX_KEY = 16_000
 _URL_LOGIN = re.compile(  # A `Path` has only one slash after the scheme.
     r"(?:(?<=://)|(?<=[a-z]{2}:/))(?:(?:[^\s/\"'\\@]*+@)++|[\w.%-]++:(?!\d*+/)[^\s\"'\\@]{1,99}+@)"
 )
@@ -257,8 +332,8 @@ def masked_text(text: str) -> str:
     """Output, a message or a traceback without secrets. The time is in proportion to its length."""
     if ":/" in text:
         text = _WEBHOOK.sub(_masked_webhook, _URL_LOGIN.sub(_masked_login, text))
-    if "PRIVATE KEY-----" in text:
-        text = _PRIVATE_KEY.sub(_masked_private_key, text)
+    if "PRIVATE KEY" in text:
+        text = PrivateKeys().masked(_PRIVATE_KEY.sub(_masked_private_key, text))
     for secret, pattern in _known.items():
         if secret in text:
             text = pattern.sub(MASK, text)
@@ -270,6 +345,31 @@ def masked_text(text: str) -> str:
 
 def _masked_private_key(key: re.Match[str]) -> str:
     return key[1] + re.sub(r"(\\[nr])|[\w+/=]+", lambda part: part[1] or MASK, key[2])
+
+
+class PrivateKeys:
+    """Masks the private keys in a stream of whole lines, where one may span many pieces.
+
+    A key's lines may have something around them, such as a logger's prefix or a list's quotes.
+    """
+
+    def __init__(self) -> None:
+        self._left = 0  # How many more characters may belong to a key that has begun.
+
+    def masked(self, lines: str) -> str:
+        if self._left <= 0 and "PRIVATE KEY" not in lines:
+            return lines
+        pieces = _KEY_MARK.split(lines)
+        for index, piece in enumerate(pieces):
+            if index % 2:
+                self._left = _MAX_KEY * ("BEGIN" in piece and piece.endswith("-"))
+            elif self._left > 0:
+                body, rest = piece[: self._left], piece[self._left :]
+                pieces[index] = _KEY_PART.sub(lambda part: part[1] or MASK, body) + rest
+                # An error's message may quote the first line alone.
+                is_key = re.search(r"[A-Za-z0-9+/]{16}", body) or self._left > _MAX_KEY - 200
+                self._left = self._left - len(piece) if is_key else 0
+        return "".join(pieces)
 
 
 def _masked_login(login: re.Match[str]) -> str:

@@ -191,3 +191,32 @@ pad_token: <pad>
     assert "abc" not in result and result.count("\n") == text.count("\n")
     result = masked_source(json.dumps(yaml.safe_load(text), indent=1), ".json")
     assert json.loads(result) == expected | {"private_key": "***"}
+
+
+@pytest.mark.parametrize("line", ["{}\n", "12:00:01 INFO {}\n", " '{}\\n',\n"])
+@pytest.mark.parametrize("last", ["Zk2Q==", "Zk2Q"])
+@pytest.mark.parametrize("kind", ["PRIVATE KEY", "OPENSSH PRIVATE KEY", "PGP PRIVATE KEY BLOCK"])
+def test_a_private_key_that_comes_line_by_line(line, last, kind):
+    key = [f"-----BEGIN {kind}-----", RANDOM * 2, RANDOM[::-1] * 2, last, f"-----END {kind}-----"]
+    keys, after = masking.PrivateKeys(), f"commit {RANDOM} loss=1\n"
+    kept = [keys.masked(line.format(each)) for each in key]
+    assert kept[1:4] == [line.format("***")] * 3
+    assert keys.masked(after) == after
+
+
+def test_output_goes_on_after_a_key_that_never_ends():
+    keys = masking.PrivateKeys()
+    keys.masked("ValueError: expected -----BEGIN PRIVATE KEY-----\n")
+    assert [keys.masked("epoch 1 of many\n") for _ in range(20)][-1] == "epoch 1 of many\n"
+
+
+def test_a_state_loses_only_its_secrets_and_gets_the_live_ones_back():
+    def state(secret, step):
+        own = {"acme_key": secret, "password": secret.encode(), "db": f"pg://a:{secret}@h/{step}"}
+        return {"config": own, "token": f"word{step}", "page_token": RANDOM[step:], "step": step}
+
+    given = masking.secrets_in(state(f"a{RANDOM[::-1]}", 0))
+    saved = masking.without_secrets(state(f"a{RANDOM[::-1]}", 1), given)
+    assert RANDOM[::-1] not in repr(saved)
+    live = state(f"b{RANDOM[::-1]}", 0)
+    assert masking.with_secrets_of(live, saved) == state("", 1) | {"config": live["config"]}

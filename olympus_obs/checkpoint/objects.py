@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from ..data.randomness import Generator, NamedGenerators, set_state, state_of, untouched_random
-from ..masking import MASK, masked_texts
+from ..masking import is_masked, secrets_in, with_secrets_of, without_secrets
 from ..packing import pack, unpack
 from ..ranks import Ranks
 from .tensors import is_placeholder, is_sharded, map_tensors, shape_of
@@ -54,6 +54,10 @@ def _is_stateful(thing: Any) -> bool:
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
 
+def _own_state(thing: Any) -> Any:
+    return thing.state_dict() if _is_stateful(thing) else thing
+
+
 def _refuse_unsupported(name: str, parts: Iterable[Any]) -> None:
     if found := _UNSUPPORTED & {type(part).__name__ for part in parts}:
         raise TypeError(
@@ -85,14 +89,14 @@ class Objects:
                 )
             inner = [*thing.modules(), *thing.parameters()] if isinstance(thing, nn.Module) else []
             _refuse_unsupported(name, [thing, *inner])
-        plain = {n: thing for n, thing in self.by_name.items() if not _is_stateful(thing)}
-        self._secrets = {n: _secrets_in(thing, masked_texts(thing)) for n, thing in plain.items()}
         self.modules: dict[str, nn.Module] = self._of_type(nn.Module)
         self.optimizers: dict[str, Optimizer] = self._of_type(Optimizer)
         #: Those that the loop and the objects hold, found when a run starts.
         self.held_generators = NamedGenerators()
         self.schedulers = list(self._of_type(LRScheduler))
         self.generators: list[Generator] = list(self._of_type(Generator).values())
+        #: Those that the script has given the objects, and will give them again.
+        self._secrets: set[str] = set()
 
     def _of_type(self, kind: Any) -> dict[str, Any]:
         return {
@@ -136,14 +140,12 @@ class Objects:
         thing = self.by_name[name]
         if isinstance(thing, Generator):
             state = state_of(thing)
-        elif _is_stateful(thing):
-            state = thing.state_dict()
         else:
-            state = _without(self._secrets[name], thing)
+            state = _own_state(thing)
         state = with_plain_names(state) if name in self.modules else state
         state = pack(state, f"The state of {name!r}", copy=False)
         _refuse_unsupported(name, tensors_in(state).values())
-        return state
+        return without_secrets(state, self._secrets)
 
     def states(self) -> dict[str, Any]:
         return {name: self.state(name) for name in self.by_name}
@@ -156,15 +158,24 @@ class Objects:
             if name not in self.modules | self.optimizers
         }
 
-    def unsavable(self) -> Iterator[str]:
-        """Why a save would fail. Lazy modules and what may be a loader are not asked this early."""
+    def _ready(self) -> Iterator[str]:
+        """Lazy modules and what may be a loader are not asked for their state before the loop."""
         for name, thing in self.by_name.items():
             if isinstance(thing, nn.Module):
-                if any(map(nn.parameter.is_lazy, (*thing.parameters(), *thing.buffers()))):
-                    continue
-            elif isinstance(thing, Iterable) and _is_stateful(thing):
-                continue
-            yield from why_unsavable(self.state, name)
+                if not any(map(nn.parameter.is_lazy, (*thing.parameters(), *thing.buffers()))):
+                    yield name
+            elif not (isinstance(thing, Iterable) and _is_stateful(thing)):
+                yield name
+
+    def note_secrets(self) -> None:
+        """Before any checkpoint is loaded."""
+        for name in self._ready():
+            with suppress(Exception):  # The save reports it.
+                self._secrets |= secrets_in(_own_state(self.by_name[name]))
+
+    def unsavable(self) -> list[str]:
+        """Why a save would fail."""
+        return [reason for name in self._ready() for reason in why_unsavable(self.state, name)]
 
     def without_sharded(self, states: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """`states` with placeholders, and the sharded tensors by the keys that those name."""
@@ -283,7 +294,7 @@ class Objects:
         live: dict[Any, Any] = {}
         if tensors_in(state) and not isinstance(thing, DataLoader):
             with suppress(Exception):  # It may have no state until it is first used.
-                live = tensors_in(thing.state_dict() if _is_stateful(thing) else thing)
+                live = tensors_in(_own_state(thing))
         in_use = {p.device: None for p in self.parameters().values()}
 
         def place(tensor: Any, at: tuple[Any, ...]) -> Any:
@@ -305,6 +316,8 @@ class Objects:
                     parameter.grad = unpack(gradients[index]).to(parameter)
 
     def _load(self, thing: Any, state: Any) -> None:
+        if is_masked(state):
+            state = with_secrets_of(with_plain_names(_own_state(thing)), state)
         if isinstance(thing, nn.Module):
             live = thing.state_dict()
             state = with_names_of(live, state)
@@ -340,7 +353,7 @@ class Objects:
         elif isinstance(thing, nn.Module):
             live = tensors_in(with_plain_names(thing.state_dict()))
         else:
-            live = tensors_in(thing.state_dict() if _is_stateful(thing) else thing)
+            live = tensors_in(_own_state(thing))
         if not sharded_there:
             return distributed_like(state, live)
         return Shards(source).filled(state, live, next(iter(sharded_here), None))
@@ -409,39 +422,11 @@ def _module_misfit(own: Mapping[str, Any], saved: Any, left_out: Collection[str]
     return None
 
 
-def _items(value: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(value, dict):
-        return value.items()
-    return enumerate(value) if isinstance(value, list) else ()
-
-
-def _secrets_in(plain: Any, safe: Any) -> Any:
-    """The texts of `plain` that `safe` has masked, in nested dicts by their keys and indices."""
-    if isinstance(plain, str):
-        return plain != safe and plain
-    pairs = zip(_items(plain), _items(safe), strict=False)
-    return {key: found for (key, a), (_, b) in pairs if (found := _secrets_in(a, b))}
-
-
-def _without(secrets: Any, plain: Any) -> Any:
-    """A dict such as `vars(args)`, without the secrets that the script will give it again."""
-    if isinstance(secrets, str):
-        return MASK if isinstance(plain, str) and plain == secrets else plain
-    if not secrets or not isinstance(plain, dict | list):
-        return plain
-    safe = copy.copy(plain)
-    for key, item in _items(plain):
-        safe[key] = _without(secrets.get(key), item)
-    return safe
-
-
 def refill(live: Any, saved: Any, seen: set[int] | None = None) -> Any:
     """`live` with the contents of `saved`; or `saved`, where `live` cannot hold them.
 
     Inner dicts and lists are kept too, and so are tensors that an optimizer may be training.
     """
-    if isinstance(saved, str) and saved == MASK and isinstance(live, str):
-        return live
     seen = set() if seen is None else seen
     if id(live) in seen:  # One object stood under two keys, whose values have parted since.
         return saved

@@ -225,6 +225,7 @@ class Saver:
         """Things as the script built them, before any checkpoint is loaded."""
         self.kept, self._origin = [], None
         self._objects.check_ranks(observers.ranks)
+        self._objects.note_secrets()
         held = self._objects.held_generators
         held.clear()
         held.update(generators_of_the_loop(self._objects.modules))

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 
 from ..accumulators.series import series_in
 from ..data.position import LoaderPosition
-from ..masking import masked
+from ..masking import is_masked, masked, with_secrets_of, without_secrets
 from ..packing import pack, unpack
 from ..problems import warn
 from ..ranks import Ranks
@@ -66,7 +66,9 @@ class Saving:
             # Observer.state_dict has made a copy; one that overrides it may not have.
             copy = type(member.observer).state_dict.__qualname__ != "Observer.state_dict"
             where = f"The state of {member.key}"
-            entries[member.key] = pack(member.observer.state_dict(), where, copy=copy)
+            entries[member.key] = without_secrets(
+                pack(member.observer.state_dict(), where, copy=copy)
+            )
         if self._ranks.size > 1:
             entries = {k: {f"rank{self._ranks.rank}": (entry,)} for k, entry in entries.items()}
         return {"version": VERSION, **entries}
@@ -127,7 +129,10 @@ class Saving:
             observer = self._members.by_key[key].observer
             snapshots.append(Snapshot(observer))
             try:
-                observer.load_state_dict(unpack(entry))
+                saved = unpack(entry)
+                if is_masked(saved):
+                    saved = with_secrets_of(observer.state_dict(), saved)
+                observer.load_state_dict(saved)
             except Exception as error:
                 for snapshot in snapshots:
                     with suppress(Exception):

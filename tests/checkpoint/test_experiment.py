@@ -250,3 +250,28 @@ def test_a_warm_up_that_a_schedule_reads_from_a_dict_may_be_edited(tmp_path):
         return rate
 
     assert [last_rate({"warmup": w, "steps": n}) for w, n in [(4, 2), (8, 3)]] == [1 / 4, 2 / 8]
+
+
+def test_a_secret_in_an_objects_own_state_is_left_out_and_stays_the_scripts(tmp_path):
+    class Client(torch.nn.Module):
+        def get_extra_state(self):
+            return self.config
+
+        def set_extra_state(self, state):
+            self.config = state
+
+    class Notifier(oo.Observer):
+        pass
+
+    for count in (1, 2):
+        client, notifier = Client(), Notifier()
+        client.config = {"acme_key": f"own{count}{SECRET}", "calls": 0}
+        notifier.state.password = f"pw{count}"
+        checkpointer = oo.Checkpointer(tmp_path, {"client": client})
+        for _ in oo.ObserverList(notifier, checkpointer).steps(count):
+            client.config["calls"] += 1
+    assert client.config == {"acme_key": f"own2{SECRET}", "calls": 2}
+    assert notifier.state.password == "pw2"
+    checkpointer.export(tmp_path / "client.pt", "client")
+    files = contents_of(tmp_path).values()
+    assert not any(secret.encode() in data for data in files for secret in (SECRET, "pw1", "pw2"))
