@@ -105,7 +105,8 @@ class Inferences:
                 batch and self._hashed[0]() is given and self._hashed[1] == given._version
             )
             rows = (() if is_as_loaded else _hashes_of(given)) or (batch.rows if batch else ())
-            inputs = Inputs(tuple(given.shape), rows, batch)
+            is_head = not given.storage_offset() and given.nbytes < given.untyped_storage().nbytes()
+            inputs = Inputs(tuple(given.shape), rows, batch, is_head)
             if inference is not None:
                 inference.inputs.append(inputs)
                 self._rows[inference] = self._rows.get(inference, 0) + len(given)

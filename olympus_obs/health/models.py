@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from torch import Tensor
 from torch.nn import Module, MultiheadAttention, RNNBase
@@ -55,6 +55,11 @@ def meant_to_stay(modules: list[Module], optimized: set[int]) -> set[int]:
     return copies | {id(p) for m in modules if not m.training for p in m.parameters(recurse=False)}
 
 
+def is_loaded(weight: Tensor | None, loaded: Container[int]) -> bool:
+    """`from_pretrained` of transformers fills weights with no `load_state_dict`, and marks them."""
+    return id(weight) in loaded or hasattr(weight, "_is_hf_initialized")
+
+
 def depends_on_mode(module: Module) -> bool:
     if isinstance(module, private.BATCH_NORM):
         return bool(module.track_running_stats)
@@ -81,17 +86,26 @@ class Trained:
             if not isinstance(part, private.BATCH_NORM)
             and not trained.isdisjoint(map(id, part.parameters(recurse=False)))
         ]
+        self._weights = [weakref.ref(each) for each in module.parameters() if id(each) in trained]
         self._sensitive = [weakref.ref(part) for part in module.modules() if depends_on_mode(part)]
+        self.depends_on_mode = bool(self._sensitive)
         self._norms = [ref for ref in self._sensitive if isinstance(ref(), private.BATCH_NORM)]
 
     def is_training(self) -> bool:
         return any(getattr(owner(), "training", True) for owner in self._owners)
 
     def all_in_eval_mode(self) -> bool:
-        """Whether it is so, and makes a difference."""
-        if not self._sensitive or self.is_training():
+        if self.is_training():
             return False
         return not any(getattr(part(), "training", True) for part in self._sensitive)
+
+    def was_loaded(self, loaded: Container[int]) -> bool:
+        """Whether any of its trained weights came from a state dict."""
+        return any(is_loaded(each(), loaded) for each in self._weights)
+
+    def running_means(self) -> list[Tensor]:
+        means = (getattr(each(), "running_mean", None) for each in self._norms)
+        return [each for each in means if each is not None]
 
     def has(self) -> str:
         dropout = len(self._sensitive) > len(self._norms)

@@ -33,6 +33,8 @@ class Inputs(NamedTuple):
     rows: tuple[int, ...]
     #: The loader's latest batch, while its pass is under way.
     batch: LoadedBatch | None
+    #: Whether it is a view of the first rows of a larger tensor.
+    is_head: bool = False
 
 
 @dataclass(eq=False)

@@ -10,6 +10,8 @@ import mmap
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
+from itertools import islice
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -35,6 +37,10 @@ def _held_by(thing: Any) -> list[Any]:
         return [*named, *(cell.cell_contents for cell in thing.__closure__ or ())]
     if isinstance(thing, MethodType):
         return [thing.__self__, thing.__func__]
+    if isinstance(thing, partial):
+        return [thing.func, *thing.args, *thing.keywords.values()]
+    if type(thing) is dict:
+        return list(islice(thing.values(), _ITEMS))
     if type(thing) in (list, tuple):
         return list(thing[:_ITEMS])
     own, kind = getattr(thing, "__dict__", None), vars(type(thing))
@@ -43,9 +49,9 @@ def _held_by(thing: Any) -> list[Any]:
     return [*own.values(), kind.get("__getitem__"), kind.get("__call__")]
 
 
-def _generators(dataset: Any) -> Iterator[Any]:
+def _generators(*roots: Any) -> Iterator[Any]:
     yield from (torch.default_generator, random._inst, np.random.mtrand._rand)
-    level = [dataset]
+    level = list(roots)
     for _ in range(_DEPTH):
         level = list({id(each): each for thing in level for each in _held_by(thing)}.values())
         yield from (each for each in level if isinstance(each, _KINDS))
@@ -70,7 +76,7 @@ def _probe_fetch(original: Function) -> Function:
         self._has_fetched, rows = True, _shared[worker.id]
         rows[:] = 0
         try:
-            generators = list(_generators(self.dataset))[:_GENERATORS]
+            generators = list(_generators(self.dataset, self.collate_fn))[:_GENERATORS]
             before = list(map(_state_of, generators))
         except Exception:  # Such as a `SystemRandom`, which has no state.
             return original(self, indices)

@@ -100,8 +100,8 @@ class SortedLabels(Rule):
     def _add(self, pass_: Pass | None, update: int, labels: list[float]) -> None:
         self._latest = update
         if pass_ is not self._pass and self._runs:
-            # Only a second pass over the same data shows that it was no one task of many.
-            is_again = pass_ and self._pass and pass_.source == self._pass.source
+            # Only a second pass over the same classes shows that it was no one task of many.
+            is_again = pass_ and self._pass and labels[:1] == list(self._runs)[:1]
             return self._judge() if is_again else self.stop()
         self._pass = pass_
         for label, _ in groupby(labels):

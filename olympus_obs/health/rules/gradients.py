@@ -160,11 +160,16 @@ class Discarded(Rule):
         self._weight: Any = type(None)
         self._gradient: tuple[Any, int] = type(None), 0
         self._lost = 0
+        #: The count of steps at the latest backward pass, and the version of its first weight.
+        self._since = -1, 0
 
     def backward_started(self, backward: BackwardPass) -> None:
         leaves, rows = set(map(id, backward.leaves)), [each.rows for each in backward.inputs]
         (earlier_leaves, earlier_rows), self._before = self._before, (leaves, rows)
-        if not backward.follows_discarded or leaves != earlier_leaves or not leaves:
+        if backward.follows_discarded:
+            if leaves != earlier_leaves or not leaves:
+                return
+        elif not (self.facts.has_rivals and self._was_cleared(backward, earlier_leaves, leaves)):
             return
         is_seen = rows and earlier_rows and rows[0] and earlier_rows[0]
         is_divided = backward.pass_ is None and backward.loss and backward.loss.factors
@@ -172,6 +177,14 @@ class Discarded(Rule):
         if is_new and all(isinstance(each, Parameter) for each in backward.leaves):
             self._lost, self._line = self._lost + 1, self.facts.line()
             self._weight = weakref.ref(backward.leaves[0])
+
+    def _was_cleared(self, backward: BackwardPass, earlier: set[int], leaves: set[int]) -> bool:
+        """A GAN rightly clears what one side's pass has left in the other, but after a step."""
+        if not leaves:
+            return False
+        since, self._since = self._since, (self.facts.steps, backward.leaves[0]._version)
+        is_same = id(backward.leaves[0]) in earlier and earlier <= leaves
+        return is_same and since == self._since and backward.leaves[0].grad is None
 
     def backward_ended(self, event: BackwardEnded) -> None:
         if (gradient := getattr(self._weight(), "grad", None)) is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -37,8 +38,9 @@ class _Evaluated:
 class DataLeak(Rule):
     """A tenth or more of the evaluated rows were trained on, and no data is left that was really
     held out; so this comes at the run's end, except where a split by indices overlaps in part. Not
-    reported: a score on the training set or a part of it beside a held-out one, weights that were
-    reset, and duplicates among inputs of which there are few.
+    reported: a score on the training set, on its first rows, on a new draw from it each time, or
+    on any part of it beside a held-out one; weights that were reset; and duplicates among inputs
+    of which there are few.
     """
 
     code = "data-leak"
@@ -57,6 +59,8 @@ class DataLeak(Rule):
 
     def _forget(self) -> None:
         self._trained: set[int] = set()
+        #: The same by their indices in the dataset.
+        self._indexed: dict[object, int] = {}
         self._sources: set[Source] = set()
         self._evaluated: dict[object, _Evaluated] = {}
         self._restarts, self._seen, self._samples, self._batch = self.facts.restarts, 0, 0, 0
@@ -93,6 +97,9 @@ class DataLeak(Rule):
             self._batch = inputs.shape[0]
             if len(self._trained) < self.most_rows:
                 self._trained.update(inputs.rows)
+                if inputs.batch and inputs.batch.indices and len(self._indexed) < self.most_rows:
+                    with suppress(TypeError):  # A sampler may give anything.
+                        self._indexed.update(zip(inputs.batch.indices, inputs.rows, strict=False))
                 before, self._seen = self._seen, self._seen + len(inputs.rows)
                 if before < self.fresh_rows <= self._seen:
                     self._is_fresh = len(self._trained) >= 0.99 * self._seen
@@ -157,12 +164,33 @@ class DataLeak(Rule):
         is_small = self.least_rows <= found.size <= self.largest * samples
         return is_small and found.source not in self._sources and (is_part or not by_rows)
 
+    def _is_a_training_score(self, found: _Evaluated) -> bool:
+        """A loop that wants a cheap one takes the first rows, or draws some anew each time."""
+        evaluated, inference = self._evaluated.values(), found.inference
+        splits = {(each.content or each.identity, each.chosen) for each in self._sources}
+        if len(splits) > 1 or any(each.share < self.share for each in evaluated):
+            return False
+        others = (e for e in evaluated if e.inference.step != inference.step)
+        if any(each.size == found.size and each.rows != found.rows for each in others):
+            return True
+        if found.source is None and inference.inputs[0].is_head:
+            return found.share > self.most_shared
+        if found.source is not None and self._by_indices(found) == 1:
+            chosen = found.source.chosen or 0
+            if not chosen & (chosen + 1):
+                return True
+        rows = {row for each in inference.inputs for row in each.rows}
+        first = [self._indexed[at] for at in range(len(rows)) if at in self._indexed]
+        return bool(first[1:]) and rows.issuperset(first)
+
     def _judge(self) -> None:
         evaluated = self._evaluated.values()
         if any(self._share_of(each) < self.share for each in evaluated if len(each.rows) >= 8):
             self._message = None
             return
         for found in evaluated:
+            if self._is_a_training_score(found):
+                continue
             # A look at the predictions for one training batch is no evaluation.
             is_full_batch = self._batch >= len(self._trained)
             is_whole = found.source is not None or found.size >= 2 * self._batch or is_full_batch

@@ -219,6 +219,7 @@ class NotLearning(Rule):
     few_classes = 3
     #: Where one class has more than this share, a sound loss is often near that of a blind guess.
     largest_share = 0.85
+    one_hot = 0.85
     most_labels, most_guesses = 1024, 2048
     _line = ""
 
@@ -241,21 +242,25 @@ class NotLearning(Rule):
         if self._has_learned or not is_wanted or loss.call.reduction == "none":
             return
         call, scores, targets = loss.call, loss.input.detach(), loss.target
-        if call.classes == 1 or not (call.classes or call.name.startswith("binary_cross")):
-            return
-        if not call.classes and targets.numel() != call.rows:
+        classes = call.classes
+        if call.name == "cross_entropy" and not classes and targets.ndim == 2:
+            # Rows of probabilities stand for classes if they are nearly one-hot.
+            classes, (peaks, places) = targets.shape[1], targets.detach().max(1)
+            targets = places.where(peaks >= self.one_hot, 0.5)
+        is_binary = call.name.startswith("binary_cross") and targets.numel() == call.rows
+        if classes < 2 and not is_binary:
             return
         if targets.numel() > self.most_labels and targets.ndim and scores.shape[0] == len(targets):
             stride = math.ceil(targets.numel() / self.most_labels) | 1
             scores, targets = scores[::stride], targets[::stride]
         is_logit = call.name.endswith("logits")
-        answers = scores.argmax(1) if call.classes else scores > (0 if is_logit else 0.5)
+        answers = scores.argmax(1) if classes else scores > (0 if is_logit else 0.5)
         if targets.ndim != 1:
             stride = targets.numel() // self.most_labels | 1
             answers, targets = answers.flatten()[::stride], targets.flatten()[::stride]
         value = loss.result.detach() / call.weight if call.reduction == "sum" else loss.result
         values = list(map(copy_of, (value, answers, targets)))
-        self._has_few_classes = call.classes <= self.few_classes
+        self._has_few_classes = classes <= self.few_classes
         if is_held_out:
             return self.read(values[::2], partial(self._weigh, self.facts.step, call.ignored))
         self._line, self._is_weighted = self._line or self.facts.line(), loss.is_weighted

@@ -9,10 +9,12 @@ import numpy as np
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from ...probes.events import LossCall
 from ...probes.graph import shape_before_flattening
 from ...probes.nodes import PASSING, kind_of
 from ..records import BackwardPass, ForwardPass, SeenLoss
 from ..rule import Rule
+from ..tensors import copy_of
 
 _REARRANGING = (*PASSING, "Transpose", "Permute", "T", "Slice", "Select", "Index", "Alias")
 _LINEAR = ("Addmm", "Mm", "Bmm", "Convolution", "Relu")
@@ -24,6 +26,13 @@ def _source_of(node: Any) -> Any:
     while type(node).__name__.partition("Backward")[0] in _REARRANGING:
         node = node.next_functions[0][0]
     return node
+
+
+def _is_dropped_relu(node: Any) -> bool:
+    """On the CPU, a dropout is a product with a constant."""
+    if kind_of(node) not in ("NativeDropout", "Mul") or any(e for e, _ in node.next_functions[1:]):
+        return False
+    return kind_of(_source_of(node.next_functions[0][0])) == "Relu"
 
 
 class WrongLossInput(Rule):
@@ -49,6 +58,8 @@ class WrongLossInput(Rule):
             before = kind_of(_source_of(node.next_functions[0][0]))
         elif name not in ("cross_entropy", "binary_cross_entropy_with_logits"):
             before = ""
+        elif _is_dropped_relu(node):
+            before, kind, evidence = "Relu", "Relu", scores.min() >= 0
         is_known = name == "kl_div" or kind in (*_SQUASHING, *_LINEAR) or is_compiled
         is_direct = node is loss.input.grad_fn and scores.ndim == 2 and loss.call.classes
         # The scores of all pairs are normalized along either axis.
@@ -159,10 +170,14 @@ class PaddingInLoss(Rule):
 
     code = "padding-in-loss"
     share, passes, most_targets = 0.2, 8, 65_536
+    #: So many losses of one size in a backward pass are those of a decoder's steps in time.
+    least_steps = 6
 
     def start(self) -> None:
         self._tokens: Tensor | None = None
         self._passes = self._padded = 0
+        #: The latest losses with one target a row, and those targets.
+        self._steps: list[tuple[LossCall, Any]] = []
 
     def forward_ended(self, forward: ForwardPass) -> None:
         given = forward.input
@@ -175,6 +190,12 @@ class PaddingInLoss(Rule):
         is_weighted = is_weighted or (loss.is_weighted and not loss.input.is_cpu)
         if call.classes and call.reduction != "none" and not is_weighted:
             shape = targets.shape if targets.ndim > 1 else shape_before_flattening(loss.input)[:-1]
+            if (
+                not shape
+                and targets.ndim
+                and targets.numel() * self.least_steps <= self.most_targets
+            ):
+                self._steps = [*self._steps[-256:], (call, copy_of(targets))]
             if (shape or self._tokens is not None) and targets.numel() <= self.most_targets:
                 line = self.facts.line()
                 self.if_trained(
@@ -182,7 +203,12 @@ class PaddingInLoss(Rule):
                 )
 
     def backward_started(self, backward: BackwardPass) -> None:
-        self._tokens, self._passes = None, self._passes + 1
+        numbers = {each.number for each in backward.calls}
+        steps = [each for each in self._steps if each[0].number in numbers]
+        if len(steps) >= self.least_steps and len({(c.rows, c.classes) for c, _ in steps}) == 1:
+            judge = partial(self._judge, steps[0][0].ignored, self.facts.line())
+            self.read([each for _, each in steps], lambda *targets: judge(targets, None))
+        self._tokens, self._steps, self._passes = None, [], self._passes + 1
         if self._passes == self.passes:
             self.stop()
 

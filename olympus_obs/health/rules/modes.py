@@ -15,7 +15,8 @@ from ..rule import Rule
 
 class TrainingInEvalMode(Rule):
     """A model with dropout or batch normalization trains wholly in eval mode. Not reported: a
-    frozen backbone, or frozen statistics.
+    frozen backbone, frozen statistics, and a model that is in eval mode from its first step on, if
+    it is pretrained or if it has neither a loader nor classes, as in reinforcement learning.
     """
 
     code = "training-in-eval-mode"
@@ -23,19 +24,35 @@ class TrainingInEvalMode(Rule):
 
     def start(self) -> None:
         self._streaks: weakref.WeakKeyDictionary[Trained, list[int]] = weakref.WeakKeyDictionary()
+        self._in_train_mode: weakref.WeakSet[Trained] = weakref.WeakSet()
 
     def step_ended(self, optimizer: Optimizer) -> None:
         for model in self.facts.trained_by(optimizer):
+            if not model.depends_on_mode:
+                continue
             if not model.all_in_eval_mode():
                 self._streaks.pop(model, None)
+                self._in_train_mode.add(model)
                 continue
             (steps := self._streaks.setdefault(model, [])).append(self.facts.step)
             if len(steps) == self.steps:
-                self.report(
-                    f"{model.name} has {model.has()}, and has been trained in eval mode since "
-                    f"step {steps[0]}{self.facts.line()}. Call model.train() before training, and "
-                    "again after each evaluation."
-                )
+                self._suspect(model, steps[0])
+
+    def _suspect(self, model: Trained, since: int) -> None:
+        facts, means = self.facts, []
+        if model not in self._in_train_mode:
+            is_supervised = facts.has_epochs or (facts.only_loss and facts.only_loss.classes)
+            if model.was_loaded(facts.loaded) or not is_supervised:
+                return
+            # If it was loaded before this run was watched, its statistics show that.
+            if facts.updates < self.steps:
+                means = [each.any() for each in model.running_means()[:1]]
+        message = (
+            f"{model.name} has {model.has()}, and has been trained in eval mode since step "
+            f"{since}{facts.line()}. Call model.train() before training, and again after each "
+            "evaluation."
+        )
+        self.read(means, lambda *are_set: any(are_set) or self.report(message))
 
 
 class _Suspect(NamedTuple):

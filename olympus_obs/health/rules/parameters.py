@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from ...probes.census import parameters_of
 from ..findings import LIBRARIES
-from ..models import meant_to_stay
+from ..models import is_loaded, meant_to_stay
 from ..records import BackwardPass, ForwardPass
 from ..rule import Rule
 from ..tensors import checksum, is_readable
@@ -24,7 +24,8 @@ from ..tensors import checksum, is_readable
 class NotOptimized(Rule):
     """A parameter, or a tensor that requires gradients, gets them, has no optimizer and does not
     move. Not reported: a module in eval mode, one that was loaded or trained before, a copy of the
-    trained model such as a target network, an input, and a loop that optimizes only an input.
+    trained model such as a target network, an input, a loop that optimizes only an input, and the
+    backbone of a model whose smaller head alone was given to the optimizer.
     """
 
     code = "parameter-not-optimized"
@@ -40,12 +41,22 @@ class NotOptimized(Rule):
         self._settled: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         #: Of the model's inputs that get gradients, and 0 once it has been seen to run.
         self._lengths: set[int] = set()
+        #: The ids of what the latest backward pass reached, and of backbones under trained heads.
+        self._reached: list[int] = []
+        self._backbones: set[int] = set()
         self._due, self._trains_weights, self._message = 0, False, ""
 
     def optimizer_found(self, optimizer: Optimizer) -> None:
-        self._held.update({id(each): each for each in parameters_of(optimizer)})
+        self._held.update(own := {id(each): each for each in parameters_of(optimizer)})
         if self.facts.is_sharded():
-            self.stop()
+            return self.stop()
+        # One that thaws later is not among these, and may well have been forgotten.
+        if (others := set(self._reached) - own.keys()) and self._reached[0] in own:
+            for model in self.facts.census.models():
+                sizes = {id(each): each.numel() for each in model.parameters() if not is_lazy(each)}
+                backbone, head = others & sizes.keys(), own.keys() & set(self._reached)
+                if head <= sizes.keys() and sum(map(sizes.pop, head)) <= sum(sizes.values()):
+                    self._backbones |= backbone
 
     def forward_ended(self, forward: ForwardPass) -> None:
         if forward.input is not None and len(self._lengths) < self.updates:
@@ -57,13 +68,14 @@ class NotOptimized(Rule):
     def backward_started(self, backward: BackwardPass) -> None:
         if not self.facts.knows_all_optimizers:
             return self.stop()
+        self._reached = list(map(id, backward.leaves))
         # Each side of a GAN has a graph of its own, so a whole update is looked at.
         if (updates := self.facts.updates) < self._due - self.period + 1 or updates >= self._due:
             held = set(self._held.data)  # type: ignore[attr-defined]
             for leaf in backward.leaves:
                 if id(leaf) in held:
                     self._trains_weights |= type(leaf) is Parameter
-                elif id(leaf) not in self._settled and id(leaf) not in self.facts.loaded:
+                elif id(leaf) not in self._settled and not is_loaded(leaf, self.facts.loaded):
                     self._loose[id(leaf)] = leaf
             self._due = updates + self.period if updates >= self._due else self._due
 
@@ -101,8 +113,8 @@ class NotOptimized(Rule):
             return
         facts = self.facts
         held = {id(p) for each in facts.census.optimizers() for p in parameters_of(each)}
-        excused = meant_to_stay(facts.modules(), held | set(self._held)) | held | set(facts.loaded)
-        excused |= {id(t) for t in still if hasattr(t, "_is_hf_initialized") or self._is_input(t)}
+        excused = meant_to_stay(facts.modules(), held | set(self._held)) | held | self._backbones
+        excused |= {id(t) for t in still if is_loaded(t, facts.loaded) or self._is_input(t)}
         if not (orphans := [each for each in still if id(each) not in excused]):
             return
         fix = "Build the optimizer from all the parameters, after any layer is replaced."
@@ -118,9 +130,9 @@ class NotOptimized(Rule):
 
     def _is_input(self, tensor: Tensor) -> bool:
         """A loop may need the gradients of its fixed inputs, as for a differential equation."""
-        if isinstance(tensor, Parameter) or tensor.numel() == 1:
+        if isinstance(tensor, Parameter) or not tensor.ndim:
             return False
-        return not self._lengths or len(tensor) in self._lengths
+        return len(tensor) in self._lengths if self._lengths else tensor.numel() > 1
 
 
 class BuiltInForward(Rule):

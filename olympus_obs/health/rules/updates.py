@@ -26,7 +26,9 @@ class _Moment(NamedTuple):
 
 class NoUpdate(Rule):
     """No weight moves, and the message says why. Not reported: a warm-up from 0, steps that a
-    `GradScaler` skips, a model that has converged, and a loss of exactly 0.
+    `GradScaler` skips, a model that has converged, and a loss of exactly 0. A loop may measure
+    gradients before it trains, as for pruning or the Fisher information, so a missing step is
+    reported after three epochs, after 1,024 backward passes in train mode, or at the run's end.
     """
 
     code = "no-update"
@@ -131,9 +133,9 @@ class NoUpdate(Rule):
         never = at_end and not self._ever_moved and passes >= self.steps_at_end
         if not steps:
             rounds = self.facts.interpreter.rounds
-            wasted = rounds.discarded >= self.steps and rounds.slots and not rounds.has_stepped
-            endless = passes >= self.most_accumulated and not self._ever_moved
-            if self._has_inputs or not (wasted or two_epochs or never or endless):
+            is_meant = rounds.slots and not self.facts.interpreter.in_eval_mode
+            endless = is_meant and passes >= self.most_accumulated and not self._ever_moved
+            if self._has_inputs or not (now.epochs - since.epochs >= 3 or never or endless):
                 return None
             if self._is_scaled and rounds.has_stepped:
                 overflows = now.updates - since.updates >= self.steps * 4
