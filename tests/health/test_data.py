@@ -1,6 +1,7 @@
 """Mistakes with data and its splits, and their sound look-alikes."""
 
 import random
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +11,9 @@ from torch.utils.data import (
     DataLoader,
     Dataset,
     IterableDataset,
+    Subset,
     TensorDataset,
+    default_collate,
     get_worker_info,
     random_split,
 )
@@ -91,6 +94,47 @@ def the_training_set_or_a_part_of_it_is_scored_too():
         lambda: drawn(X, Y, 20),
         lambda model: evaluate(model, zip(X.split(40), Y.split(40), strict=True)),
     )
+
+
+@cases.sound
+def the_only_score_is_on_the_first_rows_of_the_training_set():
+    data = TensorDataset(X, Y)
+    part = random_split(data, [200, 40])[0]
+    for training, first in [
+        (data, DataLoader(Subset(data, range(60)), 30)),
+        (part, DataLoader(Subset(part, range(60)), 30)),
+        (data, batched(X[:60], Y[:60])),
+    ]:
+        fit(DataLoader(training, 16, True), lambda model, first=first: evaluate(model, first))
+    fit(lambda: drawn(X, Y, 15), lambda model: evaluate(model, [(X[:60], Y[:60])]))
+
+
+@cases.twins("data-leak")
+def the_only_score_is_on_rows_that_are_drawn_from_the_training_set(bug):
+    once = list(drawn(X, Y, 1, 60))
+    fit(batched(X, Y), lambda model: evaluate(model, once if bug else drawn(X, Y, 1, 60)))
+
+
+@cases.twins("sorted-labels")
+def a_sorted_dataset_that_is_built_for_each_epoch(bug):
+    order = Y.argsort() if bug else torch.arange(240)
+    fit(lambda: batched(X[order], Y[order], shuffle=False), id, epochs=2)
+
+
+@cases.twins("not-learning")
+def one_hot_labels_of_other_rows(bug):
+    rows = F.one_hot(Y).float()
+    train(mlp(), ((x, y[torch.randperm(16)] if bug else y) for x, y in drawn(X, rows, 160)))
+
+
+@cases.twins("repeated-samples", "as each other")
+def a_generator_in_the_collate_function(bug):
+    def noisy(options, samples):
+        x, y = default_collate(samples)
+        return x + 0.1 * torch.randn(x.shape, **options), y
+
+    collate = partial(noisy, {"generator": torch.Generator() if bug else None})
+    train(mlp(), batched(X[:64], Y[:64], num_workers=2, collate_fn=collate))
 
 
 @cases.sound

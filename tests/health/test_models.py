@@ -338,4 +338,56 @@ def a_label_that_holds_from_some_point_on():
     train(recurrent(3), drawn(TOKENS, phases, 5), loss_fn=token_loss())
 
 
+@cases.twins("wrong-loss-input", "ReLU")
+def a_relu_and_a_dropout_after_the_last_layer(bug):
+    train(nn.Sequential(mlp(), nn.ReLU() if bug else nn.Identity(), nn.Dropout(0.1)))
+
+
+@cases.twins("padding-in-loss")
+def a_decoder_with_a_loss_for_each_step_in_time(bug):
+    optimizer = sgd(model := nn.Sequential(nn.Embedding(13, 8), nn.Linear(8, 13)))
+    loss_fn = nn.CrossEntropyLoss(ignore_index=-100 if bug else 0)
+    for batch in PADDED.split(24):
+        update(optimizer, sum(loss_fn(model(batch[:, t]), batch[:, t + 1]) for t in range(7)))
+
+
+@cases.twins("training-in-eval-mode")
+def a_pretrained_model_in_eval_mode(bug):
+    model = mlp(nn.Dropout(0.1))
+    model.load_state_dict(mlp(nn.Dropout(0.1)).state_dict())
+    train(model.train(bug), optimizer=(optimizer := sgd(model)))
+    train(model.eval(), optimizer=optimizer)
+
+
+@cases.twins("training-in-eval-mode")
+def statistics_from_before_the_run_are_frozen(bug):
+    model = mlp(nn.BatchNorm1d(12))
+    model[1].running_mean.fill_(0 if bug else 0.1)
+    train(model.eval())
+
+
+@cases.sound
+def a_policy_in_eval_mode():
+    optimizer = sgd(model := mlp(nn.Dropout(0.1)).eval())
+    for x, y in drawn(X, Y, 8):
+        action = (policy := torch.distributions.Categorical(logits=model(x))).sample()
+        update(optimizer, -(policy.log_prob(action) * (action == y)).mean())
+
+
+@cases.twins("parameter-not-optimized")
+def only_the_head_is_given_to_the_optimizer(bug):
+    model = mlp()
+    model[0].requires_grad_(not bug)
+    train(model, optimizer=(optimizer := sgd(model[2])))
+    train(model.requires_grad_(), drawn(X, Y, 45), optimizer)  # What thaws has no optimizer.
+
+
+@cases.sound
+def a_boundary_point_that_needs_its_gradient():
+    optimizer = sgd(model := nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1)))
+    inner, boundary = torch.rand(9, 1, requires_grad=True), torch.zeros(1, 1, requires_grad=True)
+    for _ in range(40):
+        update(optimizer, model(inner).square().mean() + (model(boundary) - 1).square().mean())
+
+
 test_loops = cases.test()

@@ -474,4 +474,30 @@ def large_gradients_that_are_kept_from_the_second_epoch_on(bug):
             optimizer.step()
 
 
+@cases.twins("no-update", "No optimizer has stepped")
+def gradients_are_measured_for_two_epochs(bug):
+    optimizer = sgd(model := mlp())
+    for _ in range(2):
+        for x, y in batched(X, Y, size=8):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+    if not bug:
+        train(model, optimizer=optimizer)
+
+
+@cases.twins("gradients-discarded")
+def a_discriminator_is_cleared_between_real_and_fake(bug):
+    maker, judge = mlp(outputs=WIDTH), mlp(outputs=1)
+    making, judging = sgd(maker), sgd(judge)
+    for x, _ in batched(X, Y):
+        judging.zero_grad()
+        F.softplus(-judge(x)).mean().backward()
+        fake = maker(torch.randn(16, WIDTH))
+        if bug:
+            judging.zero_grad()
+        F.softplus(judge(fake.detach())).mean().backward()
+        judging.step()
+        update(making, F.softplus(-judge(fake)).mean())
+
+
 test_loops = cases.test()
