@@ -18,9 +18,9 @@ from ..probes.census import parameters_of
 from ..probes.stream import Handlers
 from ..probes.subscribing import Subscription
 from ..ranks import IN_PASSING
-from ..script.accumulation import Part
 from ..script.listener import Listener
 from ..script.looks import AFTER_A_CHANGE
+from ..script.updates import Part
 from .facts import Facts
 from .inferences import Inferences
 from .records import BackwardPass, Inputs, SeenLoss

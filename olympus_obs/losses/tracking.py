@@ -20,17 +20,19 @@ from ..probes.events import (
     Term,
     applied,
     beside,
+    is_plain,
     times,
 )
 from ..probes.graph import formula_of, is_picked
 from ..probes.losses import items_trained_on
 from ..probes.nodes import kind_of, number_of
+from ..probes.stream import LOCAL
 from ..probes.subscribing import Subscription
+from .accumulation import Accumulation
 from .alignment import Aligner, Alignment, Excerpt, are_classes, count_targets, first_rows
-from .weighing import Weighed, Weigher, before_factors, or_its_call, per, total
+from .weighing import Weighed, before_factors, or_its_call, per, total
 
 _KEPT = 64  # Calls and backward passes of one batch.
-_NEGLIGIBLE = 1e-12  # A batch of so little weight shows only while it is alone.
 _AS_GIVEN = Weighed()
 _FEW_TARGETS = 512  # Up to so many, a list costs less than any operator of torch's.
 
@@ -38,7 +40,8 @@ _FEW_TARGETS = 512  # Up to so many, a list costs less than any operator of torc
 class TrackedLosses:
     """One list's. A backward pass frees what a loss was divided by, so it has to be seen before.
 
-    It subscribes to the probes when the loop or an epoch begins. Once a batch has shown that the
+    It subscribes to the probes when the list is made, since a loop may tell of its start only with
+    its first batch, and again when the loop or an epoch begins. Once a batch has shown that the
     loss is a plain mean, whose weight follows from the batch's targets, it does without them. Such
     a mean weighs the same whether it was seen or not, so a resumed run has the same sums.
     """
@@ -51,10 +54,10 @@ class TrackedLosses:
         self._is_first = True
         #: Whether the latest loss, which was not seen, is summed or has class weights.
         self._unseen = False
-        #: Such a loss with class weights, and its targets. It counts with the next batch.
-        self.owed: tuple[Number, Tensor] | None = None
-        self._class_weights: Tensor | None = None
-        self._aligner, self._weigher = Aligner(), Weigher()
+        #: What was seen before the loop began. It is the first batch's if nothing has come since.
+        self._earlier: tuple[Any, Any] | None = None
+        self._has_begun = False
+        self._aligner, self._accumulation = Aligner(), Accumulation()
         #: Of a plain mean: the type of its graph's node, and the class that it leaves out.
         self._node: type | None = None
         self._ignored: int | None = None
@@ -66,14 +69,25 @@ class TrackedLosses:
     def __reduce__(self) -> tuple[Any, ...]:
         return TrackedLosses, ()
 
-    def start(self, owner: object = None) -> None:
+    def prepare(self, owner: object) -> None:
         """It stops at the latest when `owner` is freed."""
+        weakref.finalize(owner, self.stop)
+        self._subscribe()
+
+    def start(self) -> None:
+        if self._subscription is not None and self._subscription.stream is not LOCAL.stream:
+            self.stop()  # The list was made in another thread.
+        if not self._has_begun:
+            self._has_begun, self._earlier = True, (list(self._calls), list(self._sent))
+            self._calls.clear()
+            self._sent.clear()
+        self._subscribe()
+
+    def _subscribe(self) -> None:
         if self._subscription is None:
             handlers: Any = {LossCalled: self._on_call, LossSent: self._on_backward}
             self._subscription = Subscription(handlers, detail=Detail.VALUES)
             self.may_align, self.is_idle = True, False
-        if owner is not None:
-            weakref.finalize(owner, self.stop)
 
     def stop(self) -> None:
         if (subscription := self._subscription) is not None:
@@ -84,7 +98,7 @@ class TrackedLosses:
     def _forget_batch(self) -> None:
         self._calls.clear()
         self._sent.clear()
-        self._may_be_picked = False
+        self._may_be_picked, self._earlier = False, None
 
     def _on_call(self, event: LossCalled) -> None:
         excerpt, call, rows = None, event.call, None
@@ -96,25 +110,37 @@ class TrackedLosses:
                 rows = first_rows(scores, 1, targets != call.ignored)
             masks = items_trained_on(result) if call.reduction == "none" else ()
             excerpt = Excerpt(call, targets, rows, None, masks)
-        if self.owed is not None and kind_of(result.grad_fn).startswith("NllLoss"):
-            self._class_weights = result.grad_fn._saved_weight
         value = None if result.ndim else number_of(result)
         term = Term(call, 1.0, call.reduction == "sum", call.weight, value=value)
         self._calls.append((Formula(value, (), (term,)), excerpt))
+        if not self._has_begun and len(self._calls) == _KEPT:  # Another list's loop is running.
+            self.stop()
 
     def _on_backward(self, event: LossSent) -> None:
         self._sent.append(event.loss)
+        if not self._has_begun and len(self._sent) == _KEPT:
+            self.stop()
 
     def weighed(self, context: Any, targets: Any, size: int) -> Weighed:
         """Once for each batch, whose `targets` and `size` these are."""
         node = getattr(loss := context.get("loss"), "grad_fn", None)
         is_counted = "tokens" in context or "batch_size" in context
+        if self._earlier is not None and not (self._calls or self._sent):
+            self._calls.extend(self._earlier[0])
+            self._sent.extend(self._earlier[1])
         if not self.is_idle and (self._calls or self._sent or not _is_torchs_loss(node)):
             return self._as_seen(context, loss, targets, size, is_counted)
         if type(node) is self._node and not self.is_idle:  # The probes cannot see this thread.
             self.stop()
         elif node is not None and type(node) is not self._node:
             self._note_unseen(node)
+        elif node is not None and self._ignored is not None and not (self._unseen or is_counted):
+            try:  # As `_has_weights`, without the call.
+                gains_weights = getattr(node, "_saved_weight", None) is not None
+            except RuntimeError:
+                gains_weights = True
+            if gains_weights or getattr(node, "_saved_reduction", 1) == 2:
+                self._note_unseen(node)
         if self._unseen and not is_counted and type(node) is self._node:
             return self._of_spent_graph(loss, targets)
         alignment, ignored = self._aligner.latest, self._ignored
@@ -127,7 +153,7 @@ class TrackedLosses:
         return Weighed(None, _plain_weight(targets, ignored), alignment)
 
     def _note_unseen(self, node: Any) -> None:
-        """For a new kind of loss, or a loop that tells of its start only with its first batch.
+        """For a loss of a new kind, which has come while the probes were not in place.
 
         What a backward pass leaves of the graph has to do, and the next batch is seen.
         """
@@ -147,25 +173,14 @@ class TrackedLosses:
             counted = _plain_weight(targets, self._ignored)
             weight = weight // _classes_of(node) if counted is None else counted
         mean = per(value, weight) if node._saved_reduction == 2 else value
-        if _has_weights(node) and are_classes(targets) and self.owed is None:
-            self.owed, weight = (value, targets.clone()), weight * _NEGLIGIBLE
         return Weighed(mean, weight, self._aligner.latest)
-
-    def _with_owed(self, weighed: Weighed, loss: Any) -> Weighed:
-        (value, targets), self.owed = cast(Any, self.owed), None
-        if self._class_weights is None or self._ignored is None or weighed.weight is None:
-            return weighed
-        weight = count_targets(targets.to(loss.device), self._ignored, self._class_weights)
-        weight, mean = number_of(weight), number_of(loss) if weighed.mean is None else weighed.mean
-        both = (value if weighed.was_sum else value * weight) + mean * weighed.weight
-        return Weighed(per(both, weight + weighed.weight), weight + weighed.weight)
 
     def _as_seen(
         self, context: Any, loss: Any, targets: Any, size: int, is_counted: bool
     ) -> Weighed:
         formulas, is_recorded = self._formulas(loss, size)
         whole = size, targets.numel() if isinstance(targets, Tensor) else size
-        if all(t.call is None or t.call.rows in whole for each in formulas for t in each.terms):
+        if not any(_is_a_part(each, whole) for each in formulas):
             formulas = formulas[-1:]  # They are no micro-batches, but all of this batch.
         terms = [term for formula in formulas for term in formula.terms]
         call = next((term.call for term in terms[::-1] if term.call), None)
@@ -177,7 +192,7 @@ class TrackedLosses:
         self._ignored = None if excerpt is None else excerpt.call.ignored
         weighed = _AS_GIVEN
         if not is_counted:
-            parts = [self._weigher.weighed(each, size, whole) for each in formulas]
+            parts = [self._accumulation.weigher.weighed(each, size, whole) for each in formulas]
             weighed = parts[0] if is_recorded else self._of_parts(loss, formulas, parts, size)
         if self._keeps_sums and weighed.was_sum:
             weighed = _AS_GIVEN
@@ -192,7 +207,7 @@ class TrackedLosses:
         else:
             is_plain = is_plain and isinstance(weighed.weight, int)
             is_plain = is_plain and weighed.weight == (size if usual is None else usual)
-        if any(t.varies or t.is_product or (t.summed and t.divisor) for t in terms) or weighed.was_sum:
+        if weighed.was_sum or any(t.varies or t.is_product or t.summed for t in terms):
             is_plain = False
         if self._is_first and not terms:
             self._keeps_sums, is_plain = True, False  # Later batches must be like this one.
@@ -200,8 +215,6 @@ class TrackedLosses:
             self._node = type(getattr(loss, "grad_fn", None))
             self.may_align = self._aligner.latest is not None
             self.stop()
-        if self.owed is not None and isinstance(loss, Tensor):
-            weighed = self._with_owed(weighed, loss)
         self._forget_batch()
         self._unseen = self._is_first = False
         return weighed._replace(alignment=alignment)
@@ -229,18 +242,30 @@ class TrackedLosses:
         """For a loss that adds micro-batches up, or that cannot be compared without waiting."""
         weights, values = [part.weight for part in parts], [each.value for each in formulas]
         weight = None if any(each is None for each in weights) else total(weights)
-        if all(part.mean is None for part in parts) or any(each is None for each in values):
+        is_number = isinstance(loss, float) or (isinstance(loss, Tensor) and loss.numel() == 1)
+        if not is_number or any(each is None for each in values):
             return Weighed(None, weight)
-        value, are_sums = total(values), all(part.was_sum for part in parts)
-        if isinstance(loss, Tensor) and not loss.is_cpu and loss.numel() == 1:
-            loss = number_of(loss)
-            if are_sums:  # The loop may have recorded the sum, or have divided it itself.
-                return Weighed(loss.where(loss != beside(value, loss), per(loss, weight)), weight)
-            if len(parts) == 1:
-                return self._weigher.weighed(_rescaled(formulas[0], per(loss, value)), size)
-        elif are_sums and isinstance(loss, float | Tensor) and _is_close(float(loss), float(value)):
-            return Weighed(per(value, weight), weight)
-        return Weighed(None, weight)
+        loss, sent = number_of(loss) if isinstance(loss, Tensor) else loss, total(values)
+        accumulation, sizes = self._accumulation, [size * (len(parts) == 1)] * len(parts)
+        if all(part.was_sum for part in parts):
+            mean = accumulation.together(sizes, formulas)
+        elif len(parts) == 1 and parts[0].mean is not None and not is_plain(loss):
+            return accumulation.weigher.weighed(_rescaled(formulas[0], per(loss, sent)), size)
+        elif len(parts) == 1 or not (mean := accumulation.by_shares(sizes, formulas)):  # type: ignore[assignment]
+            return Weighed(None, weight)
+        # The loop may have recorded what it sent backward, or a mean that it took itself.
+        if is_plain(loss):
+            return mean.weighed if _is_close(loss, float(sent)) else Weighed(None, weight)
+        is_sent = (loss - beside(sent, loss)).abs() <= 1e-5 * loss.abs()
+        return Weighed(loss.where(~is_sent, beside(mean.value, loss)), mean.weighed.weight)
+
+
+def _is_a_part(loss: Formula, whole: tuple[int, int]) -> bool:
+    """Whether it is of a micro-batch: its rows are neither the batch's samples nor its targets."""
+    if rows := [term.call.rows for term in loss.terms if term.call is not None]:
+        return any(each not in whole for each in rows)
+    rows = [n for term in loss.terms for n in (term.shape or ())[:2]]
+    return bool(rows) and not any(each in whole for each in rows)
 
 
 def _plain_weight(targets: Any, ignored: int | None) -> Number:

@@ -290,7 +290,7 @@ class Weigher:
             return Weighed(None, weight)
         if not functions and len(apart) == len(means) == 1:
             return Weighed(None, weight)
-        if alike != self._alike and _MOST_ALIKE < self._alike:  # It was a loop after all.
+        if alike != self._alike and self._alike > _MOST_ALIKE:  # It was a loop after all.
             others = [(name, 0.0, weight) for name in list(apart)[1:]]
             return Weighed(value, weight, None, tuple(others))
         # One term may lack its value. It is the rest.

@@ -118,11 +118,13 @@ class MergeableMetric(
             raise TypeError(f"{owner}.__init__ must call super().__init__(name).")
         check_summary(self.empty(), self.empty(), f"{owner}.empty()", used=False)
         self.__batch = self.observers.run.batch
+        if self._follows_the_loss:
+            self.__batch.losses.prepare(self)
 
     def on_enter_loop(self, task: Any) -> None:
         run, window = self.observers.run, self.__series.window
         if self._follows_the_loss:
-            run.batch.losses.start(self)
+            run.batch.losses.start()
         if window != "epoch":  # For the report, whose training values are otherwise an epoch's.
             windows = {**run.annotations.get("windows", {}), run.prefix + self.__name: window}
             self.observers.annotate(windows=windows)
@@ -180,7 +182,6 @@ class MergeableMetric(
         return self.__optional or type(context) is Blank
 
     def on_end_epoch(self, task: Any, epoch: int, context: Any) -> None:
-        self.__batch.losses.owed = None
         self.__warn_if_unfed("a whole epoch")
 
     def on_end_train(self, task: Any, step: int | None = None) -> None:

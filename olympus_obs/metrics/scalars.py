@@ -175,8 +175,9 @@ class Scalars(MergeableMetric[ByName[Statistic]], same_on_ranks=(IDENTITY, "meth
             raise BadBatch("needs scalars beside the loss, as in record(kl=...).", KeyError)
         self.state.has_had = True
         weight, parts = batch.weight_of(""), summary.parts
+        own = getattr(batch.context, "weights", None) or {}
         for key, number in found.items():
-            (parts[key] if key in parts else summary[key]).add(number, weight)
+            (parts[key] if key in parts else summary[key]).add(number, own.get(key, weight))
 
     def compute(self, summary: ByName[Statistic]) -> dict[str, Any]:
         if summary.items() and hasattr(self, "observers"):

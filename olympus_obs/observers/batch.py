@@ -35,6 +35,8 @@ class Leftover(dict[str, Any]):
     weight = 0
     #: Where its loss has terms that are averaged apart.
     weighed: Weighed | None = None
+    #: By their keys, the weights of those numbers that have their own.
+    weights: Mapping[str, Any] | None = None
 
 
 class Observed(Leftover):

@@ -126,6 +126,7 @@ class Driver(Listener):
             self._share_evaluations()
         context = Observed(update.losses, batch_size=update.size)
         context.weight, context.weighed = update.weight, update.weighed
+        context.weights = update.weights
         context.update(update.rates)
         if terms := update.classified:
             joined = (terms[0].predictions, terms[0].targets) if not terms[1:] else _joined(terms)

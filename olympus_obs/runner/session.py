@@ -31,10 +31,9 @@ from ..probes.census import Census, parameters_of
 from ..probes.events import BackwardStarted, Detail, Number
 from ..probes.patching import MISSING
 from ..probes.subscribing import in_every_thread
-from ..script.accumulation import Part
 from ..script.evaluations import Evaluation
 from ..script.listener import Listener
-from ..script.updates import Update
+from ..script.updates import Part, Update
 from ..writers.logger import Logger
 from .backlog import Backlog, RowPosition
 from .driver import INTERVAL, Driver, detail_for

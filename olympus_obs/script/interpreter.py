@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from ..probes import events
-from .accumulation import Part
 from .attribution import OpenEvaluations
 from .evaluations import Evaluation
 from .listener import CALLBACKS, Listener
@@ -15,7 +14,7 @@ from .looks import Looks
 from .passes import OPEN, TRAINED, TRAINING, TRAINS, Feed, Pass
 from .splits import Splits
 from .timesheet import Timesheet
-from .updates import Rounds, Turn
+from .updates import Part, Rounds, Turn
 
 # So many backward passes with no update count as one, for the schedule of close looks.
 _PASSES_AN_UPDATE = 16

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from ..probes.events import BackwardStarted, Detail, OptimizerInfo
-from .accumulation import Part
 from .evaluations import Evaluation
 from .passes import Pass
-from .updates import Update
+from .updates import Part, Update
 
 
 class Listener:

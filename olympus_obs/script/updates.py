@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..losses.accumulation import Accumulation, may_be_short, share_a_batch
 from ..losses.weighing import Weighed, main_term
 from ..probes.events import (
     IGNORED,
     BackwardFailed,
+    Formula,
     LossCall,
     Number,
     OptimizerInfo,
@@ -20,11 +23,23 @@ from ..probes.events import (
     WeightsMoved,
     build,
 )
-from .accumulation import Accumulation, Part, may_be_short, share_a_batch
+from .passes import Pass
 
 _MOST_PARTS = 4096
 _MOST_SLOTS = 16
 _IDLE = 100  # An optimizer that has missed so many updates is no longer waited for.
+
+
+class Part(NamedTuple):
+    """A backward pass."""
+
+    loss: Formula | None
+    #: The samples of its batch; 0 if that is unknown, or if an earlier pass had the same batch.
+    size: int = 0
+    passes: Sequence[Pass] = ()
+    #: The ids of what it reaches and the losses that it holds, if its graph was walked.
+    leaves: frozenset[int] | None = None
+    calls: tuple[LossCall, ...] = ()
 
 
 @dataclass(slots=True)
@@ -66,6 +81,8 @@ class Update(NamedTuple):
     skipped: bool
     #: Where the loss has terms that are averaged apart.
     weighed: Weighed | None = None
+    #: Where optimizers have losses of their own, what each of those weighs.
+    weights: dict[str, Number] | None = None
 
 
 class Objective(NamedTuple):
@@ -246,11 +263,12 @@ class Rounds:
         self.moved = self.closure_passes = None
         turns = [build(Turn, (slot, parts, rates, False, True))]
         named = {"lr": rates[0][1]} if rates else {}
-        return build(Update, (turns, losses, named, size, weight, classified, False, None))
+        return build(Update, (turns, losses, named, size, weight, classified, False, None, None))
 
     def may_be_short(self, turns: list[Turn]) -> bool:
         """Whether only the next update can tell, as in a loop that steps when `i % 4 == 0`."""
-        return len(turns) == 1 and not self.several and may_be_short(turns[0].parts)
+        parts = turns[0].parts if len(turns) == 1 and not self.several else []
+        return len(parts) == 1 and (loss := parts[0].loss) is not None and may_be_short(loss)
 
     def close(self) -> list[Turn]:
         turns, self.turns = self.turns, []
@@ -280,6 +298,7 @@ class Rounds:
     def describe(self, turns: list[Turn]) -> Update:
         losses: dict[str, Number] = {}
         rates: dict[str, Number] = {}
+        weights: dict[str, Number] = {}
         classified: list[Term] = []
         size, weighed, skipped = 0, Weighed(), True
         self._rates_by_slot = self._rates_by_slot or self.several or len(turns) > 1
@@ -295,10 +314,16 @@ class Rounds:
             if not parts or (loss := parts[0].loss) is None:
                 continue
             classified = self._classified(turn) or classified
-            if (mean := slot.accumulation.mean_of(parts, turn.whole, self.several)) is None:
+            sent = [part.loss for part in parts if part.loss and part.loss.value is not None]
+            if len(sent) < len(parts):
                 continue
+            sizes = [part.size for part in parts]
+            mean = slot.accumulation.mean_of(sizes, sent, turn.whole, self.several)
             name = "loss" if mean.sure else "backward_loss"
-            losses[f"{name}_{slot.number}" if self.several else name] = mean.value
+            name += f"_{slot.number}" * self.several
+            losses[name] = mean.value
+            if self.several and mean.weighed.weight is not None:
+                weights[name] = mean.weighed.weight
             weighed, function = Weighed() if self.several else mean.weighed, None
             for term in loss.terms:
                 if term.call is not None:
@@ -315,7 +340,9 @@ class Rounds:
         classified = classified if len(self._classifiers) == 1 else []
         weight = size or 1 if weighed.weight is None else weighed.weight
         apart = weighed if weighed.others else None
-        return Update(turns, losses, rates, size, weight, classified, skipped, apart)
+        return Update(
+            turns, losses, rates, size, weight, classified, skipped, apart, weights or None
+        )
 
     def _classified(self, turn: Turn) -> list[Term]:
         """With several losses over classes, of one optimizer or more, none has the accuracy."""
@@ -332,7 +359,11 @@ class Rounds:
                 self._classifiers.add(None)  # The second may be out of sight in other updates.
             elif terms and terms[0].targets is not None:
                 found.append(terms[0])
-        if len(found) > 1 and share_a_batch(parts) and found[0].samples == parts[0].size:
+        if (
+            len(found) > 1
+            and share_a_batch([part.size for part in parts])
+            and found[0].samples == parts[0].size
+        ):
             return []  # Each has the whole batch.
         return found if len(found) == len(parts) else []
 

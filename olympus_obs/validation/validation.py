@@ -172,6 +172,7 @@ class Validation(Evaluator):
         self.metrics = ObserverList(
             *_with_loss(metrics, loss_fn), name=name, distributed=False, timer=self.__timer
         )
+        self.metrics.run.batch.losses.stop()  # The contexts say what their losses weigh.
         self.__hardest = [metric for metric in metrics if isinstance(metric, HardestSamples)]
         self.__indices = Indices()
         self.__iterator = OwnIterator()
@@ -195,6 +196,7 @@ class Validation(Evaluator):
             _gives_loss(self.metrics) or any(map(_is_opaque, self.metrics))
         ):
             self.metrics.append(_LossIfAny())
+            self.metrics.run.batch.losses.stop()
 
     def __warn_once(self, topic: str, message: str) -> None:
         if topic not in self.__warned:
@@ -247,7 +249,7 @@ class Validation(Evaluator):
         limits = [n for n in (length_of(loader), self.max_batches) if n is not None]
         epoch, done = max(1, observers.clock.current_epoch), 0
         metrics.start_train()
-        metrics.run.batch.losses.stop()  # The contexts say what their losses weigh.
+        metrics.run.batch.losses.stop()
         metrics.new_epoch(epoch)
         batches = itertools.islice(loader, self.max_batches)
         for batch, counts in in_step(

@@ -106,26 +106,43 @@ def test_micro_batches_that_are_recorded_as_one():
     assert obs.value() == {"loss": pytest.approx(LOSSES["ignoring"](SCORES, TOKENS).item())}
 
 
-@pytest.mark.parametrize("loss", ["ignoring", "weighted", "values"])
+@pytest.mark.parametrize("way", ["tensor", "item"])
+@pytest.mark.parametrize("loss", ["ignoring", "weighted", "picked values"])
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_a_loop_that_tells_of_its_start_only_with_its_first_batch(loss, reduction):
+def test_a_loop_that_tells_of_its_start_only_with_its_first_batch(loss, reduction, way):
     obs = oo.ObserverList(oo.Loss())
     for step, (p, t) in enumerate(PAIRS[::-1], 1):
         (value := LOSSES[loss](p.clone().requires_grad_(), t, reduction=reduction)).backward()
-        obs.end_batch(step, (p, t), {"loss": value})
+        obs.end_batch(step, (p, t), {"loss": WAYS[way](value)})
     obs.end_train()
     assert obs.value()["loss"] == pytest.approx(LOSSES[loss](SCORES, TOKENS).item())
 
 
-def test_sums_are_not_mixed_with_means_if_the_first_could_not_be_seen():
-    obs, sums = oo.ObserverList(oo.Loss()), []
-    for step in range(1, 4):
-        p, t = PAIRS[2]
-        (loss := LOSSES["values"](step * p.clone().requires_grad_(), t, reduction="sum")).backward()
-        sums.append(loss.item())
-        obs.end_batch(step, (p, t), {"loss": loss.item()})
-    obs.end_train()
-    assert obs.value()["loss"] == pytest.approx(sum(sums) / 3)
+def test_a_list_that_waits_for_its_loop_lets_go_of_torch_when_another_loop_runs():
+    own, waiting = torch.autograd.backward, oo.ObserverList(oo.Loss())
+    for _ in range(64):
+        torch.ones((), requires_grad=True).exp().backward()
+    assert torch.autograd.backward is own and not waiting.value()
+
+
+def test_micro_batches_whose_shares_are_recorded_as_their_sum():
+    obs = oo.ObserverList(oo.Loss())
+    for pairs in obs.batches([PAIRS[:2], PAIRS[2:]]):
+        losses = [MASKED["divided"](p.clone().requires_grad_(), t) / 2 for p, t in pairs]
+        for loss in losses:
+            loss.backward()
+        obs.record(loss=sum(loss.detach() for loss in losses))
+    assert obs.value() == {"loss": pytest.approx(MASKED["divided"](SCORES, TOKENS).item())}
+
+
+def test_class_weights_from_the_middle_of_an_epoch_on():
+    obs, weights = oo.ObserverList(oo.Loss(window=2)), torch.arange(1.0, 5.0)
+    for step, (p, t) in enumerate(obs.batches(FIRSTS)):
+        (
+            loss := F.cross_entropy(p.clone().requires_grad_(), t, weights if step else None)
+        ).backward()
+        obs.record(loss=loss)
+    assert obs.value()["loss"] == pytest.approx(F.cross_entropy(*(a[3:] for a in FIRST), weights))
 
 
 def test_a_padded_cross_entropy_of_the_batchs_own_targets_needs_the_probes_for_one_batch():

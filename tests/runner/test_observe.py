@@ -774,7 +774,7 @@ def test_a_name_that_torch_lacks_loses_its_value_and_says_so(monkeypatch, reques
 
 
 def test_a_fault_of_ours_is_said_once_and_the_loop_goes_on(monkeypatch):
-    monkeypatch.setattr(graph, "_constant", None)
+    monkeypatch.setattr(graph, "_scaled_input", None)
     with pytest.warns(oo.ObserverWarning, match="The loop goes on") as caught:
         _, _, means = observed(lambda: accumulate(WAYS_TO_ACCUMULATE["divided"]))
     assert (len(means), len(caught)) == (3, 1)

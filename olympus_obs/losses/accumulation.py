@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
-from ..losses.weighing import (
+from ..probes.events import Formula, Number, Term, is_plain
+from .weighing import (
     Weighed,
     Weigher,
     before_factors,
@@ -22,20 +23,10 @@ from ..losses.weighing import (
     per,
     total,
 )
-from ..probes.events import Formula, LossCall, Number, Term, is_plain
-from .passes import Pass
 
-
-class Part(NamedTuple):
-    """A backward pass."""
-
-    loss: Formula | None
-    #: The samples of its batch; 0 if that is unknown, or if an earlier pass had the same batch.
-    size: int = 0
-    passes: Sequence[Pass] = ()
-    #: The ids of what it reaches and the losses that it holds, if its graph was walked.
-    leaves: frozenset[int] | None = None
-    calls: tuple[LossCall, ...] = ()
+#: For each backward pass, the samples of its batch; 0 if that is unknown, or if an earlier pass
+#: had the same batch.
+Sizes = Sequence[int]
 
 
 class UpdateLoss(NamedTuple):
@@ -49,20 +40,20 @@ class UpdateLoss(NamedTuple):
     per: str | None = None
 
 
-def share_a_batch(parts: Sequence[Part]) -> bool:
-    return bool(parts[0].size) and not any(part.size for part in parts[1:])
+def share_a_batch(sizes: Sizes) -> bool:
+    return bool(sizes[0]) and not any(sizes[1:])
 
 
 def _rows(loss: Formula) -> int:
     return next((term.call.rows for term in loss.terms if term.call is not None), 0)
 
 
-def _counts(parts: Sequence[Part], losses: list[Formula]) -> dict[str, list[Number]]:
+def _counts(sizes: Sizes, losses: list[Formula]) -> dict[str, list[Number]]:
     """What each loss may be a sum over: a list for each way of counting that is known."""
     terms = [main_term(loss) or Term(None) for loss in losses]
     ways = {"weight": [term.weight for term in terms]} if len(losses[0].terms) == 1 else {}
     ways |= {name: [getattr(t.call, name, None) for t in terms] for name in ("count", "rows")}
-    ways["size"] = [part.size or None for part in parts]
+    ways["size"] = [size or None for size in sizes]
     return {name: way for name, way in ways.items() if all(each is not None for each in way)}
 
 
@@ -78,10 +69,9 @@ def _per(loss: Formula, way: str = "weight") -> str | None:
     return way if term.weight is call.weight else None
 
 
-def may_be_short(parts: Sequence[Part]) -> bool:
-    loss = parts[0].loss if len(parts) == 1 else None
-    is_divided = loss is not None and any(type(each) is not int for each in loss.factors)
-    return loss is not None and is_divided and not is_summed(loss)
+def may_be_short(loss: Formula) -> bool:
+    """Whether an update with this one pass may be a part of the usual group."""
+    return any(type(each) is not int for each in loss.factors) and not is_summed(loss)
 
 
 class Accumulation:
@@ -89,29 +79,28 @@ class Accumulation:
 
     def __init__(self) -> None:
         self._usual: set[tuple[str, int, float]] = set()
-        self._was_unsure, self._weigher = False, Weigher()
+        self._was_unsure, self.weigher = False, Weigher()
 
-    def mean_of(self, parts: Sequence[Part], whole: bool, has_rivals: bool) -> UpdateLoss | None:
-        """`whole` is false if the gradients of other parts were thrown away before these. It
+    def mean_of(
+        self, sizes: Sizes, losses: list[Formula], whole: bool, has_rivals: bool
+    ) -> UpdateLoss:
+        """`whole` is false if the gradients of other passes were thrown away before these. It
         `has_rivals` if other optimizers have losses of their own.
         """
-        losses = [part.loss for part in parts if part.loss and part.loss.value is not None]
-        if len(losses) < len(parts):
-            return None
-        if len(parts) == 1:
-            mean = self._of_one(parts, losses, whole)
+        if len(losses) == 1:
+            mean = self._of_one(sizes, losses, whole)
         else:
-            mean = self._of_many(parts, losses, has_rivals)
+            mean = self._of_many(sizes, losses, has_rivals)
         self._was_unsure = not mean.sure
         return mean
 
-    def _of_one(self, parts: Sequence[Part], losses: list[Formula], whole: bool) -> UpdateLoss:
+    def _of_one(self, sizes: Sizes, losses: list[Formula], whole: bool) -> UpdateLoss:
         (loss,) = losses
-        weighed = self._weigher.weighed(loss, parts[0].size)
-        if loss.factors and not weighed.was_sum and (mean := self._by_shares(parts, losses)):
+        weighed = self.weigher.weighed(loss, sizes[0])
+        if loss.factors and not weighed.was_sum and (mean := self.by_shares(sizes, losses)):
             return mean
         is_rescaled = weighed.mean is not None and (weighed.was_sum or not weighed.others)
-        value = merged([(loss.value, parts[0].size, weighed)])[0] if is_rescaled else loss.value
+        value = merged([(loss.value, sizes[0], weighed)])[0] if is_rescaled else loss.value
         if not loss.factors and (weighed.was_sum or len(loss.terms) == 1):
             return UpdateLoss(value, weighed, True, _per(loss))
         term, summed = main_term(loss) or Term(None), is_summed(loss)
@@ -121,37 +110,35 @@ class Accumulation:
         is_sure = not self._was_unsure and (whole or summed or not loss.factors)
         return UpdateLoss(value, weighed, is_sure, _per(loss) if is_count else None)
 
-    def _of_many(
-        self, parts: Sequence[Part], losses: list[Formula], has_rivals: bool
-    ) -> UpdateLoss:
+    def _of_many(self, sizes: Sizes, losses: list[Formula], has_rivals: bool) -> UpdateLoss:
         sent, rows = total([loss.value for loss in losses]), [_rows(loss) for loss in losses]
-        if share_a_batch(parts) and set(rows) == {parts[0].size}:  # As for real and fake samples.
+        if share_a_batch(sizes) and set(rows) == {sizes[0]}:  # As for real and fake samples.
             return UpdateLoss(sent)
         names = {tuple(term.call and term.call.name for term in loss.terms) for loss in losses}
         is_alike = len({each[:1] for each in names}) == 1
-        if is_alike and (mean := self._by_shares(parts, losses)):
+        if is_alike and (mean := self.by_shares(sizes, losses)):
             return mean
-        is_a_pair = len(parts) == 2 and rows[0] == rows[1] > 0 and not parts[0].size
+        is_a_pair = len(sizes) == 2 and rows[0] == rows[1] > 0 and not sizes[0]
         if has_rivals and is_a_pair and _are_undivided(losses):  # The same, with no loader.
             return UpdateLoss(sent)
-        if len(names) > 1 or (share_a_batch(parts) and sum(rows) != parts[0].size):
+        if len(names) > 1 or (share_a_batch(sizes) and sum(rows) != sizes[0]):
             return UpdateLoss(sent, sure=False)
-        ways = _counts(parts, losses) if all(map(is_summed, losses)) else {}
+        ways = _counts(sizes, losses) if all(map(is_summed, losses)) else {}
         way, counts = next(iter(ways.items()), ("weight", None))
         if counts is not None and all(_divisor_of(loss) is not None for loss in losses):
             # A count on a device cannot be compared, but the sums can be had without it.
             sums = total([loss.value / _divisor_of(loss) for loss in losses])
             weighed = Weighed(None, total(counts))
             return UpdateLoss(sums / weighed.weight, weighed, True, _per(losses[0], way))
-        are_sums = self._weigher.weighed(losses[0], parts[0].size).was_sum and losses[0].factors
+        are_sums = self.weigher.weighed(losses[0], sizes[0]).was_sum and losses[0].factors
         if self._was_unsure or not (_are_undivided(losses) or (are_sums and not ways)):
             return UpdateLoss(sent, sure=False)
-        return self._together(parts, losses)._replace(per=_per(losses[0], way))
+        return self.together(sizes, losses)._replace(per=_per(losses[0], way))
 
-    def _by_shares(self, parts: Sequence[Part], losses: list[Formula]) -> UpdateLoss | None:
+    def by_shares(self, sizes: Sizes, losses: list[Formula]) -> UpdateLoss | None:
         """It tries the outer factors, one more at a time, since the others may be the loss's."""
         summed, products = all(map(is_summed, losses)), [1.0] * len(losses)
-        ways = _counts(parts, losses) if summed else {"weight": products}
+        ways = _counts(sizes, losses) if summed else {"weight": products}
         ways = {way: counts for way, counts in ways.items() if all(map(is_plain, counts))}
         by_level = zip_longest(*(loss.factors for loss in losses), fillvalue=1.0)
         for level, factors in enumerate(by_level, 1):
@@ -160,7 +147,7 @@ class Accumulation:
             products = [a * b for a, b in zip(products, factors, strict=True)]
             for way, counts in ways.items():
                 shares = [a * b for a, b in zip(products, counts, strict=True)]
-                by_sample = [a / (part.size or 1) for a, part in zip(shares, parts, strict=True)]
+                by_sample = [a / (size or 1) for a, size in zip(shares, sizes, strict=True)]
                 steady = _steady(way, products, shares, by_sample)
                 is_short = sum(shares) < 1 and bool(steady & self._usual)
                 if is_one(sum(shares)) and (summed or len(shares) > 1):
@@ -170,15 +157,15 @@ class Accumulation:
                 own = [before_factors(loss, level) for loss in losses]
                 if summed:
                     own = list(map(_mean_of_sum, losses, shares, counts))
-                mean = self._together(parts, own)
+                mean = self.together(sizes, own)
                 is_all = level == len(losses[0].factors)
                 return mean._replace(per=_per(losses[0], way) if is_all else None)
         return None
 
-    def _together(self, parts: Sequence[Part], losses: list[Formula]) -> UpdateLoss:
+    def together(self, sizes: Sizes, losses: list[Formula]) -> UpdateLoss:
         """Each of the `losses` is that of its own batch."""
-        sized = [(loss, part.size) for part, loss in zip(parts, losses, strict=True)]
-        weighed = [(loss.value, size, self._weigher.weighed(loss, size)) for loss, size in sized]
+        sized = zip(losses, sizes, strict=True)
+        weighed = [(loss.value, size, self.weigher.weighed(loss, size)) for loss, size in sized]
         return UpdateLoss(*merged(weighed))
 
 
