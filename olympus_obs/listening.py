@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -19,11 +20,13 @@ _lock = threading.RLock()
 class Connection(Listener):
     """It subscribes a thread's interpreter to the events that its listeners need."""
 
+    period = sys.maxsize
+
     def __init__(self, timer: Callable[[], float]) -> None:
         self.stream = LOCAL.stream
         self.stream.reset()
         self.interpreter = Interpreter(self.stream.attention)
-        self._events = Subscription(self.interpreter.handlers(), self.fail)
+        self._events = Subscription(self.interpreter.handlers(), self.fail, waits=True)
         self._others: dict[type, Subscription] = {}
         self.stream.timer, self.stream.connection = timer, self
 
@@ -51,7 +54,7 @@ class Connection(Listener):
 
     def _follow(self, kind: type, handler: Callable[[Any], None], wanted: bool) -> None:
         if wanted and kind not in self._others:
-            self._others[kind] = Subscription({kind: handler}, self.fail)
+            self._others[kind] = Subscription({kind: handler}, self.fail, waits=True)
         elif not wanted and kind in self._others:
             self._others.pop(kind).close()
 
@@ -78,5 +81,6 @@ def listen(listener: Listener, timer: Callable[[], float] = time.perf_counter) -
     """Has `listener` told of this thread's loop, until the connection's `remove`."""
     with _lock:
         connection: Connection = LOCAL.stream.connection or Connection(timer)
+        connection.call(type(None))  # What was held back is of the time before this listener.
         connection.set_listeners((*connection.listeners, listener))
     return connection

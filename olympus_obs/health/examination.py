@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -15,7 +16,7 @@ from ..listening import Connection, listen
 from ..observers.host import Host
 from ..probes import events, private
 from ..probes.census import parameters_of
-from ..probes.stream import Handlers
+from ..probes.stream import LOCAL, Handlers
 from ..probes.subscribing import Subscription
 from ..ranks import IN_PASSING
 from ..script.listener import Listener
@@ -30,13 +31,13 @@ from .tensors import is_readable
 _MOST_TRAINED = 100_000
 _MOST_AWAITED = 64
 _MOST_OPTIMIZERS = 32
-_STAMPED = 8  # So many values of one weight show whether it was changed through `.data`.
 
 
 class Examination(Listener):
     """The probes hold it, so `record` and `complain` must not hold the `Health`."""
 
     connection: Connection
+    period = sys.maxsize
 
     def __init__(
         self,
@@ -53,10 +54,10 @@ class Examination(Listener):
         self._epoch_began = 0
         #: The number of the latest loss over classes or yes and no, and how many targets it had.
         self._labelled = (-1, 0)
-        #: One trained weight, and what it was after the latest step.
-        self._weight: Callable[[], Any] = type(None)
-        self._stamp: tuple[int, Any] = (0, None)
-        self._is_plain = self._has_started = False
+        #: A weight of the latest optimizer, and the step after which the model last began anew.
+        self._weight: Callable[[], Any] | None = None
+        self._restarted_at = -1
+        self._has_started = False
         for rule in self._rules:
             rule.join(self.facts, self)
         self._plan()
@@ -114,6 +115,7 @@ class Examination(Listener):
         self.facts.follow(self.connection.interpreter)
         always: Handlers = {
             events.StepEnded: self._step_ended,
+            events.Repeated: self._repeated,
             events.PassStarted: self._pass_started,
             events.InferenceBegins: self._inference_begins,
             events.StateTaken: partial(self.tell, "state_taken"),
@@ -122,13 +124,15 @@ class Examination(Listener):
             events.WorkersDrew: partial(self.tell, "workers_drew"),
         }
         # Ahead of the interpreter, which ends the update, and with it maybe the close look.
-        self._subscriptions["always"] = Subscription(always, self.failed, first=True)
+        self._subscriptions["always"] = Subscription(always, self.failed, first=True, waits=True)
         if not self._has_started:
             self._has_started = True
             self.connection.call(self.tell, "start")
         self.look_changed(self.connection.interpreter.looks.closely)
 
     def disconnect(self) -> None:
+        if self._subscriptions and self.connection.stream is LOCAL.stream:
+            self.connection.call(type(None))  # The steps that were held back count too.
         self.is_close = False
         while self._subscriptions:
             self._subscriptions.popitem()[1].close()
@@ -226,7 +230,7 @@ class Examination(Listener):
         roots: list[Any] = list(map(operator.call, reach.roots if reach else ()))
         inputs = self._end_round(roots) if self._follows_change else []
         self._count_step()
-        self._check_stamp()
+        self._note_restart()
         if reach is None:  # The look began only with this pass.
             return
         if not facts.trained:
@@ -265,7 +269,7 @@ class Examination(Listener):
     def _step_started(self, event: events.StepStarted) -> None:
         if self.connection.stream.connection is not self.connection:  # The interpreter has failed.
             return self.disconnect()
-        self._check_stamp()
+        self._note_restart()
         self._count_step()
         if event.optimizer.number not in self._optimizers:
             self.optimizer_met(event.optimizer)
@@ -282,27 +286,19 @@ class Examination(Listener):
         weakref.finalize(live, self._optimizers.discard, optimizer.number)
         self._look_at_change()
         self._count_step()
-        self._check_stamp()
+        self._note_restart()
         facts.take_census(witness and witness.census, live)
         self._note_trained({id(each): weakref.ref(each) for each in parameters_of(live)})
         self._inferences.rounds = 0
-        is_new_model = self._stamp[1] is not None and self._weight() is None
-        facts.restarts += is_new_model
+        facts.restarts += self._weight is not None and self._weight() is None
         weights = (each for each in parameters_of(live) if each.requires_grad)
         if (weight := next(filter(is_readable, weights), None)) is not None:
-            self._weight, self._stamp = weakref.ref(weight), (0, None)
-            self._is_plain = weight.is_cpu and weight.is_contiguous() and not facts.is_sharded()
+            self._weight = weakref.ref(weight)
         self.tell("optimizer_found", live)
 
     def _step_ended(self, event: events.StepEnded) -> None:
         if event.optimizer.number not in self._optimizers:
             self.optimizer_met(event.optimizer)
-        if (weight := self._weight()) is not None:
-            # No loop starts anew in mid-epoch, so there the version alone will do.
-            epoch = self.facts.interpreter.feed.epoch
-            reads = self.is_close or epoch is None or epoch.batches >= (epoch.start.length or 0)
-            reads = reads and self._is_plain and weight.is_cpu
-            self._stamp = weight._version, reads and weight.data.ravel()[:_STAMPED].tolist()
         if event.skipped:
             return
         self.facts.steps += 1
@@ -310,13 +306,14 @@ class Examination(Listener):
             self.facts.scaler = event.scaler
             self.tell("step_ended", event.optimizer.reference())  # type: ignore[misc]
 
-    def _check_stamp(self) -> None:
+    def _repeated(self, event: events.Repeated) -> None:
+        self.facts.steps += len(event.sizes)
+
+    def _note_restart(self) -> None:
         """Between two steps, only a load or a new start changes the weights."""
-        if (weight := self._weight()) is not None and self._stamp[1] is not None:
-            values = self._is_plain and weight.is_cpu and weight.data.ravel()[:_STAMPED].tolist()
-            version, before = self._stamp
-            self.facts.restarts += version != weight._version or before not in (False, values)
-            self._stamp = weight._version, values
+        stream = self.connection.stream
+        if stream.steps != self._restarted_at and stream.witness and stream.witness.is_rewritten():
+            self.facts.restarts, self._restarted_at = self.facts.restarts + 1, stream.steps
 
     def _state_loaded(self, event: events.StateLoaded) -> None:
         module: Any = event.module()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
@@ -18,18 +19,25 @@ from ..models import model_of
 from ..observers.observer import Observer, schedule_of
 from ..observers.schedule import checked_choice
 from ..probes.census import parameters_of
-from ..probes.events import StepEnded, StepStarted
+from ..probes.events import Number, StepEnded, StepStarted, beside
 from ..probes.subscribing import Subscription
 from ..problems import check_flags
 
 
-def _squares(tensors: Iterable[Tensor]) -> list[Tensor]:
+def _squares(tensors: Iterable[Tensor]) -> list[Number]:
     """Summands of the sum of all squares: one for each device or mesh, so that nothing waits."""
     groups: defaultdict[object, list[Tensor]] = defaultdict(list)
+    on_host = 0.0
     for tensor in tensors:
+        is_plain = type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided
+        if is_plain and tensor.dtype is torch.float32 and not tensor.requires_grad:
+            flat = tensor.ravel()  # Its product with itself is faster and nearer than its norm.
+            if (square := flat.dot(flat).item()) < math.inf:
+                on_host += square
+                continue
         tensor = tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
         groups[tensor.device, tensor.dtype, getattr(tensor, "device_mesh", None)].append(tensor)
-    squares = []
+    squares: list[Number] = [on_host]
     for group in groups.values():
         dtype = torch.float32 if group[0].itemsize < 4 else None
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(group, 2, dtype)))
@@ -38,20 +46,22 @@ def _squares(tensors: Iterable[Tensor]) -> list[Tensor]:
     return squares
 
 
-def _gradient_squares(optimizer: Optimizer, parameters: list[Tensor]) -> list[Tensor]:
+def _gradient_squares(optimizer: Optimizer, parameters: list[Tensor]) -> list[Number]:
     squares = _squares([each.grad for each in parameters if each.grad is not None])
     # A GradScaler leaves it to a fused optimizer to take the scale out.
     scale = getattr(optimizer, "grad_scale", None)
-    return squares if scale is None else [s / scale.to(s).reshape(()).square() for s in squares]
+    return (
+        squares if scale is None else [s / beside(scale, s).reshape(()).square() for s in squares]
+    )
 
 
 class _Squares(NamedTuple):
     """Summands of the squared norms of one step."""
 
-    gradients: list[Tensor]
-    after: list[Tensor]
-    before: list[Tensor]
-    changes: list[Tensor]
+    gradients: list[Number]
+    after: list[Number]
+    before: list[Number]
+    changes: list[Number]
 
 
 #: By the parameters that a step had, so that a later step on them replaces an earlier one, and
@@ -76,7 +86,7 @@ class _Meter:
         self._open: dict[str, tuple[list[Tensor], list[Tensor], list[Tensor] | None]] = {}
 
     def before_step(self, event: StepStarted) -> None:
-        self._open, step = {}, self._clock.global_step + 1
+        self._open, step = {}, self._clock.global_step + event.ahead + 1
         if step % self.period and step != self.extra:
             return
         if (owner := self._owner()) is None or (reference := event.optimizer.reference) is None:
@@ -132,6 +142,9 @@ class Gradients(Observer, every={"batch": 1, "epoch": 1}, keep_defaults=True):
         oo.ObserverList(oo.Gradients(by="module").every(global_step=50), task=model)
     """
 
+    #: Whether its list hears of several updates at once, of which it measures only the last.
+    waits = False
+
     def __init__(self, by: str | None = None, *, weights: bool = True) -> None:
         super().__init__()
         check_flags("Gradients", weights=weights)
@@ -148,8 +161,8 @@ class Gradients(Observer, every={"batch": 1, "epoch": 1}, keep_defaults=True):
         self.on_leave_loop(task)
         meter = self._meter = _Meter(self)
         # Another handler may end the last batch as a step starts, and this one as it ends.
-        before = Subscription({StepStarted: meter.before_step})
-        after = Subscription({StepEnded: meter.after_step}, first=True)
+        before = Subscription({StepStarted: meter.before_step}, waits=self.waits)
+        after = Subscription({StepEnded: meter.after_step}, first=True, waits=self.waits)
         self._closers = [weakref.finalize(self, each.close) for each in (before, after)]
 
     def on_leave_loop(self, task: Any) -> None:

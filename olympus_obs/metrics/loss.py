@@ -93,6 +93,8 @@ class Loss(MergeableMetric[MeanOfTerms]):
         context, losses = batch.context, batch.losses
         loss = context.get("loss")
         is_observed = type(context) is Observed and context.weighed is None
+        for earlier, weight in context.earlier if is_observed else ():
+            summary.add(earlier, weight)
         if is_observed and type(loss) is float and losses.is_idle:
             summary.add(loss, context.weight)
             return None

@@ -9,7 +9,7 @@ from typing import Any
 from ..accumulators.accumulator import Accumulator
 from ..accumulators.scalars import Total
 from ..accumulators.series import Window
-from ..observers.batch import Batch, Leftover
+from ..observers.batch import Batch, Leftover, Observed
 from ..observers.observer import schedule_of
 from ..observers.view import Measurement
 from .mergeable import MergeableMetric, series_of
@@ -148,8 +148,11 @@ class Speed(MergeableMetric[Laps]):
                 return False
         position = clock.earlier_batches + clock.batch
         batches, mark.batches = position - mark.batches, position
-        if batches != 1 and not schedule_of(self).throttled:
-            batches = 1  # Only under a schedule does a batch stand for all since the last.
+        copies = batches  # Only under a schedule does a batch stand for all since the last.
+        if type(batch.context) is Observed and batch.context.count > 1:
+            batches, copies = batch.context.count, 1
+        elif batches != 1 and not schedule_of(self).throttled:
+            batches = copies = 1
         now, data, step = watch.began - watch.paused, watch.data, clock.global_step
         seconds, updates = now - mark.time, step - mark.updates
         summary.seconds += seconds
@@ -165,9 +168,9 @@ class Speed(MergeableMetric[Laps]):
         else:
             mark.unfinished += seconds
         summary.batches += batches if batch.size or type(batch.context) is not Leftover else 0
-        summary.samples += batch.size * batches
+        summary.samples += batch.size * copies
         if batch.tokens is not None:
-            summary.tokens.add(batch.number("tokens"), batches)
+            summary.tokens.add(batch.number("tokens"), copies)
         return True
 
     def on_device_wait(self, task: Any, seconds: float) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,11 @@ class Leftover(dict[str, Any]):
 
 class Observed(Leftover):
     """What was seen of an update from outside the loop. Any key may be absent."""
+
+    #: It may stand for several updates. Its loss is the last one's, and these are the others',
+    #: each with its weight.
+    count = 1
+    earlier: Sequence[tuple[Number, Number]] = ()
 
 
 #: The context of a batch that was given none.

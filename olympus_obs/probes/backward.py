@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 from weakref import ref
 
 import torch
@@ -27,11 +27,11 @@ from .graph import formula_sent, reach_of
 from .optimizers import info_of, rates_of
 from .patching import Function, patch
 from .places import place
-from .private import is_local
+from .private import is_local, memory, never_compile
 from .stream import LOCAL, Stream
 
 _MOST_CENSUSES = 32  # A script may build a new model for each update.
-_VALUES = 64
+_BYTES = 256
 
 
 def _nothing() -> None:
@@ -59,6 +59,7 @@ class Witness:
         self.gradient_version: int | None = None
         #: Of the weight after the latest step.
         self.stepped_version: int | None = None
+        self.stepped_values: bytes | None = None
 
     def choose(self, reach: Reach) -> None:
         leaves = [reference() for reference in reach.leaves.values()]
@@ -66,19 +67,33 @@ class Witness:
         # Reentrant checkpointing hides the parameters from the graph, and shows only its input.
         held = (each for owner in self.census.optimizers() for each in parameters_of(owner))
         weights = weights or [each for each in held if id(each) in reach.leaves]
-        if (weight := next(iter(weights or leaves), None)) is None:
+        # A bias may keep its values when a model is initialized anew.
+        matrices = [each for each in weights if each.ndim > 1]
+        if (weight := next(iter(matrices or weights or leaves), None)) is None:
             return
         module = self.census.owner_of(weight)
         if module is None and weights and self._censuses < _MOST_CENSUSES:
             self.census, self._censuses = Census(), self._censuses + 1
             module = self.census.owner_of(weight)
         self.weight, self.module = ref(weight), _nothing if module is None else ref(module)
-        self.gradient_version = self.stepped_version = None
+        self.gradient_version = self.stepped_version = self.stepped_values = None
+
+    def values(self) -> bytes | None:
+        """The first of the weight's, since a change through `.data` leaves its version as it is."""
+        weight = self.weight()
+        if weight is None or not _is_readable(weight):
+            return None
+        return cast(bytes, memory(min(weight.nbytes, _BYTES))(weight.data_ptr()).raw)
+
+    def is_rewritten(self) -> bool:
+        """Whether the weight has changed since the latest step."""
+        if (weight := self.weight()) is None or self.stepped_version is None:
+            return False
+        is_same = self.stepped_values is None or self.values() in (None, self.stepped_values)
+        return weight._version != self.stepped_version or not is_same
 
     def _state_of(self, weight: Tensor) -> object:
-        """A change through `.data` leaves the version as it was, so some values count too."""
-        by_hand = not self._stream.steps and _is_readable(weight)
-        return weight._version, by_hand and weight.detach().view(-1)[:_VALUES].tolist()
+        return weight._version, not self._stream.steps and self.values()
 
     def note(self, weight: Tensor) -> None:
         """Until a step is seen, there may be none to see."""
@@ -175,8 +190,11 @@ def _probe_backward(original: Function) -> Function:
             if LossSent in stream.handlers:
                 stream.emit(_sent, tensors, grad_tensors)
             return original(tensors, grad_tensors, *args, **kwargs)
-        if stream.emit(_started, stream, tensors, grad_tensors, kwargs.get("inputs")) is None:
-            return original(tensors, grad_tensors, *args, **kwargs)
+        routine, inputs = stream.routine, kwargs.get("inputs")
+        is_usual = routine is not None and grad_tensors is inputs is None
+        if not (is_usual and routine.sending(tensors)):
+            if stream.emit(_started, stream, tensors, grad_tensors, inputs) is None:
+                return original(tensors, grad_tensors, *args, **kwargs)
         began = stream.timer()
         try:
             result = original(tensors, grad_tensors, *args, **kwargs)
@@ -187,7 +205,9 @@ def _probe_backward(original: Function) -> Function:
             gradient = getattr(witness.weight(), "grad", None)
             witness.gradient_version = None if gradient is None else gradient._version
             stream.unstepped = witness.look
-        if BackwardEnded in stream.handlers:
+        if stream.routine is not None:
+            stream.routine.sent()
+        elif BackwardEnded in stream.handlers:
             stream.queued.append(build(BackwardEnded, (stream.timer(), began)))
             if stream.attention.closely:
                 stream.emit(type(None))
@@ -197,4 +217,5 @@ def _probe_backward(original: Function) -> Function:
 
 
 def install(undo: ExitStack) -> None:
+    never_compile(Witness.values, _is_readable, is_local)
     patch(undo, torch.autograd, "backward", _probe_backward)

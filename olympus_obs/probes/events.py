@@ -82,6 +82,11 @@ class Attention:
     evaluating: bool = False
     #: The samples of the present batch, if a loss is to give its sums for each of them.
     samples: int = 0
+    #: So many more steps may be told as one `Repeated`, if they are like the latest: each with a
+    #: batch of that pass, and a `Term` like that as its whole loss. Either may be None.
+    patience: int = 0
+    pass_number: int | None = None
+    term: Any = None
 
 
 class Place(NamedTuple):
@@ -411,6 +416,8 @@ class StepStarted(NamedTuple):
     optimizer: OptimizerInfo
     time: float
     has_closure: bool = False
+    #: The steps before it whose `Repeated` is still to come.
+    ahead: int = 0
 
 
 #: Of a group of parameters: its name or else its index, its rate, and its initial rate.
@@ -425,6 +432,24 @@ class StepEnded(NamedTuple):
     scaler: ref[Any] | None = None
     #: Whether the scaler held the step back. Unless the optimizer is fused, it never started.
     skipped: bool = False
+
+
+class Repeated(NamedTuple):
+    """Usual steps, in place of their events: see `Attention.patience`."""
+
+    optimizer: OptimizerInfo
+    #: Those of their batches, or 0 for each if they have none.
+    sizes: list[int]
+    #: If losses are read: the `value`, `weight` and `samples` of each step's term.
+    means: list[tuple[Number, Number, int]]
+    #: Together, these have the predictions and targets of all the steps.
+    terms: list[Term]
+    #: Those of the last step.
+    rates: tuple[Rate, ...]
+    #: In waiting for data, in forward passes, in backward passes and in the optimizer.
+    seconds: tuple[float, float, float, float]
+    #: When the last step ended.
+    time: float
 
 
 class WeightsMoved(NamedTuple):

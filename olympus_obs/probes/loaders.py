@@ -151,7 +151,9 @@ def _probe_next(original: Function) -> Function:
             raise
         finally:
             stream.busy = busy
-        stream.emit(_fetched, stream, self, batch, began)
+        routine = stream.routine
+        if routine is None or not routine.fetched(self.__dict__.get(_ATTRIBUTE), began):
+            stream.emit(_fetched, stream, self, batch, began)
         return batch
 
     return __next__

@@ -143,7 +143,7 @@ def _by_sample(
     return torch.stack([column.reshape(samples, -1).sum(1, dtype=dtype) for column in columns], 1)
 
 
-def _term(
+def term_of_call(
     call: LossCall, scores: Tensor, targets: Tensor | None, result: Tensor, detail: Detail
 ) -> Term:
     summed = call.reduction == "sum"
@@ -180,7 +180,7 @@ def _called(
     in_eval_mode = witness is not None and not getattr(witness.module(), "training", True)
     if node is not None:
         node.metadata[NOTE], stream.graph_input = (
-            _term(call, scores, targets, result, attention.detail),
+            term_of_call(call, scores, targets, result, attention.detail),
             weak,
         )
         if not (attention.evaluating or in_eval_mode):
@@ -219,7 +219,8 @@ def _probe_kernel(original: Function, kernel: Kernel) -> Function:
             attention = stream.attention
             wanted = attention.detail or attention.closely or attention.evaluating
             if (wanted or not result.requires_grad) and len(args) > kernel.reduction:
-                stream.emit(_called, stream, kernel, original, args, result)
+                if stream.routine is None or not stream.routine.scored(kernel, args, result):
+                    stream.emit(_called, stream, kernel, original, args, result)
         return result
 
     return loss

@@ -25,6 +25,7 @@ from .graph import NOTE, SCALED
 from .nodes import kind_of
 from .patching import Function, patch, patch_overrides
 from .private import never_compile
+from .routine import Routine
 from .stream import LOCAL, Stream
 
 Action = Callable[[Optimizer], object]
@@ -47,7 +48,7 @@ def info_of(optimizer: Optimizer) -> OptimizerInfo:
 def rates_of(optimizer: Optimizer) -> tuple[Rate, ...]:
     rates = []
     for index, group in enumerate(optimizer.param_groups):
-        if isinstance(rate := group.get("lr"), Tensor):
+        if type(rate := group.get("lr")) is not float and isinstance(rate, Tensor):
             rate = rate.item() if rate.is_cpu else rate.clone()
         if rate is not None:
             rates.append((group.get("name", index), rate, group.get("initial_lr")))
@@ -69,7 +70,7 @@ def _started(stream: Stream, optimizer: Optimizer, closure: Any) -> StepStarted 
     if stream.step_depth > 1:
         return None
     info = _infos.get(id(optimizer)) or info_of(optimizer)
-    return build(StepStarted, (info, stream.timer(), closure is not None))
+    return build(StepStarted, (info, stream.timer(), closure is not None, 0))
 
 
 def _ended(stream: Stream, optimizer: Optimizer, skipped: bool) -> StepEnded | None:
@@ -79,35 +80,33 @@ def _ended(stream: Stream, optimizer: Optimizer, skipped: bool) -> StepEnded | N
     stream.steps, stream.unstepped = stream.steps + 1, None
     if (witness := stream.witness) is not None:
         witness.stepped_version = getattr(witness.weight(), "_version", None)
+        witness.stepped_values = witness.values()
     # A scaler leaves it to a fused optimizer to hold its step back.
     if stream.scaler is not None and isinstance(found := vars(optimizer).get("found_inf"), Tensor):
         skipped = found.is_cpu and bool(found)
     info = _infos.get(id(optimizer)) or info_of(optimizer)
-    groups = optimizer.param_groups
-    rates: tuple[Rate, ...] = ()
-    if len(groups) == 1 and type(rate := groups[0].get("lr")) is float:
-        rates = ((0, rate, groups[0].get("initial_lr")),)
-    elif stream.attention.detail or stream.attention.closely:
-        rates = rates_of(optimizer)
+    rates = rates_of(optimizer) if stream.attention.detail or stream.attention.closely else ()
     return build(StepEnded, (info, stream.timer(), rates, stream.scaler, skipped))
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if not is_dynamo_compiling() and (stream := LOCAL.stream).handlers:
         closure = args[1] if args[1:] else kwargs.get("closure")
-        if stream.step_depth or closure or (info := _infos.get(id(optimizer))) is None:
+        if stream.routine is None or closure or not stream.routine.stepping(optimizer):
             stream.emit(_started, stream, optimizer, closure)
-        elif stream.emit(build, StepStarted, (info, stream.timer(), False)):  # The usual case.
-            stream.step_depth = 1
 
 
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if not is_dynamo_compiling() and (stream := LOCAL.stream).handlers:
-        stream.emit(_ended, stream, optimizer, False)
+        routine, attention = stream.routine, stream.attention
+        is_noted = routine and routine.stepped(rates_of(optimizer) if attention.detail else ())
+        is_seen = is_noted or stream.emit(_ended, stream, optimizer, False)
+        if is_seen and stream.routine is None and attention.patience and stream.may_wait:
+            stream.routine = Routine(stream, _infos[id(optimizer)])
 
 
 def install_steps(undo: ExitStack) -> None:
-    never_compile(_before_step, _after_step)
+    never_compile(_before_step, _after_step, rates_of)
     undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
     undo.callback(register_optimizer_step_post_hook(_after_step).remove)
 

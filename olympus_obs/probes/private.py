@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -37,6 +39,18 @@ def never_compile(*functions: Callable[..., Any]) -> None:
             _eval_frame.set_code_exec_strategy(function.__code__, strategy)
         else:
             _eval_frame.skip_code(function.__code__)
+
+
+@functools.lru_cache(256)
+def memory(size: int) -> Callable[[int], Any]:
+    """`memory(size)(address).raw` copies so many bytes of a contiguous CPU tensor that is alive.
+
+    Right after a training step that takes a quarter of the time of `numpy()` or `clone()`.
+    """
+    return (ctypes.c_char * size).from_address
+
+
+never_compile(memory.__wrapped__)
 
 
 def has_compiled() -> bool:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 
 from ..problems import warn
+from . import events
 from .events import Attention, Detail
 from .private import (
     CUDA,
@@ -30,6 +31,15 @@ Handlers = Mapping[type, Callable[[Any], object]]
 IN_HOOKS: dict[object, int] = {}
 #: Each is called in a thread when a probe first fires there, and may subscribe.
 ON_NEW_THREAD: list[Callable[[], object]] = []
+_OF_USUAL_STEPS = {
+    events.BatchFetched,
+    events.LossCalled,
+    events.LossSent,
+    events.BackwardStarted,
+    events.BackwardEnded,
+    events.StepStarted,
+    events.StepEnded,
+}
 
 
 class Deliberate(BaseException):
@@ -39,6 +49,7 @@ class Deliberate(BaseException):
 class Subscriber(Protocol):
     handlers: Handlers
     detail: Detail
+    waits: bool
 
     def fail(self, error: Exception) -> bool:
         """Says whether it has taken the error, and unsubscribed."""
@@ -52,6 +63,10 @@ class Stream:
         self.handlers: dict[type, tuple[Callable[[Any], object], ...]] = {}
         #: While true, the probes pass all calls on unseen, as they are ours or a loader's.
         self.busy = False
+        #: Whether all who get the events of usual steps can do without most of them.
+        self.may_wait = False
+        #: Those of them who get the events of the last step of each series, and no `Repeated`.
+        self.samplers: list[Subscriber] = []
         self.reset()
 
     def reset(self) -> None:
@@ -60,6 +75,8 @@ class Stream:
         self.timer: Callable[[], float] = time.perf_counter
         #: Events that arose where no handler may run, as in a finalizer. They go out with the next.
         self.queued: list[Any] = []
+        #: A `routine.Routine`, while the events of usual steps are held back.
+        self.routine: Any = None
         #: Set from a backward pass until a step. It looks for an update that no probe has seen.
         self.unstepped: Callable[[], None] | None = None
         #: What the interpreter and each probe keep for this thread.
@@ -78,6 +95,12 @@ class Stream:
             for kind, handler in subscriber.handlers.items():
                 handlers[kind] = (*handlers.get(kind, ()), handler)
         self.subscribers, self.handlers = subscribers, handlers
+        self.may_wait = all(
+            each.waits or _OF_USUAL_STEPS.isdisjoint(each.handlers) for each in subscribers
+        )
+        self.samplers = [
+            each for each in subscribers if each.waits and events.Repeated not in each.handlers
+        ]
         if subscribers:
             self.attention.detail = max(subscriber.detail for subscriber in subscribers)
         else:
@@ -93,10 +116,13 @@ class Stream:
         # Activation checkpointing runs losses and backward passes within a backward pass.
         if is_tracing() or is_transforming() or dispatch_modes() or graph_task() != -1:
             return None
+        if CUDA["_initialized"] and torch.cuda.is_current_stream_capturing():
+            return None
         compiler, self.busy, handler = swap_compiler(None), True, None
         try:
-            if CUDA["_initialized"] and torch.cuda.is_current_stream_capturing():
-                return None
+            if self.routine is not None:
+                self._end_routine()
+            self.attention.patience = 0
             while self.queued:
                 event = self.queued.pop(0)
                 for handler in self.handlers.get(type(event), ()):
@@ -118,6 +144,8 @@ class Stream:
         """Calls a subscriber's code, at a time of its own choosing, as `emit` would a handler."""
         compiler, busy, self.busy = swap_compiler(None), self.busy, True
         try:
+            if self.routine is not None:
+                self._end_routine()
             function(*args)
         except Deliberate as carrier:
             raise carrier.args[0] from carrier.args[0].__cause__
@@ -126,6 +154,23 @@ class Stream:
         finally:
             self.busy = busy
             swap_compiler(compiler)
+
+    def sample(self, event: Any) -> None:
+        """For the `samplers`, during a routine."""
+        routine, self.routine = self.routine, None
+        for each in self.samplers:
+            if (handler := each.handlers.get(type(event))) is not None:
+                self.run(handler, event)
+        self.routine = routine if self.witness is not None else None  # Unless it was reset.
+
+    def _end_routine(self) -> None:
+        routine, self.routine, handler = self.routine, None, None
+        try:
+            for event in routine.events():
+                for handler in self.handlers.get(type(event), ()):
+                    handler(event)
+        except Exception as error:
+            self._fail(error, handler)
 
     def _fail(self, error: Exception, handler: object = None) -> None:
         """It ends the subscription of the handler that raised; or if a probe did, all."""
@@ -149,7 +194,7 @@ class _Local(threading.local):
 
 
 LOCAL = _Local()
-never_compile(Stream.emit, Stream.run, _Local.__init__)
+never_compile(Stream.emit, Stream.run, Stream.sample, _Local.__init__)
 
 
 def _forget_parent() -> None:

@@ -40,6 +40,7 @@ _INSTALLERS: dict[type, tuple[Installer, ...]] = {
     events.WeightsMoved: (backward.install, *_STEPS),
     events.StepStarted: _STEPS,
     events.StepEnded: _STEPS,
+    events.Repeated: _STEPS,
     events.ModelRan: (calls.install,),
     events.InferenceBegins: (calls.install_switches, *_STEPS),
     events.StateTaken: (states.install,),
@@ -75,6 +76,9 @@ class Subscription:
     `detail` says how much of training losses it needs. Handlers are called in the order of
     subscribing, unless one asks to be `first`. The probes hold them, so a handler must not hold
     an owner that relies on being freed.
+
+    If every subscriber `waits`, a series of usual steps has no events but a `Repeated`. One who does
+    not take that still gets the start and the end of each series' last step.
     """
 
     def __init__(
@@ -84,9 +88,13 @@ class Subscription:
         *,
         detail: Detail = Detail.NONE,
         first: bool = False,
+        waits: bool = False,
     ) -> None:
         self.handlers, self.detail, self._on_error = handlers, detail, on_error
         self.stream = stream = LOCAL.stream
+        self.waits = waits
+        if stream.routine is not None:  # Those events are of the time before it.
+            stream.run(type(None))
         with _lock:
             _count(handlers, 1)
             others = stream.subscribers

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -135,9 +136,26 @@ class Driver(Listener):
                 context["tokens"] = total([term.call.count for term in terms if term.call])
         if update.skipped:
             context["update"] = False
-        self.send(obs.end_batch, clock.batch + 1, None, context)
+        if update.ended is None:
+            self.send(obs.end_batch, clock.batch + 1, None, context)
+        else:
+            context.count, context.earlier = update.count, update.earlier
+            self._send_series(context, update.ended)
         if self._is_shared and not clock.global_step % INTERVAL:
             self._owes_sharing = self.interpreter.is_step_wanted = True
+
+    def _send_series(self, context: Observed, ended: float) -> None:
+        """If something else has cut it short, the time since its end is no part of it."""
+        clock = self._clock
+        clock.batch += context.count - 1
+        clock.global_step += context.count - 1
+        timer = clock.timer
+        if (clock.global_step + 1) % self.period:
+            clock.timer = repeat(ended).__next__
+        try:
+            self.send(self.obs.end_batch, clock.batch + 1, None, context)
+        finally:
+            clock.timer = timer
 
     def epoch_ended(self) -> None:
         if self.obs.run.running and self._clock.batch:

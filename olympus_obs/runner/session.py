@@ -167,6 +167,8 @@ class Session(Driver):
             observers = [each for each in observers if not isinstance(each, Logger)]
         if group is False and not given:  # It rests until there is a loss under another name.
             self._scalars.every(batch=0)
+            # Nothing can tell that this list is behind, as long as each row is written on time.
+            self.period, self._gradients.waits = INTERVAL, True
         self.start(ObserverList(*observers, distributed=group, parameters=self._parameters()))
         self.send_waiting()
 
@@ -239,8 +241,11 @@ class Session(Driver):
         stream, clock = self.connection.stream, self._clock
         if stream.busy or stream.queued or stream.unstepped:
             return None
-        is_settled = self.interpreter.is_between_updates()
-        return (clock.global_step, clock.current_epoch, clock.seconds) if is_settled else None
+        held = 0 if stream.routine is None else len(stream.routine.sizes)
+        is_settled = held or self.interpreter.is_between_updates()
+        return (
+            (clock.global_step + held, clock.current_epoch, clock.seconds) if is_settled else None
+        )
 
     def send_waiting(self) -> None:
         self._backlog.release()
@@ -268,7 +273,7 @@ class Session(Driver):
         self._values.rates.update(update.rates)
         if not self._is_configured:  # `Scalars` would sum them up, only to leave them out.
             update.rates.clear()
-            if self._has_log and not (self._clock.global_step + 1) % INTERVAL:
+            if self._has_log and not (self._clock.global_step + update.count) % INTERVAL:
                 self._backlog.end_interval(self._clock.seconds, self._settled_position)
         super().updated(update)
         if self._waiting:

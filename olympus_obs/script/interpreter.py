@@ -13,8 +13,8 @@ from .listener import CALLBACKS, Listener
 from .looks import Looks
 from .passes import OPEN, TRAINED, TRAINING, TRAINS, Feed, Pass
 from .splits import Splits
-from .timesheet import Timesheet
-from .updates import Part, Rounds, Turn
+from .timesheet import PHASES, Timesheet
+from .updates import Part, Rounds, Turn, Update
 
 # So many backward passes with no update count as one, for the schedule of close looks.
 _PASSES_AN_UPDATE = 16
@@ -59,6 +59,7 @@ class Interpreter:
             events.WeightsMoved: self.rounds.note_move,
             events.StepStarted: self.step_started,
             events.StepEnded: self.step_ended,
+            events.Repeated: self.repeated,
         }
 
     def set_listeners(self, listeners: tuple[Listener, ...]) -> None:
@@ -359,14 +360,48 @@ class Interpreter:
             if len(rounds.turns) >= len(rounds.slots):
                 self._close()
             return
-        self.global_step += 1
+        loss, size, passes, _, _ = update.turns[0].parts[0]
+        epoch, attention = self.feed.epoch, self.attention
+        self._finish_usual(update)
+        if epoch is None:
+            is_routine = not passes
+        else:
+            is_routine = epoch.state is TRAINING and passes == [epoch] and size and not epoch.unused
+        if is_routine and event.scaler is None and not attention.evaluating and self._ran is None:
+            attention.pass_number = None if epoch is None else epoch.start.number
+            attention.term = loss and loss.terms[0]._replace(predictions=None, targets=None)
+            if bool(loss) == bool(attention.detail) and not self._evaluations.by_key:
+                self._back_off()
+
+    def repeated(self, event: events.Repeated) -> None:
+        number, sheet = len(event.sizes), self.timesheet
+        if self.attention.pass_number is not None:
+            self.feed.note_used(event.sizes)
+        for phase, seconds in zip(PHASES, event.seconds, strict=False):
+            sheet.seconds[phase] += seconds
+        self.backwards, self.steps = self.backwards + number, self.steps + number
+        sheet.mark = event.time
+        self._finish_usual(self.rounds.repeat(event))
+        self._back_off()
+
+    def _finish_usual(self, update: Update) -> None:
+        self.global_step += update.count
         for callback in self._callbacks["updated"]:
             callback(update)
-        self.looks.left -= 1
-        if self.looks.left <= 0:
-            self.looks.count_update()
+        self.looks.count_update(update.count)
         if self.feed.epoch is not None and self.feed.epoch.state is TRAINED:
             self._end_epoch_if_used_up()
+
+    def _back_off(self) -> None:
+        """Tells the probes how many more usual steps may be told as one."""
+        patience, epoch = 0 if self.attention.closely else self.looks.left, self.feed.epoch
+        for listener in self.listeners:
+            patience = min(patience, listener.period - self.global_step % listener.period)
+            patience = 0 if listener.period == 1 else patience
+        for length in () if epoch is None else (epoch.start.length, self.feed.length):
+            if epoch is not None and length is not None and length >= epoch.batches:
+                patience = min(patience, length - epoch.batches - 1)  # The last is not usual.
+        self.attention.patience = 0 if self.is_step_wanted else max(0, patience)
 
     def _close_by_hand(self) -> None:
         self.rounds.step_by_hand()

@@ -13,6 +13,8 @@ class Listener:
 
     #: How much of each training loss it needs, even between the close looks.
     detail = Detail.NONE
+    #: Usual updates may be told to it as one, up to each whose number is a multiple of this.
+    period = 1
 
     def look_changed(self, closely: bool) -> None:
         """A close look begins or ends."""

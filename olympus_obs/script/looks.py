@@ -26,8 +26,8 @@ class Looks:
             self.closely, self.left = True, updates
             self._on_change(True)
 
-    def count_update(self) -> None:
-        self.left -= 1
+    def count_update(self, updates: int = 1) -> None:
+        self.left -= updates
         if self.left <= 0:
             self.closely = not self.closely
             self.left = IN_BETWEEN if self.closely else next(self._gaps)

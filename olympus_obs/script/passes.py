@@ -140,6 +140,12 @@ class Feed:
         self.latest, self.is_scored, self.awaits_backward = pass_, False, False
         return pass_
 
+    def note_used(self, sizes: list[int]) -> None:
+        """The epoch's pass has given batches of these sizes, each for one backward pass."""
+        if (epoch := self.epoch) is not None:
+            epoch.batches, epoch.uses = epoch.batches + len(sizes), epoch.uses + len(sizes)
+            epoch.samples, epoch.last_size = epoch.samples + sum(sizes), sizes[-1]
+
     def forget(self, pass_: Pass) -> None:
         """Its batches so far were evaluated, so no later loss is of one of them."""
         self.latest = None if self.latest is pass_ else self.latest

@@ -18,6 +18,7 @@ from ..probes.events import (
     OptimizerInfo,
     OptimizersFound,
     Rate,
+    Repeated,
     StepEnded,
     Term,
     WeightsMoved,
@@ -83,6 +84,11 @@ class Update(NamedTuple):
     weighed: Weighed | None = None
     #: Where optimizers have losses of their own, what each of those weighs.
     weights: dict[str, Number] | None = None
+    #: For a series of usual updates: their number, the loss and weight of each before the last,
+    #: and when that one ended.
+    count: int = 1
+    earlier: Sequence[tuple[Number, Number]] = ()
+    ended: float | None = None
 
 
 class Objective(NamedTuple):
@@ -246,7 +252,7 @@ class Rounds:
         """
         parts, rates, is_again = self.parts, event.rates, slot.update == self.closed - 1 >= 0
         is_alone = len(self.slots) == len(parts) == 1 and not (self.turns or self._rates_by_slot)
-        if not (is_again and is_alone and self._whole) or event.skipped or len(rates) > 1:
+        if not (is_again and is_alone and self._whole) or event.skipped:
             return None
         loss, size, passes, _, calls = parts[0]
         losses, weight, classified = {}, size or 1, []
@@ -262,8 +268,23 @@ class Rounds:
         self.parts, slot.update, self.closed = [], self.closed, self.closed + 1
         self.moved = self.closure_passes = None
         turns = [build(Turn, (slot, parts, rates, False, True))]
-        named = {"lr": rates[0][1]} if rates else {}
-        return build(Update, (turns, losses, named, size, weight, classified, False, None, None))
+        named = self._named_rates(turns[0])
+        return Update(turns, losses, named, size, weight, classified, False)
+
+    def repeat(self, event: Repeated) -> Update:
+        """For more of what `usual_update` has taken."""
+        slot, count = self.slots[event.optimizer.number], len(event.sizes)
+        self.closed += count
+        slot.update = self.closed - 1
+        turn, size = build(Turn, (slot, [], event.rates, False, True)), sum(event.sizes)
+        losses, weight, earlier, classified = {}, size or 1, [], []
+        if event.means:
+            values, weights, samples = zip(*event.means, strict=True)
+            *earlier, (losses["loss"], weight) = zip(values, weights, strict=True)
+            size, has_classes = size or sum(samples), event.terms[0].targets is not None
+            classified = event.terms if has_classes and len(self._classifiers) < 2 else []
+        fields = [turn], losses, self._named_rates(turn), size, weight, classified, False, None
+        return build(Update, (*fields, None, count, earlier, event.time))
 
     def may_be_short(self, turns: list[Turn]) -> bool:
         """Whether only the next update can tell, as in a loop that steps when `i % 4 == 0`."""
@@ -305,9 +326,7 @@ class Rounds:
         for turn in turns:
             slot, parts = turn.slot, turn.parts
             skipped = skipped and turn.skipped
-            if len(turn.rates) == 1 and not (self._rates_by_slot or turn.skipped):
-                rates["lr"] = turn.rates[0][1]
-            elif turn.rates and not turn.skipped:
+            if not turn.skipped:
                 rates |= self._named_rates(turn)
             for part in parts:
                 size += part.size
@@ -371,6 +390,8 @@ class Rounds:
         """`lr`, or where rates differ, a name for each optimizer and each of its groups."""
         slot = turn.slot
         name = f"lr_{slot.number}" if self._rates_by_slot else "lr"
+        if len(turn.rates) < 2 and not slot.by_group:
+            return {name: turn.rates[0][1]} if turn.rates else {}
         # A warm-up starts all groups from 0, so their initial rates count too.
         slot.by_group = slot.by_group or len({rate[1:] for rate in turn.rates}) > 1
         if not slot.by_group:

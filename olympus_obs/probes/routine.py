@@ -1,0 +1,237 @@
+"""Backing off: while a loop repeats its usual step, the probes only take notes.
+
+A training step pushes our code out of the processor's caches, so the same work costs about ten
+times as much at each step as it does for many steps at once. A series of usual steps therefore
+becomes one event, `Repeated`. Anything else that the loop does ends the series first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+from weakref import ref
+
+import torch
+from torch import Tensor
+
+from . import events
+from .events import CLASS_LOSSES, Formula, Number, OptimizerInfo, Rate, Repeated, Term, build
+from .graph import NOTE
+from .losses import Kernel, term_of_call, weigh
+from .private import (
+    CUDA,
+    dispatch_modes,
+    is_tracing,
+    is_transforming,
+    memory,
+    never_compile,
+    swap_compiler,
+)
+from .stream import IN_HOOKS, Stream
+
+# How far the step under way has got. It has a batch and a loss only if the usual step does.
+_BETWEEN, _FETCHED, _SCORED, _SENDING, _SENT, _STEPPING = range(6)
+_MEAN = 1
+# Up to so many bytes of scores are copied, which costs less than any operator of torch's.
+_FEW_BYTES = 2**17
+
+
+class _Copied(NamedTuple):
+    """A call of a loss over classes on the CPU, with scores `(N, C)` and targets `(N,)`."""
+
+    value: float
+    scores: bytes
+    targets: bytes
+    #: The kernel, the scores' type and classes, and the arguments after the targets.
+    form: tuple[Any, ...]
+
+
+class Routine:
+    """Each method notes one thing that the loop does, or gives false if that is not the usual."""
+
+    def __init__(self, stream: Stream, optimizer: OptimizerInfo) -> None:
+        self._stream, self._optimizer, self._witness = stream, optimizer, stream.witness
+        self._pass, self._term = stream.attention.pass_number, stream.attention.term
+        self._is_training = getattr(self._witness.module(), "training", True)
+        #: The stage after which a loss, and a backward pass, is due.
+        self._scores_after = _BETWEEN if self._pass is None else _FETCHED
+        self._sends_after = self._scores_after if self._term is None else _SCORED
+        self._rates: tuple[Rate, ...] = ()
+        # Of the step under way: its batch's size, its loss, and the times of its stages.
+        self._stage = self._size = 0
+        self._loss: Any = None
+        self._result: Callable[[], Tensor | None] = type(None)
+        self._metadata: dict[str, Any] = {}
+        self._asked = self._fetched = self._scored = self._sending = self._sent = 0.0
+        self._stepping = self._stepped = stream.timer()
+        #: Of the steps that have ended.
+        self.sizes: list[int] = []
+        self._losses: list[Any] = []
+        self._data = self._forward = self._backward = self._optimizing = 0.0
+
+    def fetched(self, progress: Any, began: float) -> bool:
+        stream = self._stream
+        if self._stage or progress is None or progress.number != self._pass or stream.busy:
+            return False
+        if IN_HOOKS or not (asked := progress.asked) or type(asked[0]) is not list:
+            return False
+        if progress.unhashed > 0:
+            return False
+        self._stage, self._size = _FETCHED, len(asked.popleft())
+        self._asked, self._fetched = began, stream.timer()
+        return True
+
+    def scored(self, kernel: Kernel, args: tuple[Any, ...], result: Tensor) -> bool:
+        stream, scores, targets, node = self._stream, args[0], args[1], result.grad_fn
+        if self._stage != self._scores_after or self._term is None or node is None or stream.busy:
+            return False
+        if kernel.name != self._term.call.name or args[kernel.reduction] != _MEAN:
+            return False
+        if IN_HOOKS or is_tracing() or is_transforming() or dispatch_modes():
+            return False
+        if getattr(self._witness.module(), "training", True) is not self._is_training:
+            return False
+        if not type(scores) is type(targets) is Tensor:
+            return False
+        if (
+            kernel.name in CLASS_LOSSES
+            and args[2] is None
+            and scores.is_cpu
+            and 0 < (size := scores.nbytes) <= _FEW_BYTES
+            and len(shape := scores.shape) == 2
+            and targets.dtype is torch.long
+            and scores.is_contiguous()
+            and targets.is_contiguous()
+        ):
+            given = memory(size)(scores.data_ptr()).raw
+            wanted = memory(8 * shape[0])(targets.data_ptr()).raw
+            form = kernel, scores.dtype, shape[1], args[2:]
+            self._loss = build(_Copied, (result.item(), given, wanted, form))
+        elif CUDA["_initialized"] and torch.cuda.is_current_stream_capturing():
+            return False
+        else:
+            compiler, stream.busy = swap_compiler(None), True
+            try:
+                call, targets = weigh(kernel, args)
+                self._loss = term_of_call(call, scores, targets, result, stream.attention.detail)
+            finally:
+                stream.busy = False
+                swap_compiler(compiler)
+        self._result, stream.graph_input = ref(result), ref(scores)
+        self._metadata = node.metadata  # The dict does not keep its node alive.
+        self._stage, self._scored = _SCORED, stream.timer()
+        return True
+
+    def sending(self, root: Any) -> bool:
+        stream, witness = self._stream, self._witness
+        if self._stage != self._sends_after or stream.busy or stream.queued or IN_HOOKS:
+            return False
+        if self._term is None:
+            is_capturing = CUDA["_initialized"] and torch.cuda.is_current_stream_capturing()
+            if is_capturing or dispatch_modes():
+                return False
+        elif root is not self._result() or root._version:
+            return False
+        if (weight := witness.weight()) is None or not weight.requires_grad:
+            return False
+        if (version := weight._version) != witness.stepped_version:
+            return False
+        if getattr(witness.module(), "training", True) is not self._is_training:
+            return False
+        self._stage, self._sending, witness.state = _SENDING, stream.timer(), (version, False)
+        return True
+
+    def sent(self) -> None:
+        """It follows `sending`."""
+        self._stage, self._sent = _SENT, self._stream.timer()
+
+    def stepping(self, optimizer: Any) -> bool:
+        stream, info = self._stream, self._optimizer
+        if self._stage != _SENT or stream.scaler is not None or stream.busy or IN_HOOKS:
+            return False
+        if info.reference is None or optimizer is not info.reference():
+            return False
+        if stream.samplers and len(self.sizes) + 1 == stream.attention.patience:
+            stream.sample(build(events.StepStarted, (info, 0.0, False, len(self.sizes))))
+        self._stage, self._stepping, stream.step_depth = _STEPPING, stream.timer(), 1
+        return True
+
+    def stepped(self, rates: tuple[Rate, ...]) -> bool:
+        stream, witness = self._stream, self._witness
+        if self._stage != _STEPPING or stream.busy or (weight := witness.weight()) is None:
+            return False
+        self._forward += self._sending - (self._fetched or self._stepped)
+        self._stepped, self._rates = stream.timer(), rates
+        self._data += self._fetched - self._asked
+        self._backward += self._sent - self._sending
+        self._optimizing += self._stepped - self._stepping
+        self.sizes.append(self._size)
+        self._losses.append(self._loss)
+        self._stage = stream.step_depth = _BETWEEN
+        stream.steps, stream.unstepped = stream.steps + 1, None
+        # No loop starts anew in mid-epoch, so there the version alone will do.
+        values = witness.values() if self._pass is None else None
+        witness.stepped_version, witness.stepped_values = weight._version, values
+        if len(self.sizes) == stream.attention.patience:
+            if stream.samplers:
+                stream.sample(build(events.StepEnded, (self._optimizer, 0.0, rates, None, False)))
+            stream.run(type(None))
+        return True
+
+    def events(self) -> Iterator[Any]:
+        """The steps that have ended, and then what the probes have seen of the one under way."""
+        stage = self._stage
+        if self.sizes:
+            seconds = self._data, self._forward, self._backward, self._optimizing
+            means, terms = self._means() if self._term is not None else ([], [])
+            fields = self._optimizer, self.sizes, means, terms, self._rates, seconds, self._stepped
+            yield build(Repeated, fields)
+        if stage >= _FETCHED and self._pass is not None:
+            yield events.BatchFetched(self._pass, self._size, self._asked, self._fetched)
+        formula = None
+        if stage >= _SCORED and self._term is not None:
+            term: Any = self._loss if type(self._loss) is Term else self._joined([self._loss])
+            formula = Formula(term.value, (), (term,))
+            is_spent = stage >= _SENDING
+            self._metadata[NOTE] = (
+                term._replace(predictions=None, targets=None) if is_spent else term
+            )
+            yield events.LossCalled(term.call, self._scored, True)
+        if stage >= _SENDING:
+            yield events.BackwardStarted(self._sending, formula, not self._is_training)
+        if stage >= _SENT:
+            yield events.BackwardEnded(self._sent, self._sending)
+        if stage == _STEPPING:
+            yield events.StepStarted(self._optimizer, self._stepping)
+
+    def _means(self) -> tuple[list[tuple[Number, Number, int]], list[Term]]:
+        losses, first = self._losses, self._losses[0]
+        if all(type(each) is _Copied and each.form == first.form for each in losses):
+            whole: Any = self._joined(losses)
+            if whole.weight == whole.call.rows:  # No target was left out.
+                has_samples = bool(whole.samples)
+                counts = [len(each.targets) // 8 for each in losses]
+                means = [(e.value, n, n * has_samples) for e, n in zip(losses, counts, strict=True)]
+                return means, [whole]
+        terms = [each if type(each) is Term else self._joined([each]) for each in losses]
+        return [(term.value, term.weight, term.samples) for term in terms], terms
+
+    def _joined(self, calls: list[_Copied]) -> Term:
+        """As if one call had had all their rows, and the first one's value."""
+        values, given, wanted, forms = zip(*calls, strict=True)
+        kernel, dtype, classes, rest = forms[0]
+        scores = torch.frombuffer(bytearray().join(given), dtype=dtype).view(-1, classes)
+        targets = torch.frombuffer(bytearray().join(wanted), dtype=torch.long)
+        call, counted = weigh(kernel, (scores, targets, *rest))
+        usual: Term = self._term
+        return usual._replace(
+            call=call,
+            weight=call.weight,
+            predictions=scores,
+            targets=counted,
+            samples=usual.samples and call.rows,
+            value=values[0],
+        )
+
+
+never_compile(*(each for each in vars(Routine).values() if callable(each)))
