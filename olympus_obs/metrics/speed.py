@@ -149,8 +149,8 @@ class Speed(MergeableMetric[Laps]):
         position = clock.earlier_batches + clock.batch
         batches, mark.batches = position - mark.batches, position
         copies = batches  # Only under a schedule does a batch stand for all since the last.
-        if type(batch.context) is Observed and batch.context.count > 1:
-            batches, copies = batch.context.count, 1
+        if type(batch.context) is Observed and batch.context.length > 1:
+            batches, copies = batch.context.length, 1
         elif batches != 1 and not schedule_of(self).throttled:
             batches = copies = 1
         now, data, step = watch.began - watch.paused, watch.data, clock.global_step

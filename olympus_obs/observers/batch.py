@@ -44,7 +44,7 @@ class Observed(Leftover):
 
     #: It may stand for several updates. Its loss is the last one's, and these are the others',
     #: each with its weight.
-    count = 1
+    length = 1
     earlier: Sequence[tuple[Number, Number]] = ()
 
 

@@ -192,9 +192,9 @@ def _probe_backward(original: Function) -> Function:
             return original(tensors, grad_tensors, *args, **kwargs)
         routine, inputs = stream.routine, kwargs.get("inputs")
         is_usual = routine is not None and grad_tensors is inputs is None
-        if not (is_usual and routine.sending(tensors)):
-            if stream.emit(_started, stream, tensors, grad_tensors, inputs) is None:
-                return original(tensors, grad_tensors, *args, **kwargs)
+        is_noted = is_usual and routine.sending(tensors)
+        if not is_noted and stream.emit(_started, stream, tensors, grad_tensors, inputs) is None:
+            return original(tensors, grad_tensors, *args, **kwargs)
         began = stream.timer()
         try:
             result = original(tensors, grad_tensors, *args, **kwargs)

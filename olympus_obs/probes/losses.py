@@ -219,7 +219,8 @@ def _probe_kernel(original: Function, kernel: Kernel) -> Function:
             attention = stream.attention
             wanted = attention.detail or attention.closely or attention.evaluating
             if (wanted or not result.requires_grad) and len(args) > kernel.reduction:
-                if stream.routine is None or not stream.routine.scored(kernel, args, result):
+                is_noted = stream.routine and stream.routine.scored(kernel, args, result)
+                if not is_noted:
                     stream.emit(_called, stream, kernel, original, args, result)
         return result
 

@@ -60,8 +60,8 @@ class Routine:
         # Of the step under way: its batch's size, its loss, and the times of its stages.
         self._stage = self._size = 0
         self._loss: Any = None
-        self._result: Callable[[], Tensor | None] = type(None)
-        self._metadata: dict[str, Any] = {}
+        self._result: Callable[[], Any] = type(None)
+        self._metadata: Any = None
         self._asked = self._fetched = self._scored = self._sending = self._sent = 0.0
         self._stepping = self._stepped = stream.timer()
         #: Of the steps that have ended.

@@ -77,8 +77,8 @@ class Subscription:
     subscribing, unless one asks to be `first`. The probes hold them, so a handler must not hold
     an owner that relies on being freed.
 
-    If every subscriber `waits`, a series of usual steps has no events but a `Repeated`. One who does
-    not take that still gets the start and the end of each series' last step.
+    If every subscriber `waits`, a series of usual steps has no events but a `Repeated`. One who
+    does not take that still gets the start and the end of each series' last step.
     """
 
     def __init__(

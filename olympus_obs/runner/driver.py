@@ -139,7 +139,7 @@ class Driver(Listener):
         if update.ended is None:
             self.send(obs.end_batch, clock.batch + 1, None, context)
         else:
-            context.count, context.earlier = update.count, update.earlier
+            context.length, context.earlier = update.length, update.earlier
             self._send_series(context, update.ended)
         if self._is_shared and not clock.global_step % INTERVAL:
             self._owes_sharing = self.interpreter.is_step_wanted = True
@@ -147,8 +147,8 @@ class Driver(Listener):
     def _send_series(self, context: Observed, ended: float) -> None:
         """If something else has cut it short, the time since its end is no part of it."""
         clock = self._clock
-        clock.batch += context.count - 1
-        clock.global_step += context.count - 1
+        clock.batch += context.length - 1
+        clock.global_step += context.length - 1
         timer = clock.timer
         if (clock.global_step + 1) % self.period:
             clock.timer = repeat(ended).__next__

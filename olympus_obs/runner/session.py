@@ -273,7 +273,7 @@ class Session(Driver):
         self._values.rates.update(update.rates)
         if not self._is_configured:  # `Scalars` would sum them up, only to leave them out.
             update.rates.clear()
-            if self._has_log and not (self._clock.global_step + update.count) % INTERVAL:
+            if self._has_log and not (self._clock.global_step + update.length) % INTERVAL:
                 self._backlog.end_interval(self._clock.seconds, self._settled_position)
         super().updated(update)
         if self._waiting:

@@ -366,7 +366,8 @@ class Interpreter:
         if epoch is None:
             is_routine = not passes
         else:
-            is_routine = epoch.state is TRAINING and passes == [epoch] and size and not epoch.unused
+            is_routine = epoch.state is TRAINING and passes == [epoch] and size > 0
+            is_routine = is_routine and not epoch.unused
         if is_routine and event.scaler is None and not attention.evaluating and self._ran is None:
             attention.pass_number = None if epoch is None else epoch.start.number
             attention.term = loss and loss.terms[0]._replace(predictions=None, targets=None)
@@ -385,10 +386,10 @@ class Interpreter:
         self._back_off()
 
     def _finish_usual(self, update: Update) -> None:
-        self.global_step += update.count
+        self.global_step += update.length
         for callback in self._callbacks["updated"]:
             callback(update)
-        self.looks.count_update(update.count)
+        self.looks.count_update(update.length)
         if self.feed.epoch is not None and self.feed.epoch.state is TRAINED:
             self._end_epoch_if_used_up()
 

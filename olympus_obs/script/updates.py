@@ -84,9 +84,9 @@ class Update(NamedTuple):
     weighed: Weighed | None = None
     #: Where optimizers have losses of their own, what each of those weighs.
     weights: dict[str, Number] | None = None
-    #: For a series of usual updates: their number, the loss and weight of each before the last,
+    #: For a series of usual updates: how many, the loss and weight of each before the last,
     #: and when that one ended.
-    count: int = 1
+    length: int = 1
     earlier: Sequence[tuple[Number, Number]] = ()
     ended: float | None = None
 
