@@ -117,7 +117,7 @@ class Facts:
         return False
 
     def is_held_out(self, pass_: Pass) -> bool:
-        return self.interpreter.splits.is_held_out(pass_)
+        return self.interpreter.is_held_out(pass_)
 
     @staticmethod
     def line() -> str:

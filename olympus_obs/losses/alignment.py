@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeGuard
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,12 +17,9 @@ _ROWS_COMPARED = 16
 
 def count_targets(targets: Tensor, ignore_index: int, weight: Tensor | None = None) -> Number:
     """The number of targets that count, or the sum of their classes' weights."""
-    if weight is None and type(targets) is Tensor and targets.is_cpu:
-        # NumPy takes a third of the time, which shows beside a small model.
-        return int(np.count_nonzero(targets.numpy() != ignore_index))
     counted = (targets := targets.long()) != ignore_index
     if weight is None:
-        return counted.sum()
+        return counted.count_nonzero().item() if targets.is_cpu else counted.sum()
     return (weight.to(targets.device)[targets * counted] * counted).sum()
 
 

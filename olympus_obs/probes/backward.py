@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, cast
 from weakref import ref
@@ -60,6 +61,8 @@ class Witness:
         #: Of the weight after the latest step.
         self.stepped_version: int | None = None
         self.stepped_values: bytes | None = None
+        #: The steps at the end of the latest epoch, and some of the weight's values then.
+        self._marked: tuple[int, Tensor | None] = -1, None
 
     def choose(self, reach: Reach) -> None:
         leaves = [reference() for reference in reach.leaves.values()]
@@ -106,6 +109,30 @@ class Witness:
         if (weight := self.weight()) is not None and self.state != (now := self._state_of(weight)):
             self.state = now
             self._stream.deliver(WeightsMoved() if self._stream.steps else self._moved)
+
+    def _some_values(self) -> Tensor | None:
+        weight = self.weight()
+        is_whole = type(weight) is Parameter and weight.layout == torch.strided
+        if not (is_whole and weight.is_contiguous() and weight.untyped_storage().nbytes()):
+            return None
+        return None if weight.is_meta else weight.detach().view(-1)[: _BYTES // 4].clone()
+
+    def mark(self) -> None:
+        if self._marked[0] != self._stream.steps:
+            self._marked = self._stream.steps, self._some_values()
+
+    def swapped(self) -> Callable[[], bool] | None:
+        """For `LossCalled.are_back`. It waits for the device, as the evaluation is going to."""
+
+        def are_back() -> bool:
+            now = self._some_values()
+            return now is not None and now.tolist() == values
+
+        steps, marked = self._marked
+        if marked is None or steps != self._stream.steps:
+            return None
+        values = marked.tolist()
+        return None if are_back() else are_back
 
     def was_cleared(self, weight: Tensor) -> bool | None:
         if self.gradient_version is None:

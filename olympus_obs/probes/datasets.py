@@ -85,13 +85,15 @@ def source_of(dataset: Any, sampler: Any) -> Source:
             break
         chosen = indices if chosen is None else indices[chosen[chosen < len(indices)]]
         dataset = dataset.dataset
+    held = getattr(dataset, "__dict__", {}).values()
+    flags = hash(tuple(each for each in held if type(each) in (str, bool)))
     if chosen is None:
         is_own = isinstance(sampler, data.Sampler) and not sampler.__module__.startswith("torch")
-        return Source(*_identify(dataset), None, _identify(sampler)[0] if is_own else None)
+        return Source(*_identify(dataset), None, _identify(sampler)[0] if is_own else None, flags)
     bits = np.zeros(chosen.max(initial=0) + 1, bool)
     bits[chosen] = True
     packed = np.packbits(bits, bitorder="little").tobytes()
-    return Source(*_identify(dataset), int.from_bytes(packed, "little"))
+    return Source(*_identify(dataset), int.from_bytes(packed, "little"), None, flags)
 
 
 def length_of(dataset: Any, sampler: Any) -> int | None:

@@ -112,6 +112,8 @@ class Source(NamedTuple):
     chosen: int | None = None
     #: It stands for a sampler of the user's own, which may choose any part.
     sampler: Hashable = None
+    #: It stands for the dataset's flags, by which a loop may switch it to another split.
+    flags: Hashable = None
 
 
 class PassStarted(NamedTuple):
@@ -142,6 +144,8 @@ class BatchFetched(NamedTuple):
     rows: tuple[int, ...] = ()
     #: Its tensors, when looking closely or evaluating.
     tensors: tuple[ref[Any], ...] = ()
+    #: Beside `rows`: a hash of each sample's label, if it has one that is a single number.
+    labels: tuple[int, ...] = ()
 
 
 class PassEnded(NamedTuple):
@@ -250,6 +254,9 @@ class LossCalled(NamedTuple):
     result: ref[Any] | None = None
     #: When looking closely: whether it was given weights of any kind, or smoothed its labels.
     is_weighted: bool = False
+    #: For an evaluation's first batch, if the trained weights are not as the epoch left them: a
+    #: function that says whether they have been put back since.
+    are_back: Callable[[], bool] | None = None
 
 
 # Backward passes

@@ -113,17 +113,22 @@ def _fetched(stream: Stream, iterator: Any, batch: Any, began: float) -> BatchFe
     size, grad_enabled = len(indices) if type(indices) is list else 0, torch.is_grad_enabled()
     if size and not (progress.unhashed > 0 or attention.closely or attention.evaluating):
         return build(
-            BatchFetched, (progress.number, size, began, ended, grad_enabled, indices, (), ())
+            BatchFetched, (progress.number, size, began, ended, grad_enabled, indices, (), (), ())
         )
     tensors = [each for each in tensors_in(batch) if each.ndim]
     size = size or (tensors[0].shape[0] if tensors else 0)
     rows: tuple[int, ...] = ()
+    labels = rows
     if progress.unhashed > 0:
         by_sample = [each for each in tensors if each.shape[0] == size][:_HASHED_TENSORS]
-        rows = tuple(map(hash, zip(*filter(None, map(row_hashes, by_sample)), strict=True)))
+        columns = list(map(row_hashes, by_sample))
+        rows = tuple(map(hash, zip(*filter(None, columns), strict=True)))
+        labels = columns[1] if columns[1:] and by_sample[1].numel() == size else ()
         progress.unhashed -= size or _HASHED_ROWS
     weak = tuple(map(ref, tensors))
-    return BatchFetched(progress.number, size, began, ended, grad_enabled, indices, rows, weak)
+    return BatchFetched(
+        progress.number, size, began, ended, grad_enabled, indices, rows, weak, labels
+    )
 
 
 def _exhausted(stream: Stream, iterator: Any) -> PassEnded | None:
@@ -132,6 +137,8 @@ def _exhausted(stream: Stream, iterator: Any) -> PassEnded | None:
         return None
     if stream.unstepped is not None:
         stream.unstepped()
+    elif stream.witness is not None:
+        stream.witness.mark()
     progress.stream = None
     return PassEnded(progress.number, True, stream.timer())
 

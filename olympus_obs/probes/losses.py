@@ -14,7 +14,18 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..accumulators.stage import widest_float
-from .events import CLASS_LOSSES, IGNORED, Detail, LossCall, LossCalled, Number, Sums, Term, build
+from .events import (
+    CLASS_LOSSES,
+    IGNORED,
+    Detail,
+    LossCall,
+    LossCalled,
+    ModuleCalled,
+    Number,
+    Sums,
+    Term,
+    build,
+)
 from .graph import NOTE, shape_before_flattening
 from .nodes import number_of
 from .patching import Function, patch
@@ -187,7 +198,9 @@ def _called(
             unused = False, False, False, None, None, None
             tensors = weak, ref(args[1]), ref(result)
             is_weighted = attention.closely and _is_weighted(kernel, args)
-            return build(LossCalled, (call, stream.timer(), True, *unused, *tensors, is_weighted))
+            return build(
+                LossCalled, (call, stream.timer(), True, *unused, *tensors, is_weighted, None)
+            )
     earlier = None if node is not None or stream.graph_input is None else stream.graph_input()
     samples = attention.samples
     return LossCalled(
@@ -204,6 +217,7 @@ def _called(
         ref(args[1]),
         ref(result),
         _is_weighted(kernel, args),
+        witness.swapped() if witness is not None and ModuleCalled in stream.handlers else None,
     )
 
 

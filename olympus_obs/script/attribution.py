@@ -19,6 +19,10 @@ class OpenEvaluations:
         self.training_loops: frozenset[Hashable] = frozenset()
         self._with_graph: dict[int, Pass] = {}  # By the numbers of calls.
         self._latest: tuple[object, Evaluation | None] = (None, None)  # An input, and whose it is.
+        #: By their sites: the passes that were evaluated there, and the step when that first was.
+        #: None stands for batches that came from no loader.
+        self._sites: dict[Hashable, dict[Pass | None, int]] = {}
+        self._shows_targets: set[Hashable] = set()
 
     def add_to_pass(self, pass_: Pass, event: LossCalled, step: int) -> Evaluation | None:
         """`pass_` gave the latest batch. None if the call is not of that batch."""
@@ -28,9 +32,11 @@ class OpenEvaluations:
         if evaluation is None:
             evaluation = self._continued_by(pass_) or Evaluation(pass_, event.place, step)
             self.by_key[pass_], pass_.was_evaluated = evaluation, True
+        if evaluation.batches < 2:
+            self._note_site(event, pass_, step)
         is_new = evaluation.fetched < pass_.batches
         if is_new or (pass_.state not in OPEN and not evaluation.has_room_for(call.name)):
-            evaluation.start_batch()
+            evaluation.start_batch(pass_.last_size)
         evaluation.fetched = pass_.batches
         evaluation.add(event)
         if event.has_graph:
@@ -47,6 +53,38 @@ class OpenEvaluations:
                 return self.by_key.pop(earlier)
         return None
 
+    def _note_site(self, event: LossCalled, pass_: Pass | None, step: int) -> None:
+        if (site := event.place and event.place.site) not in self._sites:
+            if len(self._sites) == _MOST_OPEN:
+                return
+            self._sites[site] = {}
+        known = self._sites[site]
+        for each in [each for each in known if each and not each.is_kept()]:
+            known.setdefault(None, known.pop(each))
+        known.setdefault(pass_, step)
+        if pass_ is not None and id(event.target) in pass_.kept:
+            self._shows_targets.add(site)
+
+    def add_to_replay(self, event: LossCalled, step: int) -> Evaluation | None:
+        """`itertools.cycle` gives a pass's batches again, and no loader sees that. They are known
+        by their targets; or if those get copied, by a site that has had no other data.
+        """
+        sites = self._sites.get(site := event.place and event.place.site, {})
+        kept = [each for each in sites if each and each.state in EXHAUSTED and each.is_kept()]
+        if site in self._shows_targets:
+            kept = [each for each in kept if id(event.target) in each.kept]
+        elif len(sites) > 1 or step in sites.values():
+            kept = []
+        if not kept:
+            return None
+        evaluation = self.by_key.get(pass_ := kept[0]) or Evaluation(pass_, event.place, step)
+        self.by_key[pass_] = evaluation
+        if evaluation.place is not None and evaluation.place.site == site:
+            _, size = pass_.kept.get(id(event.target), (0, min(event.call.rows, pass_.batch_size)))
+            evaluation.start_batch(size)
+        evaluation.add(event)
+        return evaluation
+
     def add_to_site(self, event: LossCalled, step: int, batch_size: int) -> Evaluation | None:
         """`batch_size` is that of the batch which training is at, if it is at one of a loader's."""
         place, (latest_input, evaluation) = event.place, self._latest
@@ -59,6 +97,8 @@ class OpenEvaluations:
                 if is_aside or len(self.by_key) > _MOST_OPEN:
                     return None
                 evaluation = self.by_key[site] = Evaluation(None, place, step)
+                if site in self._sites or len(self._sites) < _MOST_OPEN // 2:
+                    self._note_site(event, None, step)
             evaluation.start_batch()
         evaluation.add(event)
         self._latest = event.input, evaluation

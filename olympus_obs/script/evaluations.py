@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..losses.weighing import total
@@ -64,8 +64,9 @@ class Evaluation:
         self.pass_, self.place, self.step = pass_, place, step
         #: Whether a loss has a graph, so that a backward pass may yet turn this into training.
         self.has_graph = False
-        #: The ids of the parameters that ran for its first batch, if that was seen.
-        self.parameters: set[int] = set()
+        #: The parameters that ran for its first batch, if that was seen; and see `LossCalled`.
+        self.weights: dict[int, Any] = {}
+        self.are_back: Callable[[], bool] | None = None
         #: Such as "validation". It is given once the evaluation is over.
         self.name = ""
         #: Its calls and the batches that they were of, and the pass's batches at the latest call.
@@ -80,9 +81,9 @@ class Evaluation:
         self._tallies: dict[str, list[_Tally]] = {}
         self._in_batch: dict[str, int] = {}
 
-    def start_batch(self) -> None:
+    def start_batch(self, size: int = 0) -> None:
         self.batches, self._in_batch = self.batches + 1, {}
-        self._samples += 0 if self.pass_ is None else self.pass_.last_size
+        self._samples += size
 
     def add(self, event: LossCalled) -> None:
         self.calls += 1

@@ -11,6 +11,7 @@ from .attribution import OpenEvaluations
 from .evaluations import Evaluation
 from .listener import CALLBACKS, Listener
 from .looks import Looks
+from .models import Model, Models
 from .passes import OPEN, TRAINED, TRAINING, TRAINS, Feed, Pass
 from .splits import Splits
 from .timesheet import PHASES, Timesheet
@@ -27,6 +28,7 @@ class Interpreter:
     def __init__(self, attention: events.Attention | None = None) -> None:
         self.attention = attention or events.Attention()
         self.feed, self.rounds, self.splits = Feed(), Rounds(), Splits()
+        self.models = Models()
         self.looks, self.timesheet = Looks(self._look_changed), Timesheet()
         #: Counts of backward passes, of optimizers' steps, of finished epochs, of updates that
         #: were not skipped, and of evaluations that were left out since they may mix splits.
@@ -39,7 +41,7 @@ class Interpreter:
         self._is_rewritten = False
         self._evaluations = OpenEvaluations()
         #: The parameters that have run for a new pass's first batch, while that is being watched.
-        self._ran: set[int] | None = None
+        self._ran: dict[int, Any] | None = None
         #: What waits for the first update, which shows what is held out and what the loss is; and
         #: that update itself, if only the second can show whether it was a short one.
         self._early: list[Evaluation] | None = []
@@ -98,6 +100,8 @@ class Interpreter:
             sheet.seconds["data"] += event.ended - event.began
             return
         attention.evaluating, attention.samples = True, event.size * pass_.start.sharded
+        if pass_.batches == 1 or pass_.kept:
+            pass_.keep(event)
         if pass_.batches == 1:
             gap = sheet.take(event.began)
             sheet.idle += gap if feed.epoch is None or feed.epoch.is_complete else 0.0
@@ -142,12 +146,12 @@ class Interpreter:
     # Evaluations
 
     def _watch_model(self, wanted: bool) -> None:
-        self._ran = set() if wanted else None
+        self._ran = {} if wanted else None
         self._tell("model_wanted", wanted)
 
     def module_called(self, event: events.ModuleCalled) -> None:
         if self._ran is not None:
-            self._ran.update(event.parameters)
+            self._ran |= dict.fromkeys(event.parameters, event.module)
 
     def loss_called(self, event: events.LossCalled) -> None:
         feed, rounds, evaluations = self.feed, self.rounds, self._evaluations
@@ -162,7 +166,10 @@ class Interpreter:
             # A loss of what is about to be trained on, or has just been, is only for printing.
             is_aside = event.repeats_input or (event.beside_graph and awaited)
             if evaluation is None and (event.in_eval_mode if event.has_graph else not is_aside):
-                evaluation = evaluations.add_to_site(event, step, feed.training_size())
+                evaluation = evaluations.add_to_replay(event, step)
+                evaluation = evaluation or evaluations.add_to_site(
+                    event, step, feed.training_size()
+                )
                 if evaluation is not None and not (event.has_graph and self.in_eval_mode):
                     seconds = self.timesheet.take(event.time)  # Before training, that is set-up.
                     self.timesheet.add_evaluation(seconds * bool(self.backwards))
@@ -170,12 +177,13 @@ class Interpreter:
         feed.awaits_backward = awaited or (event.has_graph and evaluation is None)
         if self._ran is not None:
             if evaluation is not None:
-                evaluation.parameters |= self._ran
+                evaluation.weights |= self._ran
+                evaluation.are_back = event.are_back
             self._watch_model(False)
 
     def _is_over(self, evaluation: Evaluation) -> bool:
-        """Some wait for the next backward pass. That may use one with a graph; and the trained
-        model, if it is evaluated too, has the first claim to the plain name.
+        """Some wait for the next backward pass. That may use one with a graph, or train its model;
+        and by then, weights that were swapped for their average are back.
         """
         pass_ = evaluation.pass_
         if (
@@ -184,11 +192,20 @@ class Interpreter:
             or (pass_ is not None and pass_.state in OPEN)
         ):
             return False
-        return self.rounds.model_of(evaluation.parameters) is not None
+        return evaluation.are_back is None and self._model_of(evaluation).is_trained
+
+    def _model_of(self, evaluation: Evaluation) -> Model:
+        site = evaluation.place and evaluation.place.site
+        is_swapped = evaluation.are_back is not None and evaluation.are_back()
+        return self.models.that_ran(evaluation.weights, site, is_swapped)
+
+    def is_held_out(self, pass_: Pass) -> bool:
+        """From the model that was trained last."""
+        return self.splits.is_held_out(pass_, self.models.present)
 
     def _finish_evaluations(self, is_over: Callable[[Evaluation], bool] | None = None) -> None:
         taken = self._evaluations.take(is_over) if self._evaluations.by_key else []
-        for evaluation in sorted(taken, key=lambda e: self.rounds.model_of(e.parameters) is None):
+        for evaluation in taken:
             pass_ = evaluation.pass_
             if pass_ is not None:
                 self.timesheet.settle(pass_)
@@ -208,7 +225,7 @@ class Interpreter:
         self._release_held()
         if self._evaluations.may_mix_splits(evaluation):
             self.blends += 1
-        elif name := self.splits.name(evaluation, self.rounds.model_of(evaluation.parameters)):
+        elif name := self.splits.name(evaluation, self._model_of(evaluation)):
             evaluation.name = name
             self._tell("evaluated", evaluation)
 
@@ -232,6 +249,7 @@ class Interpreter:
         loss, leaves, calls = event.loss, None, ()
         if event.reach is not None:
             leaves, calls = frozenset(event.reach.leaves), event.reach.calls  # type: ignore[assignment]
+            self.models.note_training(event.reach.leaves)
         if event.place is not None:
             self._evaluations.training_loops = event.place.loops
         epoch = feed.epoch
@@ -242,6 +260,8 @@ class Interpreter:
         else:
             terms = () if loss is None else loss.terms
             passes, size = self._claim(calls or [term.call for term in terms])
+        if leaves is not None:
+            self.splits.note_training(passes, self.models.present)
         if feed.passed_over and loss is not None and len(loss.terms) > 1:
             size, feed.passed_over = size + feed.passed_over, 0
         self.backwards, self._is_rewritten = self.backwards + 1, event.rewritten
@@ -263,7 +283,7 @@ class Interpreter:
     def _is_evaluating(self) -> bool:
         pass_ = self.feed.latest
         is_new = pass_ is not None and pass_.state in OPEN and pass_.state is not TRAINING
-        return pass_ is not None and is_new and self.splits.is_held_out(pass_)
+        return pass_ is not None and is_new and self.is_held_out(pass_)
 
     def _settle_parts(self, cleared: bool | None) -> None:
         """Earlier passes had no step. They add up, or were used by hand, or were thrown away."""
@@ -285,8 +305,7 @@ class Interpreter:
                 pass_.join_batches()  # The loop has added their losses up.
         passes = feed.claim(list(scored))
         self.attention.evaluating, self.attention.samples = False, 0
-        for pass_ in passes:
-            self.splits.note_training(pass_)
+        self.splits.note_training(passes, self.models.present)
         starts = bool(passes) and feed.starts_an_epoch(passes[0])
         if starts and feed.epoch is not None and feed.epoch.is_complete:
             self._end_epoch()
@@ -338,13 +357,10 @@ class Interpreter:
             self._close()  # It begins a new phase, and takes no turn in this update.
         self._tell("optimizer_met", optimizer)
         is_alone = len(self.rounds.slots) == 1 or self.rounds.several
-        is_new = replaced and (
-            self._is_rewritten or replaced.parameters.isdisjoint(optimizer.parameters)
-        )
-        if is_new and is_alone:
-            # A new model, as for a new fold, has not seen what the last one was trained on.
+        if replaced and is_alone and self._is_rewritten:
+            self.models.renew()  # As for a new fold, which has not seen the last one's data.
             passes = [each for part in self.rounds.parts for each in part.passes]
-            self.splits.training = {pass_.source: pass_ for pass_ in passes}
+            self.splits.note_training(passes, self.models.present)
 
     def step_ended(self, event: events.StepEnded) -> None:
         rounds, sheet = self.rounds, self.timesheet
@@ -423,6 +439,11 @@ class Interpreter:
     def _close(self) -> None:
         rounds = self.rounds
         turns = rounds.close()
+        for slot, parts, _, _, _ in turns if self.looks.closely else ():
+            # The graph may hide the weights, or there may be no backward pass.
+            if (info := slot.optimizer) and not self.models.numbers_of(info.parameters):
+                self.models.note_training(dict.fromkeys(info.parameters, info.reference))
+                self.splits.note_training(parts[0].passes if parts else (), self.models.present)
         self.global_step += not all(turn.skipped for turn in turns)
         if rounds.closed == 1 and rounds.may_be_short(turns):
             self._held = turns

@@ -65,6 +65,12 @@ class Pass:
         #: The sizes of its first batch and its latest, and the hashes of its first rows.
         self.batch_size = self.last_size = 0
         self.rows: list[int] = []
+        #: The hashes of those rows' labels, by the samples' indices.
+        self.labels: dict[Any, int] = {}
+        #: Weak references to its batches' tensors by their own ids, while the loop keeps them all,
+        #: as `itertools.cycle` does. Each comes with its batch's size.
+        self.kept: dict[int, tuple[Any, int]] = {}
+        self._first: tuple[Any, ...] = ()
         #: The sizes of the batches that training has yet to use. A loop may read some ahead.
         self.unused: deque[int] = deque(maxlen=_MOST_AHEAD)
         #: The backward passes that it has fed, and whether an evaluation has had a batch of it.
@@ -77,6 +83,16 @@ class Pass:
         if sign is Sign.TRAINED_ON and self.state not in TRAINS:
             self.unused = deque(self.unused, maxlen=max(1, len(self.unused)))
         self.state = TRANSITIONS[self.state][sign.value - 1]
+
+    def keep(self, event: BatchFetched) -> None:
+        self._first = self._first or event.tensors
+        if self.is_kept():
+            self.kept |= {id(each): (each, event.size) for each in event.tensors}
+
+    def is_kept(self) -> bool:
+        if not (is_kept := all(each() is not None for each in self._first)):
+            self.kept = {}
+        return is_kept and bool(self._first)
 
     def join_batches(self) -> None:
         self.unused = deque([sum(self.unused)])
@@ -131,6 +147,9 @@ class Feed:
         self.passed_over = self.passed_over + pass_.unused.pop() if is_added else 0
         pass_.unused.append(event.size)
         pass_.rows += event.rows
+        if event.labels and type(indices := event.indices) is list:
+            labelled = zip(indices, event.labels, strict=False)
+            pass_.labels |= {index: label for index, label in labelled if type(index) is int}
         if not event.grad_enabled:
             pass_.note(Sign.NO_GRADIENTS)
         if self.is_scored or not self.fresh:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..probes.events import Source
 from .evaluations import Evaluation
+from .models import Model
 from .passes import EXHAUSTED, Pass
 
 _MOST_SOURCES = 256  # A script may make a new dataset for each update.
 _MOST_NAMES = 16  # A script may draw a new subset for each evaluation.
 _LEAST_HITS = 3
+_LEAST_LABELS = 8
 
 
 @dataclass
@@ -24,22 +27,30 @@ class _Split:
     site: int | None
     step: int
     key: int
+    #: The numbers of the trained models that it was last evaluated with.
+    model: frozenset[int]
 
 
 def _may_overlap(one: Source, other: Source) -> bool:
     return one.chosen is None or other.chosen is None or bool(one.chosen & other.chosen)
 
 
-def _hold_the_same(one: Pass, other: Pass) -> bool:
+def _hold_the_same(one: Pass, other: Pass, labels: dict[Any, int]) -> bool:
     """Datasets with equal arrays are one that was built twice, as it is to leave out augmentation.
-    Or else each takes a part of those arrays, and then their lengths differ.
+    Or else a flag chooses a part of those arrays, and then their lengths or their labels differ.
+
+    `labels` are those of `one`'s data.
     """
-    if one.source.identity == other.source.identity:
-        return True
-    if one.source.content is None or one.source.content != other.source.content:
+    mine, theirs = one.source, other.source
+    is_one_object = mine.identity == theirs.identity
+    if not is_one_object and (mine.content is None or mine.content != theirs.content):
         return False
-    if one.source.chosen is not None or other.source.chosen is not None:
+    is_chosen = mine.chosen is not None or theirs.chosen is not None
+    if is_chosen or (is_one_object and mine.flags == theirs.flags):
         return True
+    differ = [label != other.labels[i] for i, label in labels.items() if i in other.labels]
+    if len(differ) >= _LEAST_LABELS and 4 * sum(differ) > len(differ):
+        return _share_rows(one.rows, other)
     pairs = (one, other), (other, one)
     return not any(a.state in EXHAUSTED and a.samples + a.batch_size <= b.samples for a, b in pairs)
 
@@ -55,60 +66,60 @@ def _share_rows(evaluated: list[int], trained: Pass) -> bool:
 
 class Splits:
     def __init__(self) -> None:
-        #: The first pass over each source that the present model was trained on, and over each
-        #: that any model was.
-        self.training: dict[Source, Pass] = {}
-        self._ever: dict[Source, Pass] = {}
+        #: For each source that was trained on: the first pass over it, and the models' numbers.
+        self._trained: dict[Source, tuple[Pass, set[int]]] = {}
         self._splits: list[_Split] = []
         self._names: dict[Hashable, str] = {}
-        #: For each split's name: the models that it has had, the one with the plain name first.
-        self._models: dict[str, list[Hashable]] = {}
+        #: For each split's name: the models that it has had. The first is a trained one.
+        self._models: dict[str, list[Model | None]] = {}
         #: How often a split has had a model at the present step.
         self._step, self._uses = 0, Counter[Hashable]()
 
-    def note_training(self, pass_: Pass) -> None:
-        for passes in (self.training, self._ever):
-            if pass_.source not in passes and len(passes) == _MOST_SOURCES:
-                del passes[next(iter(passes))]
-            passes.setdefault(pass_.source, pass_)
+    def note_training(self, passes: Sequence[Pass], models: frozenset[int]) -> None:
+        for pass_ in passes:
+            if pass_.source not in self._trained and len(self._trained) == _MOST_SOURCES:
+                del self._trained[next(iter(self._trained))]
+            numbers = self._trained.setdefault(pass_.source, (pass_, set()))[1]
+            numbers |= models if len(numbers) < _MOST_SOURCES else set()
 
-    def is_held_out(self, pass_: Pass, from_all_models: bool = False) -> bool:
-        """By the samples' indices where the dataset is the same, and else by their values."""
+    def is_held_out(self, pass_: Pass, models: frozenset[int]) -> bool:
+        """By the samples' indices where the dataset is the same, and else by their values.
+
+        A model that is not known to have been trained may come from any that was.
+        """
         first = next((s.first for s in self._splits if s.first.source == pass_.source), pass_)
+        known = self._trained.values()
+        own = [each for each, numbers in known if numbers & models or len(numbers) >= _MOST_SOURCES]
         return not any(
             _may_overlap(pass_.source, trained.source)
-            if _hold_the_same(pass_, trained)
+            if _hold_the_same(pass_, trained, first.labels)
             else _share_rows(first.rows, trained)
-            for trained in (self._ever if from_all_models else self.training).values()
+            for trained in own or [each for each, _ in known]
         )
 
-    def name(self, evaluation: Evaluation, model: int | None) -> str | None:
-        """One name stands for one split and one model. None if there are too many.
-
-        `model` is the number of a trained one, and None for any other, such as an average.
-        """
-        if (name := self._name_of_data(evaluation, model is None)) is None:
+    def name(self, evaluation: Evaluation, model: Model) -> str | None:
+        """One name stands for one split and one model. None if there are too many."""
+        if (name := self._name_of_data(evaluation, model)) is None:
             return None
+        models = self._models.setdefault(name, [None])
+        same = (place for place, each in enumerate(models) if each and model.continues(each))
+        place = next(same, 0 if models[0] is None and model.is_trained else len(models))
         if evaluation.step != self._step:
             self._step, self._uses = evaluation.step, Counter()
-        self._uses[name, model] += 1
-        if (uses := self._uses[name, model]) > _MOST_NAMES:
+        self._uses[name, place] += 1
+        if max(place + 1, uses := self._uses[name, place]) > _MOST_NAMES:
             return None
-        key = (None, uses) if model is None else model
-        # One that is evaluated before any training, as a teacher is, is not what the run is about.
-        models = self._models.setdefault(name, [0] if model is None and not self._step else [])
-        models += [key] * (key not in models)
-        name += f"_model{models.index(key) + 1}" * bool(models.index(key))
+        models[place : place + 1] = [model]
         # The same data and model with no update in between: other weights were loaded.
-        return name if model is None or uses == 1 else f"{name}_repeat{uses}"
+        return name + f"_model{place + 1}" * bool(place) + f"_repeat{uses}" * (uses > 1)
 
-    def _name_of_data(self, evaluation: Evaluation, by_another_model: bool) -> str | None:
+    def _name_of_data(self, evaluation: Evaluation, model: Model) -> str | None:
         pass_, site = evaluation.pass_, evaluation.place and evaluation.place.site
         if pass_ is None:
             kind, key = "evaluation", ("site", site)
         else:
-            kind = "validation" if self.is_held_out(pass_, by_another_model) else "evaluation"
-            if (split := self._split_of(pass_, site, evaluation.step)) is None:
+            kind = "validation" if self.is_held_out(pass_, model.trained) else "evaluation"
+            if (split := self._split_of(pass_, site, evaluation.step, model.trained)) is None:
                 return None
             key = ("split", split.key)
         if (kind, key) not in self._names:
@@ -118,26 +129,30 @@ class Splits:
             self._names[kind, key] = kind + (str(number) if number > 1 else "")
         return self._names[kind, key]
 
-    def _split_of(self, pass_: Pass, site: int | None, step: int) -> _Split | None:
+    def _split_of(
+        self, pass_: Pass, site: int | None, step: int, trained: frozenset[int]
+    ) -> _Split | None:
         def is_same(split: _Split) -> bool:
             chosen = split.latest.source.chosen == pass_.source.chosen
             is_other = split.latest.source != pass_.source and pass_.rows
             if is_other and set(pass_.rows).isdisjoint(split.first.rows):
                 return False
-            return chosen and _hold_the_same(split.latest, pass_)
+            return chosen and _hold_the_same(split.latest, pass_, split.first.labels)
 
         def is_renewed(split: _Split) -> bool:
             dataset = split.latest.start.dataset
             is_gone = dataset is None or dataset() is None
-            return is_gone and split.site == site and split.step < step
+            return is_gone and split.site == site and split.step < step and split.model == trained
 
         split = next((each for each in self._splits if each.latest.source == pass_.source), None)
         split = split or next(filter(is_same, self._splits), None)
         if (split := split or next(filter(is_renewed, self._splits), None)) is None:
             if len(self._splits) == 2 * _MOST_NAMES:
                 return None
-            self._splits.append(split := _Split(pass_, pass_, site, step, len(self._splits)))
+            self._splits.append(
+                split := _Split(pass_, pass_, site, step, len(self._splits), trained)
+            )
         if pass_.rows:
             split.first = pass_
-        split.latest, split.step = pass_, step
+        split.latest, split.step, split.model = pass_, step, trained
         return split

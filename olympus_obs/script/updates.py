@@ -135,7 +135,6 @@ class Rounds:
         #: The passes since the last step whose gradients were thrown away, and the size of their
         #: batch if the next pass has it too.
         self.discarded = self.discarded_size = 0
-        self._leaves: frozenset[int] = frozenset()
         self._whole = True
         self._unused: frozenset[int] = frozenset()
         self._numbered: list[Slot] = []
@@ -149,20 +148,6 @@ class Rounds:
         self.slots = {info.number: Slot(info) for info in found.optimizers} | self.slots
         self._unused = found.unused
 
-    def model_of(self, parameters: set[int]) -> int | None:
-        """The number of the trained model that these belong to, or None if they are not trained.
-
-        Where nothing is known of them, or there is only one loss, that number is 0.
-        """
-        owners = [
-            slot.number or 0
-            for slot in self.slots.values()
-            if slot.optimizer and not parameters.isdisjoint(slot.optimizer.parameters)
-        ]
-        if owners:
-            return min(owners) if self.several else 0
-        return 0 if not parameters or not parameters.isdisjoint(self._leaves) else None
-
     def add(self, part: Part) -> None:
         if self.closure_passes is not None:
             self.closure_passes += 1
@@ -172,7 +157,6 @@ class Rounds:
             self.discard(same_batch=False)
         self.parts.append(part)
         self.discarded_size, self.moved = 0, None
-        self._leaves = part.leaves or self._leaves
 
     def drop_part(self, event: BackwardFailed) -> None:
         del self.parts[-1:]

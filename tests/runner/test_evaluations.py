@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import weakref
 
 import pytest
@@ -66,8 +67,7 @@ def test_training_data_is_known_by_its_arrays_or_its_rows(training, evaluated, n
     assert next(iter(values)) == f"{name}_loss"
 
 
-def test_an_average_that_is_evaluated_first_does_not_take_the_models_name(monkeypatch):
-    monkeypatch.setattr("olympus_obs.probes.private.has_compiled", bool)
+def test_an_average_that_is_evaluated_first_does_not_take_the_models_name(uncompiled):
     average, held_out = copy.deepcopy(model := network()), loader(8, seed=1)
 
     def train():
@@ -77,6 +77,140 @@ def test_an_average_that_is_evaluated_first_does_not_take_the_models_name(monkey
     obs, _, (of_average, of_model) = observed(train)
     assert obs.value()["validation_loss"] == approx(of_model)
     assert obs.value()["validation_model2_loss"] == approx(of_average)
+
+
+def names_of(train):
+    return [[*values][-1].removesuffix("_accuracy") for _, values in observed(train)[1].results]
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    monkeypatch.setattr("olympus_obs.probes.private.has_compiled", bool)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_average_that_is_evaluated_alone_never_has_the_plain_name(in_place, uncompiled):
+    average, held_out = copy.deepcopy(model := network()), loader(8, seed=1)
+
+    def swap():
+        for mine, theirs in zip(model.parameters(), average.parameters(), strict=True):
+            kept = mine.data.clone()
+            mine.data.copy_(theirs.data), theirs.data.copy_(kept)
+
+    def train():
+        optimizer = sgd(model)
+        for number in range(3):
+            epoch(model, optimizer, loader(16))
+            in_place and swap()
+            evaluate(model if in_place else average, held_out)
+            in_place and swap()
+            number == 1 and evaluate(model, held_out)
+
+    assert sorted(names_of(train)) == ["validation", *["validation_model2"] * 3]
+
+
+def test_the_best_weights_that_are_loaded_for_a_test_are_the_models(uncompiled):
+    best = copy.deepcopy((model := network()).state_dict())
+
+    def train():
+        fit(model, epochs=1)
+        model.load_state_dict(best)
+        evaluate(model, loader(8, seed=1))
+
+    assert names_of(train) == ["validation"]
+
+
+def test_models_of_one_shape_keep_their_names_with_fresh_optimizers(uncompiled):
+    models, held_out = (network(), network()), loader(8, seed=1)
+
+    def train():
+        for model in models * 2:
+            fit(model, epochs=1)
+            evaluate(model, held_out)
+        evaluate(lambda x: models[0](x) + models[1](x), held_out)
+
+    assert names_of(train) == ["validation", "validation_model2"] * 2 + ["validation_model3"]
+
+
+def test_each_fold_has_a_name_of_its_own_from_before_its_training(uncompiled):
+    def fold(data, start):
+        model, held_out = network(), range(start, start + 8)
+        evaluate(model, DataLoader(Subset(data, held_out), 8))
+        epoch(model, sgd(model), DataLoader(Subset(data, [*{*range(24)} - {*held_out}]), 8))
+        evaluate(model, DataLoader(Subset(data, held_out), 8))
+
+    data = dataset(24)
+    names = names_of(lambda: [fold(data, start) for start in (0, 8, 16)])
+    assert names == [name for name in ("validation", "validation2", "validation3") for _ in "ab"]
+
+
+def test_a_fresh_copy_or_a_new_head_takes_the_last_ones_place(uncompiled):
+    body, held_out = network(outputs=6), loader(8, seed=1)
+
+    def probe():
+        head = nn.Linear(6, 3)
+        epoch(lambda x: head(body(x).detach()), sgd(head), loader(16))
+        evaluate(nn.Sequential(body, head), held_out)
+
+    def train():
+        optimizer = sgd(body)
+        for _ in range(3):
+            epoch(body, optimizer, loader(16))
+            probe()
+            evaluate(copy.deepcopy(body), held_out)
+            epoch(body, optimizer, loader(16))
+            gc.collect()
+
+    assert names_of(train) == ["validation", "validation_model2"] * 3
+
+
+@pytest.mark.parametrize("copies", [False, True])
+def test_later_rounds_of_a_cycle_are_of_the_same_split(copies):
+    optimizer, right = sgd(model := network()), []
+
+    def train():
+        training, held_out = itertools.cycle(loader(16)), itertools.cycle(loader(20, seed=1))
+        for _ in range(5):
+            epoch(model, optimizer, [next(training)])
+            batches = itertools.islice(held_out, 2)
+            taken = []
+            evaluate(
+                model, (taken.append(b) or (b[0], b[1] + 0 if copies else b[1]) for b in batches)
+            )
+            x, y = map(torch.cat, zip(*taken, strict=True))
+            right.append(-model(x).log_softmax(1)[range(len(y)), y].mean().item())
+
+    assert [values["validation_loss"] for _, values in observed(train)[1].results] == approx(right)
+
+
+class Halves(Noisy):
+    def __init__(self, split):
+        self.x, self.y, self.split = X, Y, split
+
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        index += {"test": 64, "held out": 32}.get(self.split, 0)
+        return self.x[index] + (self.split == "augmented") * torch.randn(6), self.y[index]
+
+
+@pytest.mark.parametrize("is_one_object", [False, True])
+def test_splits_of_equal_length_that_a_flag_chooses(is_one_object):
+    model, shared = network(), Halves("")
+
+    def batches(split):
+        shared.split = split
+        return DataLoader(shared if is_one_object else Halves(split), 8, shuffle=True)
+
+    def train():
+        optimizer = sgd(model)
+        for _ in range(2):
+            epoch(model, optimizer, batches("augmented"))
+            for split in ("plain", "held out", "test"):
+                evaluate(model, batches(split))
+
+    assert names_of(train) == ["evaluation", "validation", "validation2"] * 2
 
 
 def test_an_evaluation_needs_neither_a_loader_nor_no_grad_in_eval_mode():
@@ -337,8 +471,9 @@ def test_a_model_that_is_initialized_anew_for_each_fold_has_not_seen_the_last_on
             evaluate(model, DataLoader(Subset(data, held_out), 8))
 
     assert [next(iter(values)) for _, values in observed(train)[1].results] == [
-        "validation_loss"
-    ] * 2
+        "validation_loss",
+        "validation2_loss",
+    ]
 
 
 def test_training_that_goes_on_in_eval_mode_over_new_data_loses_no_update():

@@ -136,7 +136,7 @@ def test_a_new_model_has_not_seen_what_the_last_fold_trained_on():
         for size in loop.batches("all", (4, 4), chosen=training):
             loop.update(1.0, size, optimizer(fold, 2 * fold + 1, 2 * fold + 2))
         loop.evaluate("all", chosen=held_out)
-    assert loop.end() == [ONE, ONE, "epoch", {"validation_loss": 2.0}] * 2
+    assert loop.end()[3::4] == [{"validation_loss": 2.0}, {"validation2_loss": 2.0}]
 
 
 def test_the_same_data_again_at_one_step_has_another_name():
@@ -182,7 +182,7 @@ def test_the_usual_update_is_what_the_general_path_gives(seed, monkeypatch):
     assert tuned == told()
 
 
-def test_two_trained_models_do_not_share_a_name_and_another_gets_it_only_if_it_is_free():
+def test_two_trained_models_do_not_share_a_name_and_an_untrained_one_never_has_the_plain_one():
     second = optimizer(1, 3, 4, 5)
     loop = Recording(FIRST, second)
 
@@ -196,7 +196,7 @@ def test_two_trained_models_do_not_share_a_name_and_another_gets_it_only_if_it_i
         loop.update(1.0, info=second)
     for data, parameter in (("a", 9), ("a", 1), ("a", 3), ("b", 9)):
         evaluate(data, parameter)
-    names = ["validation", "validation_model2", "validation_model3", "validation2"]
+    names = ["validation", "validation_model2", "validation_model3", "validation2_model2"]
     assert loop.end()[2:] == [{f"{name}_mse_loss": 2.0} for name in names]
 
 
