@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..masking import masked
 from ..runs.info import read_info
+from ..runs.rows import Row
 from ..writers.logbook import Logbook
-from .backlog import Backlog, RowPosition
+from .backlog import Backlog, Locator, RowPosition
 from .configured import ConfiguredObservers
 from .messages import refuse, remark, show, terminal_width
 from .options import LaunchedRank, RunOptions
 from .output import OUTPUT_FILE, OutputLog
 from .parameters import ScriptParameters
-from .plain_record import Mirror, PlainRecord, write_result
+from .plain_record import Mirror, PlainRecord, result_row
 from .script_values import ScriptValues, scalar_patterns
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ class Job:
         parameters: ScriptParameters,
         configured: ConfiguredObservers | None,
         ranks: LaunchedRank,
+        backlog: Backlog,
         begins: Callable[[], None],
     ) -> None:
         self.folder, self._options, self._parameters = folder, options, parameters
@@ -70,7 +72,10 @@ class Job:
         #: More for `run.json`.
         self.fields = dict(options.annotations)
         self._waiting: list[dict[str, float]] = []
-        self.backlog = Backlog()
+        self._backlog = backlog
+        #: The text and the rows that the backlog's items have given, until `flush`.
+        self.unwritten: list[str] = []
+        self._rows: list[Row] = []
         self._session: Session | None = None
         self._logger: Logger | None = None
         self._plain: PlainRecord | None = None
@@ -95,7 +100,7 @@ class Job:
             from .session import Session
 
             observers = self._configured.build if self._configured else None
-            given = self._options.health, self._ranks, self.backlog
+            given = self._options.health, self._ranks, self._backlog
             self._session = Session(self.folder, self._begin, observers, *given)
         except Exception as error:
             remark(f"cannot observe: {type(error).__name__}: {error}. The script goes on.")
@@ -115,6 +120,7 @@ class Job:
 
     def _withdraw_plain_record(self) -> None:
         """A list's log takes its place, and begins with its values and its output."""
+        self._backlog.release()
         if self._plain is not None and not self.has_list:
             plain, self._plain = self._plain, None
             self.log.start_over()
@@ -168,8 +174,10 @@ class Job:
     # The script's own numbers
 
     def _publish(self, values: dict[str, float]) -> None:
-        if (position := self.backlog.position) and (book := self._open_book()):
-            write_result(book, values, *position)
+        if (late := self._backlog.position) and self._logger is not None:
+            self._rows.append(result_row(values, *late))
+        elif late and self._plain is not None and not self._before_ranks:
+            self._rows.append(result_row(values, self._plain_step_of(values), 0, late[2]))
         elif self._session is not None and self._session.is_logging():
             self._session.soon(functools.partial(self._write, values))
         elif self.has_record or self._ranks.rank or self._before_ranks:
@@ -184,6 +192,22 @@ class Job:
             if (is_due and not self._may_be_resumed()) or len(self._waiting) >= _MAX_WAITING:
                 self._open_plainly()
 
+    def locator(self) -> Locator | None:
+        """Lines cannot wait where only the stack tells whether a list wrote them."""
+        if self._configured or self.has_own_list:
+            return None
+        if self.has_list:
+            return self._session.locator() if self._session else None
+        return lambda: (0, 0, time.perf_counter() - self._started)
+
+    def flush(self) -> None:
+        text, rows = self.unwritten, self._rows
+        self.unwritten, self._rows = [], []
+        if text:
+            self.log.add("".join(text))
+        if rows and (book := self._open_book()):
+            book.write_all(rows)
+
     def _may_be_resumed(self) -> bool:
         """The run that is in the folder, by a list of the script's own. It has to stay there."""
         info = self._stored_info()
@@ -191,7 +215,7 @@ class Job:
 
     def _write(self, values: dict[str, float]) -> None:
         if book := self._open_book():
-            write_result(book, values, *self._position(book, values))
+            book.write(result_row(values, *self._position(book, values)), None)
         elif self._may_get_a_log():
             self._waiting.append(values)
 
@@ -205,15 +229,18 @@ class Job:
         seconds = book.info.get("seconds") or time.perf_counter() - self._started
         if self.has_list or self.has_spawned:
             return book.field("global_step", int), book.field("finished_epochs", int), seconds
+        return self._plain_step_of(values), 0, seconds
+
+    def _plain_step_of(self, values: dict[str, float]) -> int:
         if not self._named_in_step.isdisjoint(values):
             self._plain_step, self._named_in_step = self._plain_step + 1, set()
         self._named_in_step.update(values)
-        return self._plain_step, 0, seconds
+        return self._plain_step
 
     def _write_waiting(self, book: Logbook) -> None:
         waiting, self._waiting = self._waiting, []
         for values in waiting:
-            write_result(book, values, *self._position(book, values))
+            book.write(result_row(values, *self._position(book, values)), None)
 
     def _describe(self, lines: dict[str, str]) -> None:
         self.fields["script_lines"] = self.fields.get("script_lines", {}) | lines

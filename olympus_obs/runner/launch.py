@@ -11,7 +11,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,6 +20,7 @@ from ..masking import masked
 from ..problems import is_ours
 from ..runs import source
 from ..runs.folder import shared_with_script
+from .backlog import Backlog
 from .changes import Changes
 from .configured import ConfiguredObservers
 from .hydra_jobs import HydraJobs
@@ -52,11 +53,12 @@ class Launch:
         self._configured = ConfiguredObservers(options.config) if options.config else None
         self._ranks = launched_ranks()
         self.parameters = ScriptParameters(self.script, Changes(options.changes))
-        self._streams = Streams(self._read, self._keep, self._take)
+        self.backlog = Backlog(self._flush, lambda: self.job and self.job.locator())
+        self._streams = Streams(self._read, self._keep, self.backlog.add)
         self._stack = ExitStack()
         #: None between the jobs of a multirun, and in a child process that is no rank.
         self.job: Job | None = None
-        self._has_record = self._has_findings = self._has_failed = False
+        self._has_record = self._has_findings = False
 
     def run(self) -> int:
         """What the script raises goes on to the interpreter, which ends as it would have."""
@@ -104,7 +106,7 @@ class Launch:
     def open_job(self, folder: Path, ranks: LaunchedRank) -> Job:
         self._stack.enter_context(shared_with_script(folder))
         given = self.options, self.parameters, self._configured
-        self.job = job = Job(folder, *given, ranks, self._streams.follow)
+        self.job = job = Job(folder, *given, ranks, self.backlog, self._streams.follow)
         if "torch" in sys.modules:
             job.watch()
         return job
@@ -170,26 +172,19 @@ class Launch:
     def _keep(self, lines: str) -> None:
         is_runs = ": ObserverWarning: " in lines or (self._configured and _is_a_lists())
         if (job := self.job) and (job.has_own_list or not is_runs):
-            job.log.add(lines)
+            job.unwritten.append(lines)
 
     def _take_tracked(self, tagged: dict[str, float]) -> None:
         if self.job is not None:
-            self._take(self.job.values.take_tracked, tagged)
+            self.backlog.add(self.job.values.take_tracked, tagged)
 
-    def _take(self, read: Callable[[Any], None], given: Any) -> None:
-        if self.job is not None and not self._has_failed:
-            try:
-                self.job.backlog.add(read, given)
-            except Exception as error:
-                self._has_failed = True
-                name = type(error).__name__
-                remark(f"the script's output and numbers are kept no more, after {name}: {error}")
+    def _flush(self) -> None:
+        if self.job is not None:
+            self.job.flush()
 
     def _finish_lines(self) -> None:
-        with suppress(OSError):  # Closing the job says that it cannot be written.
-            if self.job is not None:
-                self.job.backlog.release()
-            self._streams.finish()
+        self.backlog.release()
+        self.backlog.add(lambda _: self._streams.finish(), "")
 
     def terminating(self) -> AbstractContextManager[None]:
         """In the block, SIGTERM leaves a whole record."""

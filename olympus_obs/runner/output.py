@@ -102,6 +102,10 @@ class Lines:
             for start in range(0, len(text), _CHUNK):
                 self.add(text[start : start + _CHUNK])
             return
+        is_fresh = not self._begun and not self._moved_up
+        if is_fresh and text[-1:] == "\n" and (line := text[:-1]).isprintable():
+            self._keep(text)  # The usual case: one whole line.
+            return self._read(line, False)
         whole, ended, rest = (self._begun.pop(thread := get_ident(), "") + text).rpartition("\n")
         if ended:
             whole = (whole + "\n").replace("\r\n", "\n")[:-1] if "\r\n" in text else whole
@@ -173,19 +177,29 @@ class Streams:
         take, add = self._take, lines.add
         decode = codecs.getincrementaldecoder(stream.encoding)("replace").decode
 
+        # The threads for which the text stream is passing bytes down that were seen as text.
+        passing: set[int] = set()
+
         def write(text: str, /) -> Any:
-            count = write_text(text)
-            if not speaking or get_ident() not in speaking:
+            passing.add(thread := get_ident())
+            try:
+                count = write_text(text)
+            finally:
+                passing.discard(thread)
+            if thread not in speaking:
                 take(add, text)
             return count
 
-        def flush() -> None:  # It is here so that `write_to_buffer` knows this caller.
-            flush_text()
+        def flush() -> None:
+            passing.add(thread := get_ident())
+            try:
+                flush_text()
+            finally:
+                passing.discard(thread)
 
         def write_to_buffer(data: Any, /) -> Any:
             count = write_bytes(data)
-            caller = sys._getframe().f_back  # What the text stream passes down was seen above.
-            if caller and caller.f_code not in (write.__code__, flush.__code__):
+            if get_ident() not in passing:
                 written = memoryview(data).cast("B")[:count]
                 for start in range(0, len(written), _CHUNK):
                     take(add, decode(bytes(written[start : start + _CHUNK])))

@@ -56,13 +56,11 @@ class PlainRecord(Logbook):
         self._folder.release()
 
 
-def write_result(
-    book: Logbook, values: dict[str, float], step: int, epoch: int, seconds: float
-) -> None:
+def result_row(values: dict[str, float], step: int, epoch: int, seconds: float) -> Row:
     """It is for the log alone. The list's observers and the other ranks have no use for it."""
     row = {"kind": "result", "global_step": step, "epoch": epoch, **values}
-    row["elapsed_seconds"] = round(seconds, 6)
-    book.write(row, None)  # `output.log` has the line.
+    row["elapsed_seconds"] = round(seconds * 1e6) / 1e6  # Far quicker than to six places.
+    return row
 
 
 class Mirror(Writer):

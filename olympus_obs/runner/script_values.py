@@ -62,7 +62,7 @@ class ScriptValues:
 
     def read(self, line: str, is_redraw: bool) -> None:
         values = values_in(line)
-        if not values.keys() <= self._seen:  # A secret could become a part of a new name.
+        if not self._seen.issuperset(values):  # A secret could become a part of a new name.
             values = values_in(line := masked_text(line))
             self._seen.update(values if len(self._seen) < MAX_NAMES else ())
         if self._taken:

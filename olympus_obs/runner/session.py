@@ -35,7 +35,7 @@ from ..script.evaluations import Evaluation
 from ..script.listener import Listener
 from ..script.updates import Part, Update
 from ..writers.logger import Logger
-from .backlog import Backlog, RowPosition
+from .backlog import Backlog, Locator, RowPosition
 from .driver import INTERVAL, Driver, detail_for
 from .messages import remark
 from .options import LaunchedRank
@@ -236,6 +236,11 @@ class Session(Driver):
     def _send_between_updates(self) -> None:
         if self.interpreter.is_between_updates() or len(self._waiting) > _MOST_WAITING:
             self.send_waiting()
+
+    def locator(self) -> Locator | None:
+        """For output of the calling thread that is to wait in the backlog."""
+        is_here = self.is_logging() and threading.current_thread() is self._thread
+        return self._settled_position if is_here else None
 
     def _settled_position(self) -> RowPosition | None:
         stream, clock = self.connection.stream, self._clock

@@ -27,6 +27,7 @@ def _leave_the_job() -> None:
     """A forked child, such as a loader's worker, writes nothing to its parent's record."""
     if _launch is not None:
         _launch.job = None
+        _launch.backlog.forget()
 
 
 if hasattr(os, "register_at_fork"):

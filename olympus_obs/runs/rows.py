@@ -8,6 +8,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from operator import itemgetter
@@ -46,6 +47,15 @@ def encode_row(row: Mapping[str, Any]) -> str:
     except ValueError:
         pass  # It holds a number that is not finite.
     return _encode(_spell(dict(row))) + "\n"
+
+
+def encode_rows(rows: list[Row]) -> str:
+    """What `encode_row` gives for each. One call to the encoder takes less than half the time."""
+    with suppress(ValueError):
+        text = _encode(rows)
+        if text.count("},{") == len(rows) - 1 and 'NaN"' not in text and 'Infinity"' not in text:
+            return text[1:-1].replace("},{", "}\n{") + "\n"
+    return "".join(map(encode_row, rows))
 
 
 def _spell(value: Any) -> Any:

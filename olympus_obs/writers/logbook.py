@@ -30,7 +30,7 @@ from ..runs.info import FORMAT_VERSION, DamagedInfo, read_info, updated, write_i
 from ..runs.journal import Journal
 from ..runs.media import MEDIA_FOLDER, media_after, media_stem
 from ..runs.origin import devices, imported_packages, origin
-from ..runs.rows import MAX_LINE_BYTES, POSITION_KEYS, Row, decode_row, encode_row
+from ..runs.rows import MAX_LINE_BYTES, POSITION_KEYS, Row, decode_row, encode_row, encode_rows
 from .lines import print_above_bars
 from .replay import Position
 from .writers import Direct, connect, finish
@@ -254,6 +254,15 @@ class Logbook:
             self.say(line)
         for writer in self._writers:
             writer.send("write", dict(row))
+
+    def write_all(self, rows: list[Row]) -> None:
+        """Small rows that have no line in `train.log`."""
+        self._folder.check_claim()
+        self._rows.append(encode_rows(rows))
+        self._mark.rows += len(rows)
+        for writer in self._writers:
+            for row in rows:
+                writer.send("write", row.copy())
 
     def say(self, line: str) -> None:
         self._text.append(f"{_stamp(int(time.time()))}  {line}\n")

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import shutil
 import signal
 import subprocess
 import sys
@@ -95,6 +96,21 @@ def test_output_that_waits_gives_the_same_record(run, monkeypatch):
         assert at_once[0] == late[0] and at_once[1] != late[1]
 
 
+def test_values_have_their_own_steps_within_a_series_of_usual_steps(run, monkeypatch):
+    monkeypatch.setattr(backlog, "_MAX_SECONDS", 1000)
+    run(
+        MODEL + "from olympus_obs.probes.stream import LOCAL\n"
+        "for n, (x, y) in enumerate(loader(2400)):\n"
+        "    print('early loss:', n)\n"
+        "    update(optimizer, cross_entropy(model(x), y))\n"
+        "    print('loss:', n + 1, 'held' * bool(LOCAL.stream.routine))\n"
+    )
+    assert logged("script_early_loss") == [(n, n) for n in range(300)]
+    assert logged("script_loss") == [(n, n) for n in range(1, 301)]
+    steps = [row["global_step"] for row in read_log("run")]
+    assert steps == sorted(steps) and output_of().count("held") > 150
+
+
 def test_bars_are_folded_and_each_value_counts_once(run):
     run(
         "from tqdm import trange\n"
@@ -176,3 +192,26 @@ def test_a_terminal_input_and_the_debugger_work_as_under_python(tmp_path):
     bare = shown()
     assert shown(*OURS) == bare and b"columns=61" in bare and b"'0.50.5'" in bare
     assert logged("script_loss", Path(tmp_path, "run")) == [(0, 0.5)]
+
+
+@pytest.mark.parametrize("start", ["", MODEL, MODEL + "fit(model, epochs=1)\n"])
+def test_a_flood_that_waits_gives_the_same_record(run, monkeypatch, start):
+    script = start + (
+        "import olympus_obs as oo\n"
+        "for n in range(90):\n"
+        "    print('loss:', n if n != 50 else 'nan', '\\r' * (n % 7 == 0))\n"
+        "print(len(oo.read_log('run')), file=open('rows', 'w'))\n"
+    )
+    script += "fit(model, epochs=1)" * bool(start)
+    monkeypatch.setattr(backlog, "_MAX_ITEMS", 100)
+
+    def record(seconds):
+        monkeypatch.setattr(backlog, "_MAX_SECONDS", seconds)
+        shutil.rmtree("run", ignore_errors=True)
+        run(script)
+        keys = ("kind", "global_step", "epoch", "script_loss")
+        rows = [list(map(row.get, keys)) for row in read_log("run")]
+        return (repr(rows), output_of()), int(Path("rows").read_text())
+
+    at_once, late = record(0), record(1000)
+    assert at_once[0] == late[0] and at_once[1] > late[1] and len(logged("script_loss")) == 90

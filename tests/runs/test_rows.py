@@ -16,6 +16,7 @@ from olympus_obs.runs.rows import (
     decode_row,
     decode_together,
     encode_row,
+    encode_rows,
     iter_batches,
     iter_rows,
     read_log,
@@ -57,6 +58,7 @@ def test_a_row_is_one_line_of_strict_json_and_comes_back_the_same(values):
     # By repr, since NaN differs from itself and True equals 1.
     assert repr(decode_row(line.encode())) == repr(original)
     assert repr(decode_together(line.encode() * 2)) in (repr([original] * 2), "None")
+    assert encode_rows([original] * 2) == line * 2
 
 
 def test_ordinary_blocks_take_the_fast_path():
