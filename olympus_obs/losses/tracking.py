@@ -121,6 +121,25 @@ class TrackedLosses:
         if not self._has_begun and len(self._sent) == _KEPT:
             self.stop()
 
+    def is_mean_of_samples(self, loss: Tensor, targets: Any) -> bool:
+        """The usual case of `weighed`, in fewer steps: a CPU scalar that weighs the batch's size."""
+        node: Any = loss.grad_fn
+        if self.may_align or self._unseen or type(node) is not self._node:
+            return False
+        try:
+            if (ignored := self._ignored) is None:
+                return loss.is_cpu and not loss.ndim and getattr(targets, "ndim", 0) < 2
+            return (
+                node._saved_weight is None
+                and node._saved_reduction == 1
+                and loss.is_cpu
+                and len(shape := targets.shape) == 1
+                and shape[0] <= _FEW_TARGETS
+                and ignored not in targets.tolist()
+            )
+        except (AttributeError, RuntimeError):  # No tensor; or weights, which are freed by now.
+            return False
+
     def weighed(self, context: Any, targets: Any, size: int) -> Weighed:
         """Once for each batch, whose `targets` and `size` these are."""
         node = getattr(loss := context.get("loss"), "grad_fn", None)

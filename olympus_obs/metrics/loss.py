@@ -92,21 +92,17 @@ class Loss(MergeableMetric[MeanOfTerms]):
     def update(self, summary: MeanOfTerms, batch: Batch) -> bool | None:
         context, losses = batch.context, batch.losses
         loss = context.get("loss")
-        is_observed = type(context) is Observed and context.weighed is None
-        for earlier, weight in context.earlier if is_observed else ():
-            summary.add(earlier, weight)
-        if is_observed and type(loss) is float and losses.is_idle:
-            summary.add(loss, context.weight)
-            return None
-        is_usual = type(loss) is Tensor and type(context) is dict and batch.tokens is None
-        if is_usual and losses.is_idle and WEIGHED not in context and loss.is_cpu and not loss.ndim:
-            # The same as below, in three calls fewer each step.
-            weighed = losses.weighed(context, batch.targets, batch.size)
-            if losses.may_align:
-                batch.shared[WEIGHED] = weighed
-            mean = loss.item() if weighed.mean is None else weighed.mean
-            summary.add(mean, batch.size if weighed.weight is None else weighed.weight)
-            return None
+        if type(context) is dict:
+            is_usual = type(loss) is Tensor and batch.tokens is None and WEIGHED not in context
+            if is_usual and losses.is_mean_of_samples(loss, batch.targets):
+                summary.add(loss.item(), batch.size)
+                return None
+        elif type(context) is Observed and context.weighed is None:
+            for earlier, weight in context.earlier:
+                summary.add(earlier, weight)
+            if type(loss) is float and losses.is_idle:
+                summary.add(loss, context.weight)
+                return None
         loss = batch.number("loss")
         mean, weight, _, others, _ = batch.weighed()
         if weight is None or batch.tokens is not None:

@@ -18,6 +18,7 @@ from ..losses.alignment import Alignment
 from ..losses.weighing import WEIGHED
 from ..observers.batch import Batch
 from ..probes.events import IGNORED
+from ..probes.private import memory
 from .options import KEYS
 from .shapes import Pairing
 
@@ -31,31 +32,30 @@ _FLOAT, _WHOLE, _UNSIGNED = np.dtype(np.float32), np.dtype(np.int64), np.dtype(n
 def packed_labels(batch: Batch, pairing: Pairing) -> tuple[Any, tuple[int, bool]] | None:
     """For CPU scores `(N, C)` whose targets `(N,)` are all classes and all count; else None."""
     keys, class_dim, ignore_index, _ = pairing
-    scores, targets = batch.context.get("predictions"), batch.targets
+    scores, targets = (context := batch.context).get("predictions"), batch.targets
     if not (type(scores) is type(targets) is Tensor and scores.is_cpu and keys == KEYS):
         return None
     if ignore_index is not None and ignore_index >= 0:
         return None
-    if (batch.losses.may_align or WEIGHED in batch.context) and (seen := batch.weighed().alignment):
+    if (batch.losses.may_align or WEIGHED in context) and (seen := batch.weighed().alignment):
         is_asked = ignore_index == IGNORED and class_dim in (None, -1)
         return _padded_labels(scores, targets, seen) if is_asked else None
     if class_dim not in (None, 1, -1):
         return None
     try:
-        scores = scores.data.numpy()
         count, classes = scores.shape
-        if classes < 2 or scores.dtype is not _FLOAT:
+        if classes < 2 or scores.dtype is not torch.float32 or not scores.is_contiguous():
             return None
         if count * classes <= _SMALL and classes <= 256 and targets.is_cpu and targets.ndim == 1:
-            labels = bytearray(targets.tolist())
-            if len(labels) != count or labels.translate(None, _CLASSES[classes]):
+            labels, address = bytearray(targets.tolist()), scores.data_ptr()
+            if len(labels) != count or labels.translate(None, _CLASSES[classes]) or not address:
                 return None
-            return (scores.tobytes(), labels, classes), (classes, True)
-        targets = targets.numpy()
+            return (memory(4 * count * classes)(address).raw, labels, classes), (classes, True)
+        scores, targets = scores.data.numpy(), targets.numpy()
         if targets.dtype is not _WHOLE or targets.shape != (count,):
             return None
         unsigned = targets.view(_UNSIGNED)  # A negative target is then too large as well.
-        if unsigned.item(unsigned.argmax()) >= classes or not scores.flags.c_contiguous:
+        if unsigned.item(unsigned.argmax()) >= classes:
             return None
     except (TypeError, ValueError, RuntimeError):  # Other types and shapes, or no byte.
         return None

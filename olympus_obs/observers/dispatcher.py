@@ -129,8 +129,7 @@ class Dispatcher:
             IN_HOOKS[watch] = get_ident()
             for hook, member, event in calls:  # noqa: B007 (the note below names them)
                 hook(*args)
-                now = timer()
-                member.seconds += now - watch.now
+                member.seconds += (now := timer()) - watch.now
                 member.calls += 1
                 watch.now = now
         except Exception as error:
