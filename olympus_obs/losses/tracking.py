@@ -122,7 +122,7 @@ class TrackedLosses:
             self.stop()
 
     def is_mean_of_samples(self, loss: Tensor, targets: Any) -> bool:
-        """The usual case of `weighed`, in fewer steps: a CPU scalar that weighs the batch's size."""
+        """The usual case of `weighed`, tuned: a CPU scalar that weighs the batch's size."""
         node: Any = loss.grad_fn
         if self.may_align or self._unseen or type(node) is not self._node:
             return False

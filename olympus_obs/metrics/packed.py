@@ -44,9 +44,10 @@ def packed_labels(batch: Batch, pairing: Pairing) -> tuple[Any, tuple[int, bool]
         return None
     try:
         count, classes = scores.shape
-        if classes < 2 or scores.dtype is not torch.float32 or not scores.is_contiguous():
+        if classes < 2 or scores.dtype is not torch.float32:
             return None
         if count * classes <= _SMALL and classes <= 256 and targets.is_cpu and targets.ndim == 1:
+            scores = scores if scores.is_contiguous() else scores.data.contiguous()
             labels, address = bytearray(targets.tolist()), scores.data_ptr()
             if len(labels) != count or labels.translate(None, _CLASSES[classes]) or not address:
                 return None
@@ -55,7 +56,7 @@ def packed_labels(batch: Batch, pairing: Pairing) -> tuple[Any, tuple[int, bool]
         if targets.dtype is not _WHOLE or targets.shape != (count,):
             return None
         unsigned = targets.view(_UNSIGNED)  # A negative target is then too large as well.
-        if unsigned.item(unsigned.argmax()) >= classes:
+        if unsigned.item(unsigned.argmax()) >= classes or not scores.flags.c_contiguous:
             return None
     except (TypeError, ValueError, RuntimeError):  # Other types and shapes, or no byte.
         return None

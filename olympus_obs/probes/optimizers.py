@@ -146,6 +146,8 @@ def _probe_scale(original: Function) -> Function:
                 node = node.next_functions[0][0]  # type: ignore[union-attr]
             if node is not None:
                 node.metadata[NOTE] = SCALED
+            if (routine := LOCAL.stream.routine) is not None:
+                routine.scaled(outputs, scaled)
         return scaled
 
     return scale

@@ -62,6 +62,7 @@ class Routine:
         self._loss: Any = None
         self._result: Callable[[], Any] = type(None)
         self._metadata: Any = None
+        self._is_scaled = False
         self._asked = self._fetched = self._scored = self._sending = self._sent = 0.0
         self._stepping = self._stepped = stream.timer()
         #: Of the steps that have ended.
@@ -117,10 +118,15 @@ class Routine:
             finally:
                 stream.busy = False
                 swap_compiler(compiler)
-        self._result, stream.graph_input = ref(result), ref(scores)
+        self._result, self._is_scaled, stream.graph_input = ref(result), False, ref(scores)
         self._metadata = node.metadata  # The dict does not keep its node alive.
         self._stage, self._scored = _SCORED, stream.timer()
         return True
+
+    def scaled(self, loss: Any, scaled: Tensor) -> None:
+        """A `GradScaler` has multiplied `loss`, so it is the product that will be sent backward."""
+        if self._stage == _SCORED and loss is self._result() and not loss._version:
+            self._result, self._is_scaled = ref(scaled), True
 
     def sending(self, root: Any) -> bool:
         stream, witness = self._stream, self._witness
@@ -147,7 +153,10 @@ class Routine:
 
     def stepping(self, optimizer: Any) -> bool:
         stream, info = self._stream, self._optimizer
-        if self._stage != _SENT or stream.scaler is not None or stream.busy or IN_HOOKS:
+        if self._stage != _SENT or stream.busy or IN_HOOKS:
+            return False
+        # A scaler leaves it to a fused optimizer to hold its step back.
+        if stream.scaler is not None and "found_inf" in vars(optimizer):
             return False
         if info.reference is None or optimizer is not info.reference():
             return False
@@ -174,7 +183,7 @@ class Routine:
         witness.stepped_version, witness.stepped_values = weight._version, values
         if len(self.sizes) == stream.attention.patience:
             if stream.samplers:
-                stream.sample(build(events.StepEnded, (self._optimizer, 0.0, rates, None, False)))
+                stream.sample(events.StepEnded(self._optimizer, 0.0, rates, stream.scaler))
             stream.run(type(None))
         return True
 
@@ -191,7 +200,7 @@ class Routine:
         formula = None
         if stage >= _SCORED and self._term is not None:
             term: Any = self._loss if type(self._loss) is Term else self._joined([self._loss])
-            formula = Formula(term.value, (), (term,))
+            formula = Formula(term.value, (), (term,), self._is_scaled)
             is_spent = stage >= _SENDING
             self._metadata[NOTE] = (
                 term._replace(predictions=None, targets=None) if is_spent else term

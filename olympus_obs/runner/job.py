@@ -293,7 +293,7 @@ class Job:
         """For a signal that ends the process."""
         if self._logger is not None and self._loggers_book() is not None:
             if self._session is not None:
-                self._session.send_waiting()
+                self._session.catch_up()
             self._logger.mark("stopped", reason)
         if not self.has_spawned:
             self._close_plainly("stopped", {"stop_reason": reason})

@@ -233,6 +233,13 @@ class Session(Driver):
             self.connection.poll()
             self.connection.call(self._send_between_updates)
 
+    def catch_up(self) -> None:
+        """For a signal handler: the list hears of the steps that were only noted."""
+        stream = self.connection.stream
+        if threading.current_thread() is self._thread and stream.routine and not stream.busy:
+            self.connection.poll()
+        self.send_waiting()
+
     def _send_between_updates(self) -> None:
         if self.interpreter.is_between_updates() or len(self._waiting) > _MOST_WAITING:
             self.send_waiting()

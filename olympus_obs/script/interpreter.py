@@ -384,7 +384,7 @@ class Interpreter:
         else:
             is_routine = epoch.state is TRAINING and passes == [epoch] and size > 0
             is_routine = is_routine and not epoch.unused
-        if is_routine and event.scaler is None and not attention.evaluating and self._ran is None:
+        if is_routine and not attention.evaluating and self._ran is None:
             attention.pass_number = None if epoch is None else epoch.start.number
             attention.term = loss and loss.terms[0]._replace(predictions=None, targets=None)
             if bool(loss) == bool(attention.detail) and not self._evaluations.by_key:

@@ -26,6 +26,7 @@ data = TensorDataset(torch.randn(32 * 95 + 3, 3), torch.randint(4, (32 * 95 + 3,
 held_out = DataLoader(TensorDataset(torch.randn(20, 3), torch.randint(4, (20,))), 8)
 loader = DataLoader(data, 32, shuffle=True)
 batches, steps = list(loader) if kind == "no loader" else loader, []
+scaler = torch.amp.GradScaler("cpu", growth_interval=9, enabled=kind == "scaled")
 
 def loss_of(scores, y):
     if kind == "regression":
@@ -61,15 +62,18 @@ for epoch in range(2):
                 loss_of(scores, y)
         if odd == 7:
             print("before the backward pass")
-        loss.backward()
+        scaler.scale(loss).backward()
         if odd == 8:
             continue
         if odd == 9:
-            loss_of(model(x), y).backward()
+            scaler.scale(loss_of(model(x), y)).backward()
         if odd == 10:
             print("before the step")
         norm = torch.cat([p.grad.flatten() for p in model.parameters()]).norm().item()
-        optimizer.step(*[lambda: None][: odd == 11])
+        if kind == "scaled" and chance.random() < 0.05:
+            model[0].bias.grad[0] = float("inf")
+        scaler.step(optimizer, *[lambda: None][: odd == 11 and kind != "scaled"])
+        scaler.update()
         counted = y != (0 if kind == "padded" else -100)
         hits = (scores.argmax(1) == y)[counted].sum().item()
         steps.append((loss.item(), counted.sum().item(), hits, norm))
@@ -80,7 +84,7 @@ for epoch in range(2):
             print("score", len(steps))
 open("steps.json", "w").write(json.dumps(steps))
 """
-KINDS = ["plain", "padded", "large", "groups", "regression", "no loader"]
+KINDS = ["plain", "padded", "large", "groups", "regression", "no loader", "scaled"]
 
 
 @pytest.fixture

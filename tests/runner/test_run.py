@@ -129,6 +129,20 @@ class Answer(oo.Observer):
     assert main(["show", str(folder)]) == 0
 
 
+def test_sigterm_within_a_series_of_usual_steps_counts_them(tmp_path):
+    text = """import signal, torch
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(77):
+    optimizer.zero_grad()
+    torch.nn.functional.mse_loss(model(torch.randn(4, 2)), torch.ones(4, 2)).backward()
+    optimizer.step()
+signal.raise_signal(signal.SIGTERM)
+"""
+    assert run_apart(tmp_path, text, ours=("--dir", "run")).returncode == -signal.SIGTERM
+    assert info_of(tmp_path / "run")["global_step"] == 77
+
+
 def test_strict_fails_after_a_script_with_a_finding(run):
     text = MODEL + "fit(network(nn.Dropout()).train({}))\nprint('done')\nsys.exit()"
     assert run(text.format(False), "--strict")[:2] == (3, "done\n")
