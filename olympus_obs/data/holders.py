@@ -71,6 +71,12 @@ def generators_in(root: Any, parts_of: Callable[[Any], Parts] = _parts_of) -> Na
     return found
 
 
+def generators_in_reach(root: Any) -> list[Generator]:
+    """Also the global ones that the user's code in `root` names."""
+    found = generators_in(root, lambda holder: [*_parts_of(holder), *_users_parts(holder)])
+    return [each for each in (generators_in(root) | found).values() if isinstance(each, Generator)]
+
+
 def loop_variables() -> dict[str, Any]:
     """What the function with the loop names, locally or globally."""
     if (frame := loop_frame()) is None:

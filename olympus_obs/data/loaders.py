@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
 
-from .holders import generators_in
+from .holders import generators_in, generators_in_reach
 from .randomness import Generator, NamedGenerators, untouched_random
 
 
@@ -83,7 +83,7 @@ def samplers_of(loader: Any) -> list[Any]:
 
 
 def generators_of(loader: Any) -> list[Generator]:
-    return [each for each in held_generators(loader).values() if isinstance(each, Generator)]
+    return generators_in_reach(inside_progress_bar(loader))
 
 
 def held_generators(loader: Any) -> NamedGenerators:

@@ -14,9 +14,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 T = TypeVar("T")
+Told = Callable[[nn.Module], object]
 
 
 class Shared:
@@ -79,15 +80,14 @@ def _train_is_watched() -> Iterator[None]:
 
 
 class ModuleWatch:
-    """Tells of a module before it first runs, and before each change of its mode.
+    """Tells of a module before it first runs, and before each change of its mode; and in the first
+    `call`, after its forward pass.
 
     It does so only inside `call`, and only for the calling thread.
     """
 
-    def __init__(
-        self, on_run: Callable[[nn.Module], None], on_train: Callable[[nn.Module], object]
-    ) -> None:
-        self._on_run, self.on_train = on_run, on_train
+    def __init__(self, on_run: Told, on_train: Told, on_return: Told) -> None:
+        self._on_run, self.on_train, self._on_return = on_run, on_train, on_return
         self._ran: set[nn.Module] = set()
         self._hook = ExitStack()
         self._first = True
@@ -107,7 +107,7 @@ class ModuleWatch:
         try:
             if not self._first:
                 return function(*args)
-            with uncompiled():
+            with uncompiled(), register_module_forward_hook(self._after_forward):
                 result = function(*args)
             self._first = False
             if self._compiled:
@@ -126,6 +126,10 @@ class ModuleWatch:
                 if each not in self._ran:
                     self._ran.add(each)
                     self._on_run(each)
+
+    def _after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling() and _CALLING.get(_here()) is self:
+            self._on_return(module)
 
     def _callers(self) -> list[nn.Module]:
         """New modules with a method under way, innermost first. No hook sees `generate()`."""

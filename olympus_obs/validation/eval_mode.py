@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -54,6 +55,34 @@ class _Kept:
             self.tensor.data = self._data
 
 
+class _Attributes:
+    """A module's as they were, with the items of lists of tensors, such as a memory bank."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._now = vars(module)
+        self._values: dict[str, Any] = dict(self._now)
+        self._items = {
+            name: list(value)
+            for name, value in self._values.items()
+            if type(value) in (list, deque) and value and isinstance(value[0], Tensor)
+        }
+
+    def changed(self) -> set[str]:
+        return {
+            name
+            for name, value in self._values.items()
+            if self._now.get(name) is not value
+            or (name in self._items and [*map(id, self._now[name])] != [*map(id, self._items[name])])
+        }
+
+    def put_back(self, names: set[str] | None = None) -> None:
+        for name in self.changed() if names is None else names & self._values.keys():
+            self._now[name] = value = self._values[name]
+            if name in self._items:
+                value.clear()
+                value.extend(self._items[name])
+
+
 @contextmanager
 def attributes_kept(roots: Iterable[Any]) -> Iterator[None]:
     """For a block that runs nothing but forward passes, which may count, keep a hidden state, or
@@ -63,7 +92,7 @@ def attributes_kept(roots: Iterable[Any]) -> Iterator[None]:
     if any(map(is_sharded, modules)):  # FSDP keeps its own state in the modules' attributes.
         modules = set()
     modules = {module for module in modules if not isinstance(module, DistributedDataParallel)}
-    saved = {module: (type(module), dict(vars(module))) for module in modules}
+    saved = {module: (type(module), _Attributes(module)) for module in modules}
     values = [value for module in modules for value in vars(module).values()]
     tensors = [each for each in values if isinstance(each, Tensor) and _is_copyable(each)]
     kept = [_Kept(each, each.nbytes <= _COPIED // len(tensors)) for each in tensors]
@@ -75,7 +104,7 @@ def attributes_kept(roots: Iterable[Any]) -> Iterator[None]:
         yield
     finally:
         for module, (kind, attributes) in saved.items():
-            vars(module).update(attributes)
+            attributes.put_back()
             for tensor, tensor_kind, data in lazy[module]:
                 tensor.data, tensor.__class__, module.__class__ = data, tensor_kind, kind
         for now, was in hooks:
@@ -99,7 +128,7 @@ class _Contents:
     def __init__(self, modules: list[nn.Module], with_weights: bool, named: bool) -> None:
         self._named, self._room = named, _COPIED
         self._modules = {
-            m: (dict(vars(m)), dict(m._buffers), dict(m._parameters) if with_weights else {})
+            m: (_Attributes(m), dict(m._buffers), dict(m._parameters) if with_weights else {})
             for m in modules
             if not any(t is not None and is_lazy(t) for t in (m._buffers | m._parameters).values())
         }
@@ -131,7 +160,8 @@ class _Contents:
         self._room -= size
         return self._room >= 0 or size <= _ALWAYS_COPIED
 
-    def put_back(self) -> None:
+    def put_back(self, assigned: dict[nn.Module, set[str]]) -> None:
+        """`assigned` has the attributes that forward passes were seen to change."""
         changed = {tensor for tensor, kept in self._kept.items() if kept.has_changed()}
         if 2 * len(changed & self._steady) > len(self._steady):
             # The user's code has swapped the weights, as for their average, and sees to the rest.
@@ -141,8 +171,9 @@ class _Contents:
             self._kept[tensor].put_back()
         for module, (attributes, buffers, weights) in self._modules.items():
             now, was = module._buffers | module._parameters, buffers | weights
+            attributes.put_back(assigned.get(module, set()))
             if any(t in changed or now.get(name) is not t for name, t in was.items()):
-                vars(module).update(attributes)
+                attributes.put_back()
                 module._buffers.update(buffers)
                 module._parameters.update(weights)
         for weight, gradient in self._gradients.items():
@@ -158,6 +189,9 @@ class EvalMode:
         self._contents: list[_Contents] = []
         self._syncs: dict[DistributedDataParallel, bool] = {}
         self._switching = True
+        #: Of modules in their first forward pass; and the names of those that such a pass changed.
+        self._entering: dict[nn.Module, _Attributes] = {}
+        self._assigned: dict[nn.Module, set[str]] = {}
         #: The modules that nobody named, and that were found in train mode.
         self._unnamed: list[nn.Module] = []
         self.sharded: list[nn.Module] = []
@@ -183,7 +217,7 @@ class EvalMode:
     @contextmanager
     def running(self, function: Callable[..., Any] | None) -> Iterator[Any]:
         """Around the forward passes. Gives the function, with its modules put in eval mode."""
-        watch = ModuleWatch(self._before_run, self._remember)
+        watch = ModuleWatch(self._before_run, self._remember, self._after_run)
         try:
             if function is None:
                 yield None
@@ -224,6 +258,7 @@ class EvalMode:
         return new
 
     def _before_run(self, root: nn.Module) -> None:
+        self._entering[root] = _Attributes(root)
         if root in self._modes:
             return
         chosen = {module: module.training for module in root.modules() if module in self._modes}
@@ -233,6 +268,12 @@ class EvalMode:
             root.eval()
             for module, mode in chosen.items():
                 module.training = mode
+
+    def _after_run(self, module: nn.Module) -> None:
+        """What a forward pass assigns is undone. What the function itself assigns may be meant."""
+        before = self._entering.pop(module, None)
+        if before is not None and not (self.sharded or module in self._syncs):
+            self._assigned[module] = before.changed()
 
     def _take_first_ranks_buffers(self, ranks: Ranks) -> None:
         """All validate the model that rank 0 saves."""
@@ -252,7 +293,7 @@ class EvalMode:
         for root in self._roots:  # Some modules do more in train() than set the flag.
             root.train(self._modes[root])
         for contents in reversed(self._contents):
-            contents.put_back()
+            contents.put_back(self._assigned)
         for wrapper, syncs in self._syncs.items():
             wrapper.require_forward_param_sync = syncs
         for module, mode in self._modes.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -28,6 +29,13 @@ def without_padding(loader: Any) -> Iterator[tuple[Any, str, Any]]:
             yield sampler, "num_samples", len(range(sampler.rank, total, sampler.num_replicas))
         elif hasattr(sampler, "even_batches"):  # Accelerate's.
             yield sampler, "even_batches", False
+    if hasattr(loader, "slice_fn"):  # Accelerate's dispatcher pads with the first slice it takes.
+        cut, calls = loader.slice_fn, itertools.count(loader._drop_last)
+
+        def slice_fn(batch: Any, rows: slice, **options: Any) -> Any:
+            return cut(batch, rows if next(calls) else slice(0), **options)
+
+        yield loader, "slice_fn", slice_fn
 
 
 class Shard:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -101,16 +101,16 @@ class Validation(Evaluator):
     """Runs `metrics` over `loader` each epoch, and at the end if the model has moved since.
 
     It runs in eval mode without gradients. Afterwards the model and `loss_fn` have the modes,
-    weights, buffers and gradients that they had, and without a `step` their other attributes too.
-    The generators of the process, the modules, the loader and its dataset are as they were. Of a
-    model above 256 MB, only the smallest tensors and embeddings with a `max_norm` are guarded
+    weights, buffers and gradients that they had, and the attributes that their forward passes
+    change. The generators of the process, the modules, the loader and its dataset are as they were.
+    Of a model above 256 MB, only the smallest tensors and embeddings with a `max_norm` are guarded
     against being written to in place.
 
     The loss is that of all samples at once: each of its terms is weighed by what it was a mean
     over, and a sum becomes a mean. The metrics leave out the padding that the loss leaves out,
     and follow its shift. To see that, the first batch of a pass runs uncompiled; so do the others,
-    if the loss masks its targets or has several terms. A square root is taken of the whole mean;
-    any other function of a mean counts as a loss of its batch, and is averaged.
+    if the loss masks its targets or has several terms. A function of a mean, such as a root, is
+    taken of the whole mean.
 
     A dict that fits the model's `forward` is passed whole, if the model then returns a scalar
     `loss`. Otherwise the model gets the items other than the labels, so that those cannot leak: a
@@ -124,8 +124,7 @@ class Validation(Evaluator):
     eval mode, as some detectors do, is tried again in the modes of training, with a warning.
 
     With `.every(epoch=0)` it runs only at the end. On several ranks, all must call `run()`
-    together. Under FSDP, a rank that has run out repeats its last batch, which does not count. The
-    samples that Accelerate's `dispatch_batches` repeats cannot be told, and count twice.
+    together. Under FSDP, a rank that has run out repeats its last batch, which does not count.
 
     Args:
         loader: Gives batches `(x, targets)`, or dicts. With `step`, batches of any kind.
@@ -251,7 +250,9 @@ class Validation(Evaluator):
         metrics.start_train()
         metrics.run.batch.losses.stop()
         metrics.new_epoch(epoch)
-        batches = itertools.islice(loader, self.max_batches)
+        batches: Iterator[Any] = itertools.islice(loader, self.max_batches)
+        if shared and hasattr(loader, "slice_fn"):  # Without padding, a rank's last may be empty.
+            batches = (batch for batch in batches if describe(batch, None)[1])
         for batch, counts in in_step(
             batches, observers.ranks, lambda: shared and bool(modules.sharded)
         ):

@@ -40,6 +40,19 @@ class FromData(nn.Module):
         return x - self.shift + self.cache[: len(x)]
 
 
+class Banking(nn.Module):
+    """Counts its calls, and keeps a hidden state and a memory bank."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.hidden, self.bank = 0, torch.zeros(4), [torch.zeros(4)]
+
+    def forward(self, x):
+        self.calls, self.hidden = self.calls + 1, self.hidden + x[0]
+        self.bank.append(x[1])
+        return x * self.calls + self.hidden + sum(self.bank)
+
+
 def per_channel():
     observer = torch.ao.quantization.MovingAveragePerChannelMinMaxObserver
     return torch.ao.quantization.FakeQuantize(observer, ch_axis=1)
@@ -52,6 +65,7 @@ MODELS = {
     "bags": (lambda: nn.EmbeddingBag(11, 4, max_norm=0.1), IDS[:, None]),
     "constrained": (lambda: Constrained(4, 3), X),
     "from data": (FromData, X),
+    "with a memory bank": (Banking, X),
 }
 
 
@@ -77,6 +91,30 @@ def test_what_a_forward_pass_changes_is_put_back(kind, way):
     assert places == [weight.data_ptr() for weight in model.parameters()]
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
     assert model(x[:5]).equal(twin(x[:5]))
+
+
+def test_what_a_step_itself_assigns_stays():
+    def step(x):
+        model.batches += 1
+        return {"loss": model(x).mean()}
+
+    model = Banking()
+    model.batches = 0
+    validated([X, X], step=step, model=model)
+    assert (model.batches, model.calls) == (2, 0)
+
+
+NOISE = random.Random(0)
+
+
+def test_a_global_generator_that_the_dataset_names_is_put_back():
+    class Noisy(Dataset):
+        def __getitem__(self, index):
+            return X[index] + NOISE.random(), Y[index]
+
+    before = NOISE.getstate()
+    validated(DataLoader(Subset(Noisy(), range(8)), 4), model=nn.Linear(4, 3))
+    assert NOISE.getstate() == before
 
 
 def test_an_embedding_with_a_max_norm_is_copied_however_large(monkeypatch):

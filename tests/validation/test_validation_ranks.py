@@ -1,6 +1,7 @@
 """Validation of parallel and sharded models on real gloo processes, and telling shards apart."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -85,8 +86,24 @@ def _own_metrics(rank):
     assert obs.value() == {"validation_own": 5.0, "validation_average": 5.0}
 
 
+def _dispatched(rank):
+    from accelerate import PartialState
+    from accelerate.data_loader import prepare_data_loader
+
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2"}
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "LOCAL_WORLD_SIZE": "2"}
+    assert PartialState(cpu=True).num_processes == 2
+    for count in (8, 9, 11):
+        plain = DataLoader(torch.arange(count) ** 2.0, 2)
+        loader = prepare_data_loader(plain, put_on_device=True, dispatch_batches=True)
+        validation = oo.Validation(loader, step=lambda x: {"loss": x.mean()})
+        obs = oo.ObserverList(validation, distributed=True)
+        obs.end_epoch(1)
+        assert obs.value()["validation_loss"] == pytest.approx(plain.dataset.mean().item())
+
+
 def _all(rank):
-    for check in (_sharded, _causal, _unnamed, _hardest, _own_metrics):
+    for check in (_sharded, _causal, _unnamed, _hardest, _own_metrics, _dispatched):
         check(rank)
     return rank
 
