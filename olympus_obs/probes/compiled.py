@@ -7,7 +7,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
@@ -43,7 +43,7 @@ def _branches(gradient: Node, branch: _Branch) -> Iterator[_Branch]:
             divided = branch._replace(divisors=(*branch.divisors, user.args[1]))
             yield from _branches(user, divided) if is_whole else [divided]
         elif name == "expand" and is_whole:
-            yield from _branches(user, branch._replace(shape=tuple(user.args[1])))
+            yield from _branches(user, branch._replace(shape=tuple(cast(Any, user.args[1]))))
         elif name.startswith("nll_loss") and user.args[4] == 1:
             yield branch._replace(divisors=(*branch.divisors, user.args[6]))
         elif name in _PASSING and is_whole and user.all_input_nodes == [gradient]:
@@ -70,7 +70,7 @@ def _term(branch: _Branch, given: dict[Node, Any]) -> Term:
             raise LookupError(node)
         if node.op == "placeholder":
             return given[node].detach() if isinstance(given[node], Tensor) else given[node]
-        return node.target(*map_arg(node.args, value_of), **node.kwargs)  # type: ignore[operator,misc]
+        return node.target(*map_arg(node.args, value_of), **node.kwargs)  # type: ignore[operator]
 
     divisors, shape = map_arg(branch.divisors, value_of), map_arg(branch.shape, value_of)
     counts = [number_of(each) if isinstance(each, Tensor) else each for each in divisors]

@@ -30,6 +30,8 @@ _INVERSES: dict[str, Any] = {
     "tanh": torch.atanh,
     "sigmoid": torch.logit,
 }
+#: Products that may sum items up under a mask, each with the name of its second argument.
+_INNER = {"Dot": "tensor", "Mm": "mat2", "Bmm": "mat2"}
 _NEGATED = {("Neg", 0), ("Rsub", 0), ("Sub", 1)}
 _MOST_TERMS = 32
 _NEAR = 6  # Nodes between a mask and the loss.
@@ -118,6 +120,10 @@ def _follow(node: Any) -> tuple[list[_Factor], Any, Term]:
             mask = saved(node, "condition" if kind == "Where" else "mask")
             keeps = mask is None or (kind == "Where" and inner is node.next_functions[0][0])
             return factors, None, _masked(mask if keeps else ~mask, term)
+        elif kind in _INNER and not is_reduced and _scaled_input(node, "Mul", False) is not None:
+            mask = saved(node, "self" if inner is None else _INNER[kind])
+            term = term._replace(summed=True, shape=() if mask is None else (mask.numel(),))
+            return factors, None, _masked(mask, term)
         elif kind == "Nansum" and not is_reduced and not node._input_metadata[0].shape:
             return factors, None, Term(None, None, True, divisor=term.divisor, varies=True)
         elif kind in ("Mean", "Sum"):
@@ -143,7 +149,8 @@ def _follow(node: Any) -> tuple[list[_Factor], Any, Term]:
     # A divisor may hide in compiled code, and behind anything but a reduction.
     if isinstance(node, BackwardCFunction) or (term.shape is None and "Norm" not in kind_of(node)):
         term = term._replace(factor=None)
-    return factors, None, term._replace(varies=is_picked(node))
+    is_ragged = kind_of(node) == "Cat" and len(term.shape or ()) == 1
+    return factors, None, term._replace(varies=is_ragged or is_picked(node))
 
 
 def is_picked(node: Any) -> bool:

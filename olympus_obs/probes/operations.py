@@ -27,6 +27,7 @@ _FLOORS = {"clamp", "clamp_min", "clip", "maximum"}
 _INVERTING = {"reciprocal", "rdiv", "rtruediv"}
 _ALIASES = {"clip": "clamp", "max": "maximum", "min": "minimum", "square": "pow"}
 _ALIASES |= dict.fromkeys(_TIMES, "mul") | dict.fromkeys({*_OVER, "rdiv", "rtruediv"}, "div")
+_INNER = {"dot", "inner", "matmul", "mm", "einsum"}
 _FILLING = {"masked_fill", "where", "setitem"}
 _MASKING = {*_TIMES, "masked_fill", "where", "masked_select", "getitem"}
 _RESHAPING = {"view", "view_as", "reshape", "reshape_as", "flatten", "contiguous", "float"}
@@ -118,6 +119,8 @@ class Trace(overrides.TorchFunctionMode):
             self._follow_unreduced(name, args, written)
         if "reduction" in kwargs and name in _LOSSES and func.__module__ == F.__name__:
             terms = self._called(func, args, kwargs, result, varies)
+        elif name in _INNER and is_scalar(result):
+            terms = (Term(None, 1.0, True, value=result.clone(), varies=True, is_product=True),)
         elif written.numel() != 1 or not isinstance(args[0], Tensor):
             return self._follow_divisors(name, args, kwargs, result)
         elif name in ("sum", "mean") and args[0] in self._stacks:
@@ -144,7 +147,13 @@ class Trace(overrides.TorchFunctionMode):
         picked = bool(self._picked.data) and any(arg in self._picked for arg in args[:2])
         if (filled or name in _FILLING) and written.dtype is torch.long:
             self._filled[written] = True
-        if picked or name == "masked_select" or (name == "getitem" and _is_mask(args[1])):
+        is_ragged = name in ("cat", "concat") and written.ndim == 1 and written.is_floating_point()
+        if (
+            picked
+            or is_ragged
+            or name == "masked_select"
+            or (name == "getitem" and _is_mask(args[1]))
+        ):
             self._picked[written] = True
         return filled or picked
 

@@ -80,6 +80,11 @@ MEANS = {
         IGNORING(p, t) + F.kl_div(p.log_softmax(2), p.flip(1).softmax(2), reduction="batchmean")
     ),
     "by the mask's mean": lambda p, t: (errors(p, t) * (t > 0)).mean() / (t > 0).float().mean(),
+    "by a dot product": lambda p, t: (
+        errors(p, t).flatten() @ (t > 0).flatten().to(p) / (t > 0).sum()
+    ),
+    "by einsum": lambda p, t: torch.einsum("ij,ij->", errors(p, t), (t > 0).to(p)) / (t > 0).sum(),
+    "ragged rows": lambda p, t: torch.cat([*map(torch.masked_select, errors(p, t), t > 0)]).mean(),
     "by a reciprocal": lambda p, t: (errors(p, t) * (t > 0)).sum() * (1 / (t > 0).sum()),
     "without NaNs": lambda p, t: (errors(p, t) + torch.where(t > 0, 0, torch.nan)).nanmean(),
     "normalized and filled": lambda p, t: (
