@@ -124,15 +124,19 @@ class Witness:
     def swapped(self) -> Callable[[], bool] | None:
         """For `LossCalled.are_back`. It waits for the device, as the evaluation is going to."""
 
-        def are_back() -> bool:
-            now = self._some_values()
-            return now is not None and now.tolist() == values
+        def now() -> Any:
+            return None if (values := self._some_values()) is None else values.tolist()
 
         steps, marked = self._marked
-        if marked is None or steps != self._stream.steps:
+        if marked is not None and steps == self._stream.steps:
+            left = marked.tolist()
+            return None if now() == left else lambda: bool(now() == left)
+        if self._stream.unstepped is not None or not self.is_rewritten():
             return None
-        values = marked.tolist()
-        return None if are_back() else are_back
+        if (stepped := self.stepped_values) is not None:
+            return None if self.values() == stepped else lambda: self.values() == stepped
+        evaluated = now()  # On a device and in mid-epoch, only their changing again shows.
+        return lambda: bool(now() != evaluated)
 
     def was_cleared(self, weight: Tensor) -> bool | None:
         if self.gradient_version is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -39,11 +39,15 @@ def _sample_of(thing: Any, depth: int) -> Any:
         places = np.linspace(0, np.prod(thing.shape) - 1, _SAMPLED, dtype=np.int64)
         values = thing[np.unravel_index(places, thing.shape)].tolist()
         return tuple(thing.shape), _items(values, depth)
+    if type(thing).__name__ in ("DataFrame", "Series") and thing.__module__.startswith("pandas"):
+        return _sample_of(thing.iloc[:: len(thing) // _SAMPLED + 1].to_numpy(), depth)
+    if type(thing) is dict:  # Only its arrays, since all splits share a vocabulary.
+        arrays = (each for each in islice(thing.values(), _SAMPLED) if hasattr(type(each), "shape"))
+        return [_sample_of(each, depth) for each in arrays]
     if type(thing) in (list, tuple) and thing:
         return len(thing), _items(thing[:: len(thing) // _SAMPLED + 1], depth)
     if isinstance(thing, data.Dataset) and depth:
-        held = getattr(thing, "__dict__", {}).values()
-        return [sample for each in held if (sample := _sample_of(each, depth - 1))]
+        return [sample for each in _held(thing) if (sample := _sample_of(each, depth - 1))]
     return ()
 
 
@@ -77,19 +81,37 @@ def _as_indices(indices: Any) -> Any:
     return None
 
 
+def _held(thing: Any) -> list[Any]:
+    return list(getattr(thing, "__dict__", {}).values())
+
+
+def _transformed_by(dataset: Any) -> Any:
+    """The `Subset` that a dataset holds beside nothing but functions, as to augment one split."""
+    held = [each for each in _held(dataset) if each is not None and not callable(each)]
+    return held[0] if len(held) == 1 and isinstance(held[0], data.Subset) else None
+
+
 def source_of(dataset: Any, sampler: Any) -> Source:
     is_subset = isinstance(sampler, data.SubsetRandomSampler)
     chosen = _as_indices(sampler.indices if is_subset else sampler)
-    while isinstance(dataset, data.Subset):
-        if (indices := _as_indices(dataset.indices)) is None:
+    wrappers: list[int] = []
+    while len(wrappers) < _DEPTH:
+        if isinstance(dataset, data.Subset):
+            if (indices := _as_indices(dataset.indices)) is None:
+                break
+            chosen = indices if chosen is None else indices[chosen[chosen < len(indices)]]
+            dataset = dataset.dataset
+        elif (subset := _transformed_by(dataset)) is not None:
+            wrappers, dataset = [*wrappers, _identify(dataset)[0]], subset
+        else:
             break
-        chosen = indices if chosen is None else indices[chosen[chosen < len(indices)]]
-        dataset = dataset.dataset
-    held = getattr(dataset, "__dict__", {}).values()
-    flags = hash(tuple(each for each in held if type(each) in (str, bool)))
+    flags = hash((*wrappers, *(each for each in _held(dataset) if type(each) in (str, bool))))
     if chosen is None:
         is_own = isinstance(sampler, data.Sampler) and not sampler.__module__.startswith("torch")
-        return Source(*_identify(dataset), None, _identify(sampler)[0] if is_own else None, flags)
+        joined = dataset.datasets[:_SAMPLED] if type(dataset) is data.ConcatDataset else ()
+        parts = () if is_own else tuple(source_of(each, None) for each in joined)
+        own = _identify(sampler)[0] if is_own else None
+        return Source(*_identify(dataset), None, own, flags, parts)
     bits = np.zeros(chosen.max(initial=0) + 1, bool)
     bits[chosen] = True
     packed = np.packbits(bits, bitorder="little").tobytes()

@@ -114,6 +114,8 @@ class Source(NamedTuple):
     sampler: Hashable = None
     #: It stands for the dataset's flags, by which a loop may switch it to another split.
     flags: Hashable = None
+    #: Those that a `ConcatDataset` joins.
+    parts: tuple[Source, ...] = ()
 
 
 class PassStarted(NamedTuple):
@@ -254,7 +256,7 @@ class LossCalled(NamedTuple):
     result: ref[Any] | None = None
     #: When looking closely: whether it was given weights of any kind, or smoothed its labels.
     is_weighted: bool = False
-    #: For an evaluation's first batch, if the trained weights are not as the epoch left them: a
+    #: For an evaluation's first batch, if the trained weights are not as training left them: a
     #: function that says whether they have been put back since.
     are_back: Callable[[], bool] | None = None
 

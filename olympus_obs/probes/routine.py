@@ -178,8 +178,10 @@ class Routine:
         self._losses.append(self._loss)
         self._stage = stream.step_depth = _BETWEEN
         stream.steps, stream.unstepped = stream.steps + 1, None
-        # No loop starts anew in mid-epoch, so there the version alone will do.
-        values = witness.values() if self._pass is None else None
+        values = None
+        if witness.stepped_values and weight.is_cpu and (address := weight.data_ptr()):
+            size = min(weight.nbytes, len(witness.stepped_values))  # `values`, without its calls.
+            values = memory(size)(address).raw
         witness.stepped_version, witness.stepped_values = weight._version, values
         if len(self.sizes) == stream.attention.patience:
             if stream.samplers:

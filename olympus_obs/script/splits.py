@@ -35,6 +35,13 @@ def _may_overlap(one: Source, other: Source) -> bool:
     return one.chosen is None or other.chosen is None or bool(one.chosen & other.chosen)
 
 
+def _share_a_part(one: Source, other: Source) -> bool:
+    if one.parts or other.parts:
+        return any(_share_a_part(a, b) for a in one.parts or [one] for b in other.parts or [other])
+    is_one_object = one.identity == other.identity and not (one.sampler or other.sampler)
+    return is_one_object and _may_overlap(one, other)
+
+
 def _hold_the_same(one: Pass, other: Pass, labels: dict[Any, int]) -> bool:
     """Datasets with equal arrays are one that was built twice, as it is to leave out augmentation.
     Or else a flag chooses a part of those arrays, and then their lengths or their labels differ.
@@ -94,6 +101,10 @@ class Splits:
             _may_overlap(pass_.source, trained.source)
             if _hold_the_same(pass_, trained, first.labels)
             else _share_rows(first.rows, trained)
+            or (
+                any(pass_.source.parts + trained.source.parts)
+                and _share_a_part(pass_.source, trained.source)
+            )
             for trained in own or [each for each, _ in known]
         )
 

@@ -5,6 +5,7 @@ import gc
 import itertools
 import weakref
 
+import pandas
 import pytest
 import torch
 import torch.nn.functional as F
@@ -42,7 +43,26 @@ class Noisy(Dataset):
         return self.x[index] + self.noise * torch.randn(6), self.y[index]
 
 
-X, Y = dataset(96).tensors
+class Transformed(Dataset):
+    def __init__(self, data, transform=torch.clone, item=lambda data, index: data[index]):
+        self.data, self.transform, self.item = data, transform, item
+
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        x, y = self.item(self.data, index)
+        return self.transform(x), y
+
+
+def of_columns(table, index):
+    return X[int(table["row"][index])], Y[int(table["row"][index])]
+
+
+X, Y = (WHOLE := dataset(96)).tensors
+FIRST, SECOND, NOISY = Subset(WHOLE, range(32)), Subset(WHOLE, range(32, 64)), torch.randn_like
+COLUMNS = {"row": torch.arange(32)}
+TABLE = pandas.DataFrame(COLUMNS)
 
 
 @pytest.mark.parametrize(
@@ -53,8 +73,15 @@ X, Y = dataset(96).tensors
         (ConcatDataset([dataset(32), dataset(32, 1)]), dataset(32, 1), "evaluation"),
         (Noisy(X, Y, 0.1, 0, 64), Noisy(X, Y, 0, 64, 32), "validation"),
         (Noisy(X[:48], Y[:48]), Noisy(X[48:], Y[48:]), "validation"),
+        (Transformed(FIRST, NOISY), FIRST, "evaluation"),
+        (Transformed(FIRST, NOISY), Transformed(SECOND), "validation"),
+        (FIRST, ConcatDataset([dataset(400, 1), FIRST]), "evaluation"),
+        (ConcatDataset([dataset(8, 1), FIRST]), SECOND, "validation"),
+        *(
+            (Transformed(each, NOISY, of_columns), Transformed(each, item=of_columns), "evaluation")
+            for each in (COLUMNS, TABLE)
+        ),
     ],
-    ids=["without augmentation", "a copied part", "a member", "by an offset", "equal halves"],
 )
 def test_training_data_is_known_by_its_arrays_or_its_rows(training, evaluated, name):
     model = network()
@@ -107,6 +134,23 @@ def test_an_average_that_is_evaluated_alone_never_has_the_plain_name(in_place, u
             number == 1 and evaluate(model, held_out)
 
     assert sorted(names_of(train)) == ["validation", *["validation_model2"] * 3]
+
+
+def test_an_average_that_is_swapped_in_within_an_epoch_never_has_the_plain_name(uncompiled):
+    optimizer, held_out = sgd(model := network()), loader(8, seed=1)
+    average = [weight.detach().clone() for weight in model.parameters()]
+
+    def swap():
+        for index, weight in enumerate(model.parameters()):
+            weight.data, average[index] = average[index], weight.data
+
+    def train():
+        for step, batch in enumerate(loader(1200), 1):
+            epoch(model, optimizer, [batch])
+            if step % 70 == 0:
+                swap(), evaluate(model, held_out), swap(), evaluate(model, held_out)
+
+    assert names_of(train) == ["validation_model2", "validation"] * 2
 
 
 def test_the_best_weights_that_are_loaded_for_a_test_are_the_models(uncompiled):
