@@ -44,6 +44,8 @@ _METRICS = _words(
 )
 #: These are ordinary words too, as in "error 404" and "precision: 16".
 _AMBIGUOUS = _words("error errors err return returns map precision cost top hit distance")
+#: Loss and accuracy in Chinese, Japanese and Korean, where a name's words have no spaces.
+_IN_CJK = re.compile("[损損]失|[准準正][确確解][率度]|精度|손실|정확도")
 _COUNTERS = _words(
     "epoch epochs ep step steps iter iters iteration iterations itr it batch batches episode "
     "episodes round fold update updates trial"
@@ -61,6 +63,8 @@ _SETTINGS = _words(
     "smoothing threshold thresh tol tolerance patience clip interval freq every seed num n number "
     "factor margin temperature ratio wd warmup delta target k p epochs"
 )
+#: As in "best val 0.8123". Such a name alone may also be that of a split's share.
+_VAGUE = _SPLITS | _words("best new final highest")
 #: A name begins after the last of these.
 _FILLERS = _words("with and got is was a an reached achieved has have at to from")
 
@@ -77,6 +81,7 @@ _PAIR = rf"(?:[:=]? *|(?= ))({_N})%? ?/ ?({_N})"
 _REWRITES = [
     (re.compile(pattern, re.IGNORECASE), replacement)
     for pattern, replacement in [
+        ("\uff1a", ": "),
         # What `logging` puts in front.
         (
             r"^.*?\b(?-i:INFO|DEBUG|WARNING)\b\W*+"
@@ -96,6 +101,7 @@ _REWRITES = [
             rf"(?<={_N})%? \((best|avg|average|mean|std)[:=]? ?{_N}%?\)| as top {_N}|(?<={_N}) ?dB",
             "|",
         ),
+        (rf"(?<={_N}) ?/ ?{_N} ?\(avg\)", "|"),
         # Two names, and then their two numbers.
         (rf"\b({_SPLIT})/({_SPLIT}) (\w+){_PAIR}", r"\1 \3: \4, \2 \3: \5"),
         (rf"\b(\w+) \(?({_SPLIT}|[DG])/({_SPLIT}|[DG])\)?{_PAIR}", r"\1_\2: \4, \1_\3: \5"),
@@ -118,14 +124,15 @@ _REWRITES = [
             rf"(?<![:=] )(?<![:=(])({_N}( ?%| ?/ ?{_N})) (accuracy|correct)\b(?! *[:=]| {_N})",
             r"|\3: \1",
         ),
-        (rf"(?<=[-,|] )({_N})%? ((\w+ )?(loss|acc))(?=,| \||$)", r"\2: \1"),
+        (rf"(?:(?<=[-,|] )|with )({_N})%? ((\w+ )?(loss|acc|accuracy))(?=,| \||\.?$)", r"|\2: \1"),
     ]
 ]
 _UNIT = re.compile(
     rf"[^\W\d][\w/]*| ?(?i:[mµun]?s|secs?|seconds?|mins?|minutes?|h|hours?|[kmg]i?b|\w+/s\w*|s/\w+)"
     rf"(?!\w| *[:=(]|[ _](loss|acc))|[:.\-,]{_N}|[:.\-]\d| ?(\*|-+>) ?([\w(]|{_N})"
 )
-_LETTERS = re.compile(r"(?<![A-Za-z\d])[A-Za-z]{1,30}+\d?")
+_LETTERS = re.compile(r"(?<![A-Za-z\d])[A-Za-z]{1,30}+[\d@]?|" + _IN_CJK.pattern)
+_AT_K = re.compile(r"(?i)(\b[a-z]{1,2}@|\brank-?)\d+$")
 _FRACTION = re.compile(rf"(?: ?/ ?| (?:out )?of )({_N})")
 _WORD = r"(?:[^\W_]|@)(?:[\w@]|[-./:^](?=\d)|[-./](?=[^\W\d])|\([\w()]+\))*+\.?"
 _NAME = re.compile(
@@ -139,8 +146,8 @@ class _Field(NamedTuple):
     #: Where its number is among the line's, and the one that it is to be divided by.
     index: int  # type: ignore[assignment]
     divisor: int | None
-    #: A whole number is more often a count, unless the name and the line say otherwise.
-    may_be_whole: bool
+    #: The less the name and the line say, the more it takes to tell a result from a count.
+    decimals: int
     is_metric: bool
 
 
@@ -154,13 +161,16 @@ def values_in(line: str) -> dict[str, float]:
     if len(line) > MAX_LINE or len(parts := _NUMBER.split(line)) == 1:
         return {}
     numbers, values = parts[1::2], {}
-    for name, index, divisor, may_be_whole, _ in _fields(tuple(parts[::2])):
+    for name, index, divisor, decimals, _ in _fields(tuple(parts[::2])):
         text = numbers[index].replace(",", "")
         if divisor is not None:
-            part, whole = float(text), float(numbers[divisor].replace(",", ""))
-            if 0 <= part <= whole and whole > 1 and not part % 1 and not whole % 1:
-                values[name] = part / whole
-        elif may_be_whole or not text.lstrip("+-").isdecimal():
+            part, whole = float(text), numbers[divisor].replace(",", "").removesuffix(".0")
+            if whole.isdecimal() and 0 <= part <= float(whole) > 1 and not part % 1:
+                values[name] = part / float(whole)
+        elif decimals > 1:
+            if len(text.partition(".")[2]) >= decimals:
+                values[name] = float(text)
+        elif not decimals or not text.lstrip("+-").isdecimal():
             values[name] = float(text)
     return values
 
@@ -168,7 +178,7 @@ def values_in(line: str) -> dict[str, float]:
 def snake_case(name: str) -> str:
     """`Loss/val` gives `loss_val`, `valAcc` gives `val_acc`, and `mIoU` gives `miou`."""
     return "_".join(
-        re.findall(r"[^\W_]+", re.sub("(?<=[a-z]{2})(?=[A-Z][a-z])", "_", name).lower())
+        re.findall(r"[^\W_]+", re.sub("(?<=[a-z]{2})(?=[A-Z][a-z]|F1)", "_", name).lower())
     )
 
 
@@ -189,7 +199,8 @@ def _fields(texts: tuple[str, ...]) -> tuple[_Field, ...]:
     # A rate or an unknown name is a value beside a metric, or beside a counter and no setting.
     is_progress = (counts or _HEADING.search(shape)) and None not in found
     if not is_progress and not any(field.is_metric for field in fields):
-        return ()
+        vague = (field for field in fields if _VAGUE.issuperset(field.name.split("_")))
+        fields = [field._replace(decimals=4) for field in vague if None not in found]
     return tuple({field.name: field for field in reversed(fields)}.values())[::-1]
 
 
@@ -212,14 +223,15 @@ def _candidates(shape: str, counts: bool) -> Iterator[_Field | None]:
         words = _name_in(named["words"]) if named else []
         if not named or not words or unit:
             continue
-        kind = _kind(words, "_" in named["words"], counts)
+        is_at_k = _AT_K.search(named["words"])
+        kind = "metric" if is_at_k else _kind(words, "_" in named["words"], counts)
         if kind == "setting":
             yield None
         if kind not in ("metric", "other") or (
             fraction and (kind != "metric" or "/" in before[-12:])
         ):
             continue
-        if not named["sign"] and len(words) > 1 and not _ends_a_name(words):
+        if not named["sign"] and len(words) > 1 and not is_at_k and not _ends_a_name(words):
             is_column = re.search(r"(\||\t| -) *$", before[: named.start()]) and len(words) < 4
             if not (counts and is_column and re.match(r" *(\||\t|- |$)", shape[start:])):
                 continue
@@ -228,11 +240,9 @@ def _candidates(shape: str, counts: bool) -> Iterator[_Field | None]:
         elif _applies_further(named["words"], words[0], shape[start:]):
             split = words[0]
         is_sure = counts or (named["sign"] and _AMBIGUOUS.isdisjoint(words))
-        may_be_whole = kind == "metric" and bool(is_sure or re.match(" ?%", shape[start:]))
+        decimals = 0 if kind == "metric" and (is_sure or re.match(" ?%", shape[start:])) else 1
         divisor = ord(fraction[1]) - _FIRST if fraction else None
-        yield _Field(
-            "_".join(words), ord(number[0]) - _FIRST, divisor, may_be_whole, kind == "metric"
-        )
+        yield _Field("_".join(words), ord(number[0]) - _FIRST, divisor, decimals, kind == "metric")
 
 
 def _name_in(phrase: str) -> list[str]:
@@ -249,11 +259,11 @@ def _name_in(phrase: str) -> list[str]:
 def _is_telling(text: str) -> bool:
     """Every line of progress has such a word, and looking for one is quick."""
     words = snake_case(text).split("_")
-    return any(word in _COUNTERS or word in _SPLITS or _is_metric(word) for word in words)
+    return "@" in text or any(w in _COUNTERS or w in _VAGUE or _is_metric(w) for w in words)
 
 
 def _is_metric(word: str) -> bool:
-    return word in _METRICS or mode_by_name(word) is not None
+    return word in _METRICS or mode_by_name(word) is not None or bool(_IN_CJK.search(word))
 
 
 def _core(words: list[str]) -> list[str]:
@@ -262,15 +272,17 @@ def _core(words: list[str]) -> list[str]:
 
 def _ends_a_name(words: list[str]) -> bool:
     """As opposed to a sentence that goes on to its number, such as "loss decreased by"."""
-    return any(
-        _is_metric(word) or word in ("lr", "rate", "norm") for word in _core(words)[-1:]
-    ) or (_is_metric(words[0]) and len(words) == 2 and words[1] not in ("by", "in", "on", "for"))
+    return (
+        _VAGUE.issuperset(words)
+        or any(_is_metric(word) or word in ("lr", "rate", "norm") for word in _core(words)[-1:])
+        or (_is_metric(words[0]) and len(words) == 2 and words[1] not in ("by", "in", "on", "for"))
+    )
 
 
 def _kind(words: list[str], is_identifier: bool, counts: bool) -> str:
     """ "metric", "setting", "count" for counts, times and sizes, or "other"."""
     core = _core(words)
-    if is_identifier and len(core) > 1 and core[-1] in ("step", "epoch"):
+    if is_identifier and any(map(_is_metric, core)) and core[-1] in ("step", "epoch"):
         core.pop()
     if not _SETTINGS.isdisjoint(core) or core[:2] in (["max", "grad"], ["grad", "acc"]):
         is_sure = core[-1] == "loss" or "k" in core or (counts and core[0] != "grad")

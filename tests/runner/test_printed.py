@@ -108,11 +108,24 @@ The mean reward is now 9.5! => mean_reward=9.5
 R^2: 0.75 => r2=0.75
 Highest Valid: 71.5 ± 0.3 => highest_valid=71.5
 Losses: [D: 0.8] [G: 0.9] => d=0.8 g=0.9
+Epoch 8 | Val P@5 0.25, R@5 0.5 => val_p_5=0.25 val_r_5=0.5
+mAP: 0.6, Rank-5: 0.9 => map=0.6 rank_5=0.9
+best_epoch = 7.0, loss = 0.5 => loss=0.5
+Step 3 - loss: 0.5/ 0.6(avg) => loss=0.5
+round 2 macroF1 0.7 => macro_f1=0.7
+Valid: 0.7312, Test: 0.7105 => valid=0.7312 test=0.7105
+Finished | Best Dev 0.6415 => best_dev=0.6415
+Kept the third one with 0.75 accuracy. => accuracy=0.75
+验证损失\uff1a0.35, 准确率: 91.5% => 验证损失=0.35 准确率=91.5
 """
 NO_VALUES = """
 Target accuracy: 0.95
 train: 0.8, val: 0.1, test: 0.1
 Final test: 1000
+Acc: 98.00/100.00
+Dataset with 10 loss terms
+Process rank-0: 4
+user@10: 3
 Recall (AR) @[ IoU=0.50 | area= all ] = 0.8
 loss: 0,4312
 Error code 1.5
