@@ -16,7 +16,9 @@ RowPosition = tuple[int, int, float]
 Locator = Callable[[], RowPosition | None]
 
 #: No more writes than this wait, and no longer ones.
-_MAX_ITEMS = _MAX_LENGTH = 1000
+_MAX_ITEMS, _MAX_LENGTH = 100, 1000
+#: So many writes within `_MAX_SECONDS` are a flood.
+_FLOOD = 1000
 #: Output waits only after an interval of the log with so few seconds, and so many writes.
 _MAX_SECONDS, _MIN_ITEMS = 0.5, 5
 
@@ -25,7 +27,7 @@ class Backlog:
     """A step leaves the processor's caches cold, so ten lines cost little more to read than one.
 
     While a fast loop writes at most of its steps, that waits for the log's next row, with the
-    position at which it was written. So does a flood of output, for a thousand writes. At all
+    position at which it was written. So does a flood of output, for a hundred lines. At all
     other times it is read at once.
 
     Args:
@@ -53,15 +55,18 @@ class Backlog:
         self._count += 1
         if get_ident() == self._thread:
             items = self._items
-            if self._locate and len(items) < _MAX_ITEMS and len(item) < _MAX_LENGTH:
+            if self._locate and len(item) < _MAX_LENGTH:
                 if item == "\n" and items and items[-1][0] is read:
                     items[-1][1] += item  # `print` writes a line's end apart from the line.
                     return
                 if (position := self._locate()) and position[2] - self._since < _MAX_SECONDS:
+                    if len(items) >= _MAX_ITEMS:
+                        self._since = position[2]
+                        self._read(items)
                     return items.append([read, item, position])
             self.release()
         self._read(deque([[read, item, None]]))
-        if self._count >= _MAX_ITEMS and not self._locate and not self._items:
+        if self._count >= _FLOOD and not self._locate and not self._items:
             self._look_for_flood()
 
     def _look_for_flood(self) -> None:

@@ -53,7 +53,7 @@ class Launch:
         self._configured = ConfiguredObservers(options.config) if options.config else None
         self._ranks = launched_ranks()
         self.parameters = ScriptParameters(self.script, Changes(options.changes))
-        self.backlog = Backlog(self._flush, lambda: self.job and self.job.locator())
+        self.backlog = Backlog(self._flush, lambda: self.job.locator() if self.job else None)
         self._streams = Streams(self._read, self._keep, self.backlog.add)
         self._stack = ExitStack()
         #: None between the jobs of a multirun, and in a child process that is no rank.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from threading import get_ident
 from typing import NoReturn
 
@@ -20,7 +20,11 @@ def show(text: str) -> None:
     """A script may have pointed `sys.stderr` at its standard output, or at a log of its own."""
     speaking.add(get_ident())
     try:
-        say(text, sys.__stderr__)
+        with suppress(Exception), ExitStack() as bars:
+            with suppress(Exception):  # A bar of the script's makes way, if it has imported tqdm.
+                tqdm = sys.modules["tqdm"].tqdm
+                bars.enter_context(tqdm.external_write_mode(sys.__stderr__, nolock=True))
+            say(text, sys.__stderr__)
     finally:
         speaking.discard(get_ident())
 

@@ -203,7 +203,8 @@ def test_a_flood_that_waits_gives_the_same_record(run, monkeypatch, start):
         "print(len(oo.read_log('run')), file=open('rows', 'w'))\n"
     )
     script += "fit(model, epochs=1)" * bool(start)
-    monkeypatch.setattr(backlog, "_MAX_ITEMS", 100)
+    monkeypatch.setattr(backlog, "_FLOOD", 100)
+    monkeypatch.setattr(backlog, "_MAX_ITEMS", 20)
 
     def record(seconds):
         monkeypatch.setattr(backlog, "_MAX_SECONDS", seconds)
@@ -215,3 +216,9 @@ def test_a_flood_that_waits_gives_the_same_record(run, monkeypatch, start):
 
     at_once, late = record(0), record(1000)
     assert at_once[0] == late[0] and at_once[1] > late[1] and len(logged("script_loss")) == 90
+
+
+def test_a_message_does_not_run_into_the_scripts_bar(run):
+    script = "from tqdm import tqdm\nwith tqdm(total=2, file=sys.__stderr__):\n    fit(model)"
+    status, _, err = run(MODEL + script, "--set", "lr=1")
+    assert status == 2 and "0/2" in err and "\rolympus-obs: --set lr" in err
