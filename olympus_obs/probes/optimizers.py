@@ -55,6 +55,23 @@ def rates_of(optimizer: Optimizer) -> tuple[Rate, ...]:
     return tuple(rates)
 
 
+def settings_of(optimizer: Optimizer, rates: tuple[Rate, ...]) -> dict[str, Any]:
+    """Its groups' numbers and the switches that are on. Where groups differ, each has its value.
+
+    `rates` are those of a step. A scheduler's initial rates take their place.
+    """
+    groups, settings = optimizer.param_groups, {}
+    for name in groups[0] if groups else ():
+        values = [group.get(name) for group in groups]
+        if name == "lr" and rates:
+            values = [float(rate if initial is None else initial) for _, rate, initial in rates]
+        items = [x for value in values for x in (value if type(value) is tuple else [value])]
+        is_plain = all(isinstance(item, int | float) for item in items)
+        if is_plain and name != "initial_lr" and any(item is not False for item in items):
+            settings[name] = values if len(set(values)) > 1 else values[0]
+    return settings
+
+
 def _steps_under_way() -> int:
     number = 0
     frame: FrameType | None = sys._getframe()

@@ -28,7 +28,8 @@ from ..observers.observer import Observer
 from ..observers.observer_list import ObserverList
 from ..probes import private
 from ..probes.census import Census, parameters_of
-from ..probes.events import BackwardStarted, Detail, Number
+from ..probes.events import BackwardStarted, Detail, Number, Rate
+from ..probes.optimizers import settings_of
 from ..probes.patching import MISSING
 from ..probes.subscribing import in_every_thread
 from ..script.evaluations import Evaluation
@@ -42,7 +43,7 @@ from .options import LaunchedRank
 
 # If the ranks do not all train alike, they give up on each other after this long, and go on.
 _PATIENCE = timedelta(minutes=2)
-_MOST_WAITING = 10_000
+_MOST_WAITING, _MOST_OPTIMIZERS = 10_000, 20
 
 
 class _SaidHealth(Health):
@@ -107,6 +108,8 @@ class Session(Driver):
         self.has_begun = False
         self._names: set[str] = set()  # Of the losses so far, and "accuracy".
         self._notes: list[str] = []
+        self._optimizers: set[int] = set()  # The numbers of those that have stepped.
+        self._settings: dict[str, dict[str, Any]] = {}
         self._waiting: deque[Callable[[], object]] = deque()
         self._thread = threading.current_thread()
         self._undo = ExitStack()
@@ -283,6 +286,10 @@ class Session(Driver):
             self._scalars.every(batch=1)
         self._names.update(update.losses, ["accuracy"] if update.classified else ())
         self._values.rates.update(update.rates)
+        for turn in update.turns if len(self._optimizers) < _MOST_OPTIMIZERS else ():
+            if (info := turn.slot.optimizer) and info.number not in self._optimizers:
+                self._optimizers.add(info.number)
+                self._note_settings(info.reference and info.reference(), turn.rates)
         if not self._is_configured:  # `Scalars` would sum them up, only to leave them out.
             update.rates.clear()
             if self._has_log and not (self._clock.global_step + update.length) % INTERVAL:
@@ -290,6 +297,15 @@ class Session(Driver):
         super().updated(update)
         if self._waiting:
             self.send_waiting()
+
+    def _note_settings(self, optimizer: Any, rates: tuple[Rate, ...]) -> None:
+        """They may be written inside a call, where they are no parameters."""
+        if optimizer is not None and self.obs.run.running:
+            settings, name = settings_of(optimizer, rates), type(optimizer).__name__
+            alike = [old for key, old in self._settings.items() if key.split(" ")[0] == name]
+            if settings not in alike:
+                self._settings[f"{name} {len(alike) + 1}" if alike else name] = settings
+                self.obs.annotate(optimizers=dict(self._settings))
 
     def epoch_ended(self) -> None:
         if hasattr(self, "obs"):

@@ -38,7 +38,8 @@ _FIELDS = {
     "windows": (dict, "an object"),
 }
 #: Any observer may annotate these names. What is no object is a user's own, and no view reads it.
-_ANNOTATED = ("origin", "source", "time", "rerun", "script_lines", "classes", "hardest_samples")
+_ANNOTATED = {"origin", "source", "time", "rerun", "script_lines", "classes", "hardest_samples"}
+_ANNOTATED |= {"optimizers"}
 _ENDINGS_OF_A_SEARCH = ("failed", "pruned", INTERRUPTED)
 _MAY_HOLD_SECRETS = ("parameters", "resumes", "findings", "stop_reason", "script_lines")
 

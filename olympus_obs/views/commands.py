@@ -47,7 +47,8 @@ def show(run: str, keys: Keys, form: str | None, table: str | None, rows: int | 
         else:
             more = [summary.script_line_table(found, keys), *summary.hardest_tables(found)]
             report = summary.final_report(found, keys)
-            print_tables([*report, *more, every["parameters"], every["epochs"]], form)
+            more += [every["parameters"], summary.optimizer_table(found), every["epochs"]]
+            print_tables([*report, *more], form)
     if table in (None, "epochs") and (left_out := summary.rows_left_out(found)):
         tell(f"{left_out} --rows 0 shows all.")
 

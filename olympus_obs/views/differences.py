@@ -15,7 +15,7 @@ from ..runs.run import Run
 from .groups import parameter_names, setting
 from .keys import all_keys, checked, headlines, numeric_keys
 from .layout import Cell, Table, as_plain_text, parameter_cell
-from .summary import facts, origin_of, packages_of
+from .summary import facts, optimizer_settings, origin_of, packages_of
 
 _SOURCE_FOLDER = "source"
 _NOT_IMPORTED = "not imported"
@@ -123,6 +123,14 @@ def _parameters(a: Run, b: Run) -> DiffSection:
     return DiffSection("parameters", Table(["parameter", a.label, b.label], rows))
 
 
+def _optimizers(a: Run, b: Run) -> list[DiffSection]:
+    """Only `run` records them, so nothing is said unless they differ."""
+    old, new = optimizer_settings(a), optimizer_settings(b)
+    changes = _changes(old, new, "not set") if old and new else ()
+    rows = [[Cell(name), *map(parameter_cell, pair)] for name, *pair in changes]
+    return [DiffSection("optimizers", Table(["optimizer", a.label, b.label], rows))] * bool(rows)
+
+
 def _results(a: Run, b: Run, keys: Sequence[str] | None) -> DiffSection:
     """Times always differ, so speed and memory count only if `keys` names them."""
     runs = [a, b]
@@ -161,7 +169,7 @@ def remarks(parts: Sequence[DiffSection]) -> list[str]:
 
 def diff_text(a: Run, b: Run, keys: Sequence[str] | None, width: int | None, color: bool) -> str:
     """All that `olympus-obs diff` prints."""
-    parts = [_parameters(a, b), *causes(a, b), _results(a, b, keys)]
+    parts = [_parameters(a, b), *_optimizers(a, b), *causes(a, b), _results(a, b, keys)]
     blocks = [
         as_plain_text([part.table], width)
         if part.table

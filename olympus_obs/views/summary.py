@@ -10,6 +10,7 @@ from typing import Any
 
 from ..runs.columns import AXIS_KEYS, is_number
 from ..runs.history import Reading
+from ..runs.info import flat_parameters
 from ..runs.media import media_file
 from ..runs.rows import POSITION_KEYS, Row
 from ..runs.run import Run
@@ -104,6 +105,15 @@ def run_table(run: Run) -> Table:
 def parameter_table(run: Run) -> Table:
     rows = [[Cell(name), parameter_cell(value)] for name, value in run.parameters.items()]
     return Table(["parameter", "value"], rows)
+
+
+def optimizer_settings(run: Run) -> dict[str, Any]:
+    return flat_parameters(found) if (found := run.info.get("optimizers")) else {}
+
+
+def optimizer_table(run: Run) -> Table:
+    rows = [[Cell(name), parameter_cell(value)] for name, value in optimizer_settings(run).items()]
+    return Table(["optimizer", "at its start"], rows)
 
 
 def origin_of(run: Run) -> dict[str, str]:
@@ -221,7 +231,7 @@ def document(run: Run, keys: Sequence[str] | None) -> dict[str, Any]:
 
 def _annotated(run: Run) -> dict[str, Any]:
     names = ("findings", "resumes", "best_checkpoint", "time", "rerun", "script_lines")
-    return {name: run.info[name] for name in names if run.info.get(name)}
+    return {name: run.info[name] for name in (*names, "optimizers") if run.info.get(name)}
 
 
 def _object(reading: Reading | None) -> Row | None:

@@ -164,3 +164,28 @@ def test_a_value_that_is_printed_before_the_parser_runs_refuses_no_change(run):
     )
     assert run(script, "--set", "lr=0.25")[0] == 0 and info_of()["parameters"] == {"lr": 0.25}
     assert run(script, "--set", "rate=0.25")[0] == 2
+
+
+def test_optimizers_settings_are_recorded_beside_the_parameters(run, command):
+    script = MODEL + (
+        "adam = torch.optim.Adam(model.parameters(), lr=RATE, betas=(0.5, 0.9))\n"
+        "torch.optim.lr_scheduler.LambdaLR(adam, lambda step: step / 10)\n"
+        "fit(model, adam, epochs=1)\n"
+        "for _ in range(2):\n"
+        "    groups = [{'params': model[0].parameters(), 'lr': 0.5}, {'params': model[2].bias}]\n"
+        "    fit(model, torch.optim.SGD(groups, 0.25, 0.5, nesterov=True), epochs=1)\n"
+    )
+    run(script.replace("RATE", "2e-4"))
+    assert info_of()["parameters"] == {}
+    assert info_of()["optimizers"] == {
+        "Adam": {"lr": 2e-4, "betas": [0.5, 0.9], "eps": 1e-8, "weight_decay": 0},
+        "SGD": {"lr": [0.5, 0.25], "momentum": 0.5, "nesterov": True}
+        | {"dampening": 0, "weight_decay": 0},
+    }
+    assert "Adam.betas" in command("show", "run")[1]
+    Path("run").rename("first")
+    run(script.replace("RATE", "3e-4"))
+    rows = [line.split() for line in command("diff", "first", "run")[1].splitlines()]
+    assert [row for row in rows if row[:1] and row[0].startswith(("Adam.", "SGD."))] == [
+        ["Adam.lr", "0.0002", "0.0003"]
+    ]
