@@ -65,13 +65,12 @@ class Loss(MergeableMetric[MeanOfTerms]):
     A batch weighs its `tokens` or `batch_size`, if one is recorded. Otherwise it weighs what its
     loss was seen to be a mean over: the targets that one of torch's losses counted, with their
     classes' weights; what a mask picked; or what a sum was divided by. The terms of a loss are
-    averaged apart, and a square root is taken of the whole mean. A sum over the batch becomes its
-    mean, or if it is masked or has several terms, the mean a sample. Where nothing can be seen, a
-    batch weighs its integer targets that are not -100, or its samples.
+    averaged apart, and a function such as a root is taken of the whole mean. A sum over the batch
+    becomes its mean, or if it is masked or has several terms, the mean a sample. Where nothing can
+    be seen, a batch weighs its integer targets that are not -100, or its samples.
 
-    The graph does not show the values of terms that are written by hand, so several of those weigh
-    as the first does. A loop that tells of its start only with `end_batch`, and gives a number
-    without a graph there, keeps a summed loss as it is.
+    If terms weigh differently and the graph does not show their values, there is no `loss`, but
+    `loss_by_batch`: the mean of the batches' losses.
 
     Args:
         name: The name of the value.

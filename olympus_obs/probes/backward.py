@@ -127,6 +127,9 @@ class Witness:
         def now() -> Any:
             return None if (values := self._some_values()) is None else values.tolist()
 
+        groups = (group for each in self.census.optimizers() for group in each.param_groups)
+        if any(group.get("train_mode") is False for group in groups):
+            return None  # A schedule-free optimizer has put the model's proper weights in.
         steps, marked = self._marked
         if marked is not None and steps == self._stream.steps:
             left = marked.tolist()

@@ -176,6 +176,8 @@ class ModuleCalled(NamedTuple):
     #: The ids of its own parameters, without those of its children.
     parameters: tuple[int, ...]
     inputs: tuple[ref[Any], ...] = ()
+    #: It gives the ids of its children's parameters too.
+    held: Callable[[], list[int]] = list
 
 
 class ModelRan(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 from weakref import ref
 
@@ -19,7 +20,12 @@ from .stream import LOCAL
 def _called(module: Module, args: tuple[Any, ...]) -> ModuleCalled:
     parameters = tuple(id(each) for each in module._parameters.values() if each is not None)
     inputs = tuple(ref(each) for each in args if isinstance(each, Tensor))
-    return ModuleCalled(ref(module), parameters, inputs)
+    return ModuleCalled(weak := ref(module), parameters, inputs, partial(_held_by, weak))
+
+
+def _held_by(weak: ref[Module]) -> list[int]:
+    parts = () if (module := weak()) is None else Module.modules(module)
+    return [id(each) for part in parts for each in part._parameters.values() if each is not None]
 
 
 def _before_forward(module: Module, args: tuple[Any, ...]) -> None:

@@ -137,7 +137,7 @@ def _follow(node: Any) -> tuple[list[_Factor], Any, Term]:
             return factors, None, _function(node, operator_name(kind))
         elif kind == "CompiledFunction" and not is_reduced:
             return factors, node, term
-        elif kind not in PASSING and kind != "Neg":
+        elif kind not in (*PASSING, "Neg", "Permute"):
             break
         node = inner
     if kind_of(node) in _ADDING:  # The items of several losses were added, and then reduced.

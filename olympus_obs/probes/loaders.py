@@ -82,7 +82,7 @@ def _started(stream: Stream, iterator: Any, progress: _Progress) -> PassStarted:
         length = (math.floor if outer.drop_last else math.ceil)(samples / outer.batch_size)
     source, is_distributed = (
         source_of(dataset, sampler),
-        isinstance(sampler, data.DistributedSampler),
+        isinstance(sampler, data.DistributedSampler) and sampler.num_replicas > 1,
     )
     if source not in stream.hashed and stream.attention.detail:
         stream.hashed = {source, *(stream.hashed if len(stream.hashed) < _MOST_SOURCES else ())}

@@ -174,7 +174,8 @@ class Driver(Listener):
         if self.obs.run.shared:
             self._unshared.append((evaluation.name, share))
         else:
-            self.publish_evaluation(evaluation.name, means([share]))
+            is_a_shard = evaluation.pass_ is not None and evaluation.pass_.start.sharded
+            self.publish_evaluation(evaluation.name + "_shard" * is_a_shard, means([share]))
 
     def publish_evaluation(self, name: str, values: dict[str, float]) -> None:
         if values:

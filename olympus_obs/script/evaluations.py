@@ -64,8 +64,11 @@ class Evaluation:
         self.pass_, self.place, self.step = pass_, place, step
         #: Whether a loss has a graph, so that a backward pass may yet turn this into training.
         self.has_graph = False
-        #: The parameters that ran for its first batch, if that was seen; and see `LossCalled`.
+        #: The parameters that ran for its first batch, if that was seen.
         self.weights: dict[int, Any] = {}
+        #: All that the modules which ran hold, since a weight may be used with no call of its own.
+        self.held: set[int] = set()
+        #: As `LossCalled` has it.
         self.are_back: Callable[[], bool] | None = None
         #: Such as "validation". It is given once the evaluation is over.
         self.name = ""

@@ -22,6 +22,7 @@ _PASSES_AN_UPDATE = 16
 # With no optimizer and no sign of an update, so many backward passes are an update each.
 _MOST_UNSTEPPED = 64
 _MOST_EARLY = 16
+_MOST_MODULE_CALLS = 10_000
 
 
 class Interpreter:
@@ -40,8 +41,8 @@ class Interpreter:
         self._set_aside: events.BackwardStarted | None = None
         self._is_rewritten = False
         self._evaluations = OpenEvaluations()
-        #: The parameters that have run for a new pass's first batch, while that is being watched.
-        self._ran: dict[int, Any] | None = None
+        #: The modules that have run for a new pass's first batch, while that is being watched.
+        self._ran: list[events.ModuleCalled] | None = None
         #: What waits for the first update, which shows what is held out and what the loss is; and
         #: that update itself, if only the second can show whether it was a short one.
         self._early: list[Evaluation] | None = []
@@ -146,12 +147,12 @@ class Interpreter:
     # Evaluations
 
     def _watch_model(self, wanted: bool) -> None:
-        self._ran = {} if wanted else None
+        self._ran = [] if wanted else None
         self._tell("model_wanted", wanted)
 
     def module_called(self, event: events.ModuleCalled) -> None:
-        if self._ran is not None:
-            self._ran |= dict.fromkeys(event.parameters, event.module)
+        if self._ran is not None and len(self._ran) < _MOST_MODULE_CALLS:
+            self._ran.append(event)
 
     def loss_called(self, event: events.LossCalled) -> None:
         feed, rounds, evaluations = self.feed, self.rounds, self._evaluations
@@ -177,7 +178,11 @@ class Interpreter:
         feed.awaits_backward = awaited or (event.has_graph and evaluation is None)
         if self._ran is not None:
             if evaluation is not None:
-                evaluation.weights |= self._ran
+                ran = {id(each.module): each for each in self._ran}.values()
+                evaluation.weights |= {
+                    i: each.module for each in self._ran for i in each.parameters
+                }
+                evaluation.held.update(*(each.held() for each in ran))
                 evaluation.are_back = event.are_back
             self._watch_model(False)
 
@@ -197,7 +202,7 @@ class Interpreter:
     def _model_of(self, evaluation: Evaluation) -> Model:
         site = evaluation.place and evaluation.place.site
         is_swapped = evaluation.are_back is not None and evaluation.are_back()
-        return self.models.that_ran(evaluation.weights, site, is_swapped)
+        return self.models.that_ran(evaluation.weights, evaluation.held, site, is_swapped)
 
     def is_held_out(self, pass_: Pass) -> bool:
         """From the model that was trained last."""

@@ -39,7 +39,8 @@ class Model(NamedTuple):
             return not self.weights.keys().isdisjoint(earlier.weights)
         head, reference = list(earlier.weights.items())[-1]
         if _is_alive(reference):
-            return not (self.trained or earlier.trained) and head in self.weights
+            is_renewed = self.weights.keys() == earlier.weights.keys()
+            return is_renewed or (not (self.trained or earlier.trained) and head in self.weights)
         is_akin = bool(self.trained & earlier.trained) or not self.trained
         return is_akin and self.site == earlier.site
 
@@ -72,6 +73,8 @@ class Models:
         weights, self._latest = self._latest, {}
         self.note_training(weights)
 
-    def that_ran(self, weights: Weights, site: int | None, is_swapped: bool) -> Model:
-        trained = self.numbers_of(weights) if weights else self.present
+    def that_ran(
+        self, weights: Weights, held: set[int], site: int | None, is_swapped: bool
+    ) -> Model:
+        trained = self.numbers_of(weights) or self.numbers_of(held) if weights else self.present
         return Model(trained, weights, site, is_swapped and bool(trained))

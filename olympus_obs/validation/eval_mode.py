@@ -72,7 +72,9 @@ class _Attributes:
             name
             for name, value in self._values.items()
             if self._now.get(name) is not value
-            or (name in self._items and [*map(id, self._now[name])] != [*map(id, self._items[name])])
+            or (
+                name in self._items and [*map(id, self._now[name])] != [*map(id, self._items[name])]
+            )
         }
 
     def put_back(self, names: set[str] | None = None) -> None:

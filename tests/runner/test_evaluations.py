@@ -164,6 +164,53 @@ def test_the_best_weights_that_are_loaded_for_a_test_are_the_models(uncompiled):
     assert names_of(train) == ["validation"]
 
 
+def test_a_second_stage_from_the_best_weights_is_the_same_model(uncompiled):
+    best, held_out = copy.deepcopy((model := network()).state_dict()), loader(8, seed=1)
+
+    def train():
+        for _ in range(2):
+            fit(model, epochs=1)
+            evaluate(model, held_out)
+            model.load_state_dict(best)
+
+    assert names_of(train) == ["validation"] * 2
+
+
+def test_the_weights_that_a_schedule_free_optimizer_evaluates_are_the_models(uncompiled):
+    optimizer = sgd(model := network())
+
+    def train():
+        epoch(model, optimizer, loader(16))
+        for weight in model.parameters():
+            weight.data *= 2
+        optimizer.param_groups[0]["train_mode"] = False
+        evaluate(model, loader(8, seed=1))
+        for weight in model.parameters():
+            weight.data /= 2
+
+    assert names_of(train) == ["validation"]
+
+
+def test_a_model_is_known_by_weights_whose_own_module_is_never_called(uncompiled):
+    class Probe(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Linear(6, 6).requires_grad_(False)
+            self.heads = nn.ParameterList([torch.randn(6, 3)])
+
+        def forward(self, x):
+            return self.body(x) @ self.heads[0]
+
+    model = Probe()
+    assert names_of(lambda: (fit(model), evaluate(model, loader(8, seed=1)))) == ["validation"]
+
+
+def test_one_ranks_part_of_a_split_has_another_name():
+    model, held_out = network(), dataset(16, seed=1)
+    shard = DataLoader(held_out, 8, sampler=DistributedSampler(held_out, 2, 0))
+    assert names_of(lambda: (fit(model), evaluate(model, shard))) == ["validation_shard"]
+
+
 def test_models_of_one_shape_keep_their_names_with_fresh_optimizers(uncompiled):
     models, held_out = (network(), network()), loader(8, seed=1)
 
