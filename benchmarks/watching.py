@@ -17,7 +17,6 @@ import sys
 import tempfile
 import time
 import tracemalloc
-from collections import Counter
 from functools import partial
 from operator import sub, truediv
 from pathlib import Path
@@ -26,18 +25,17 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from tabulate import tabulate
-from timing import prepare
+from timing import counting_calls, prepare
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import olympus_obs as oo
-from olympus_obs.runner.backlog import Backlog
-from olympus_obs.runner.options import LaunchedRank
-from olympus_obs.runner.session import Session
+from olympus_obs.cli.main import main as olympus_obs
 
 FORK = multiprocessing.get_context("fork")
 BLOCK = 140  # Steps. It holds about one close look, and 14 log rows.
 LONG = 5600  # The batches of a long epoch.
+KINDS = "plain", "printing", "clipped", "scaled", "accumulated", "two terms"
 SCRIPT = """
 import torch
 model = torch.nn.Linear(4, 3)
@@ -62,7 +60,7 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
 
 
-def training(width, depth=2, batch=64, batches=LONG, wrap=iter):
+def training(width, depth=2, batch=64, batches=LONG, wrap=iter, kind="plain"):
     """An endless loop, which yields after each step."""
     torch.manual_seed(0)
     hidden = [m for _ in range(depth - 1) for m in (nn.Linear(width, width), nn.ReLU())]
@@ -70,11 +68,26 @@ def training(width, depth=2, batch=64, batches=LONG, wrap=iter):
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     inputs = torch.randn(batch * batches, 64)
     data = TensorDataset(inputs, inputs[:, :10].argmax(1))
+    scaler = torch.amp.GradScaler("cpu") if kind == "scaled" else None
     while True:
-        for x, y in wrap(DataLoader(data, batch, shuffle=True)):
-            optimizer.zero_grad()
-            F.cross_entropy(model(x), y).backward()
-            optimizer.step()
+        for number, (x, y) in enumerate(wrap(DataLoader(data, batch, shuffle=True)), 1):
+            loss = F.cross_entropy(scores := model(x), y)
+            if kind == "two terms":
+                loss = loss + 1e-4 * scores.square().mean()
+            (
+                scaler.scale(loss) if scaler else loss / 4 if kind == "accumulated" else loss
+            ).backward()
+            if kind == "clipped":
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            if scaler:
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+            elif kind != "accumulated" or not number % 4:
+                optimizer.step()
+                optimizer.zero_grad()
+            if kind == "printing":
+                print(f"Epoch [1/5], Step [{number}/{batches}], Loss: {loss.item():.4f}")
             yield
 
 
@@ -85,51 +98,56 @@ def seconds_a_step(loop, steps):
     return (time.process_time() - began) / steps
 
 
-@contextlib.contextmanager
-def under_run():
-    quiet = mock.patch.object(sys, "__stderr__", io.StringIO())  # That is where run reports.
-    with tempfile.TemporaryDirectory() as folder, quiet:
-        session = Session(Path(folder), dict, None, True, LaunchedRank(), Backlog())
-        yield iter
-        assert session.is_connected, "The observing stopped."
-        session.close(None)
+def bare(work):
+    return work(iter)
 
 
-@contextlib.contextmanager
-def under_health():
+def under_health(work):
     with oo.ObserverList(oo.Health()) as obs:
-        yield obs.batches
+        return work(obs.batches)
 
 
-CONTENDERS = {
-    "bare": partial(contextlib.nullcontext, iter),
-    "Health": under_health,
-    "run": under_run,
-}
+def under_run(work):
+    """The command itself, on a script that calls `work`."""
+    results, quiet = [], mock.patch.object(sys, "__stderr__", io.StringIO())
+    task = mock.patch.object(sys, "work", lambda: results.append(work(iter)), create=True)
+    with tempfile.TemporaryDirectory() as folder, quiet, task:
+        (script := Path(folder, "train.py")).write_text("import sys; sys.work()")
+        assert not olympus_obs(["run", "--dir", f"{folder}/run", str(script)])
+        assert "unobserved" not in sys.__stderr__.getvalue()
+    return results[0]
 
 
-def serve(context, shape, pipe):
-    with context() as wrap:
+CONTENDERS = {"bare": bare, "Health": under_health, "run": under_run}
+
+
+def serve(contender, shape, pipe):
+    def work(wrap):
         seconds_a_step(loop := training(**shape, wrap=wrap), BLOCK)
         while pipe.recv():
             pipe.send(seconds_a_step(loop, BLOCK))
 
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        contender(work)
 
-def compare(rounds, **shape):
+
+def compare(rounds, names=CONTENDERS, **shape):
     """The bare seconds a step, and each contender's ratio to that.
 
     The probes are global, so each has a process. They take turns, a block of steps each,
     and a ratio is the median over those rounds.
     """
-    pipes, seconds = {}, {name: [] for name in CONTENDERS}
-    for name, context in CONTENDERS.items():
+    pipes, seconds = {}, {name: [] for name in names}
+    for name in names:
         pipes[name], theirs = FORK.Pipe()
-        FORK.Process(target=serve, args=(context, shape, theirs)).start()
+        FORK.Process(target=serve, args=(CONTENDERS[name], shape, theirs)).start()
     for _, (name, pipe) in itertools.product(range(rounds), pipes.items()):
         pipe.send(True)
         seconds[name].append(pipe.recv())
     for pipe in pipes.values():
         pipe.send(False)
+    for process in multiprocessing.active_children():
+        process.join()
     bare = seconds["bare"]
     ratios = {name: statistics.median(map(truediv, own, bare)) for name, own in seconds.items()}
     return statistics.median(bare), ratios
@@ -141,31 +159,31 @@ def step(quick):
         return min(seconds_a_step(loop, 20) for _ in range(4))
 
     width = next(width for width in itertools.count(512, 32) if seconds_at(width) >= 0.0048)
-    bare, ratios = compare(2 if quick else 30, width=width)
-    targets = {"Health": "1.02", "run": "1.05"}
-    rows = [(name, bare * ratio * 1e3, ratio, targets.get(name)) for name, ratio in ratios.items()]
-    return rows, (f"a step, width {width}", "ms", "ratio", "target")
+    rows, targets = [], {"Health": "1.02", "run": "1.05"}
+    for kind, names in {"plain": CONTENDERS, "printing": ("bare", "run")}.items():
+        bare, ratios = compare(2 if quick else 30, names, width=width, kind=kind)
+        rows += [
+            (kind, n, bare * ratio * 1e3, ratio, targets.get(n)) for n, ratio in ratios.items()
+        ]
+    return rows, ("loop", f"a step, width {width}", "ms", "ratio", "target")
 
 
 def calls(quick):
     """Python calls, over a whole epoch but its first step, which looks through the heap."""
-    steps, counts = 300 if quick else LONG, Counter()
-    for name, context in CONTENDERS.items():
-        with context() as wrap:
-            next(loop := training(8, batch=4, batches=steps + 1, wrap=wrap))
-            events = Counter()
+    steps, rows = 100 if quick else LONG, []
 
-            def count(frame, event, argument, events=events):
-                events[event] += 1
-
-            sys.setprofile(count)
+    def counted(kind, wrap):
+        next(loop := training(8, batch=4, batches=steps + 1, wrap=wrap, kind=kind))
+        with counting_calls() as count:
             seconds_a_step(loop, steps)
-            sys.setprofile(None)
-            loop.close()
-        counts[name] = events["call"] / steps
-    targets = {"Health": 40, "run": 80}
-    rows = [(name, counts[name] - counts["bare"], most) for name, most in targets.items()]
-    return rows, ("a step", "calls added", "target")
+        loop.close()
+        return count() / steps
+
+    for kind in KINDS[:1] if quick else KINDS:
+        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+            bare, *ours = (each(partial(counted, kind)) for each in CONTENDERS.values())
+        rows.append((kind, *(count - bare for count in ours)))
+    return [*rows, ("target", 40, 80)], ("calls added to a step", "Health", "run")
 
 
 class Endless(IterableDataset):
@@ -179,9 +197,9 @@ def memory(quick):
     optimizer, rows = torch.optim.SGD((model := nn.Linear(16, 4)).parameters(), 0.1), []
     marks = (100, 200) if quick else (100, 1000, 10_000)
     tracemalloc.start()
-    with under_health() as wrap:
+    with oo.ObserverList(oo.Health()) as obs:
         batches = itertools.islice(DataLoader(Endless(), None), marks[-1])
-        for number, (x, y) in enumerate(wrap(batches), 1):
+        for number, (x, y) in enumerate(obs.batches(batches), 1):
             optimizer.zero_grad()
             F.cross_entropy(model(x), y).backward()
             optimizer.step()
@@ -238,12 +256,15 @@ def peak(quick):
 
 def flat(quick):
     steps, rows = 500 if quick else 20_000, []
-    with under_run():
+
+    def work(wrap):
         loop = training(8, batch=4)
         for part in range(1, 6):
             seconds = seconds_a_step(loop, steps)
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
             rows.append((part * steps, seconds * 1e6, peak, sys.getallocatedblocks()))
+
+    under_run(work)
     return rows, ("run, up to step", "us a step", "peak MiB", "objects")
 
 
