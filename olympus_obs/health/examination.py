@@ -170,9 +170,10 @@ class Examination(Listener):
 
     def _follow_model(self) -> None:
         wanted = self.is_close and self._follows_change
-        self._follow("data", {events.BatchFetched: self._batch_fetched}, wanted)
+        data: Handlers = {events.BatchFetched: self._batch_fetched, events.Shown: self._shown}
+        self._follow("data", data, wanted)
         # Not before training, since the script may yet compile its model.
-        wanted = wanted and bool(self.facts.trained) and not private.has_compiled()
+        wanted = wanted and bool(self.facts.trained)
         self._follow("model", {events.ModelRan: self._model_ran}, wanted)
 
     def _look_at_change(self, updates: int = AFTER_A_CHANGE) -> None:
@@ -197,6 +198,9 @@ class Examination(Listener):
         if pass_ is not None and (batch := self._inferences.note_batch(event, pass_)) is not None:
             self.tell("batch_fetched", batch)
 
+    def _shown(self, shown: events.Shown) -> None:
+        self._inferences.note_shown(shown.event)
+
     def _model_ran(self, event: events.ModelRan) -> None:
         if (forward := self._inferences.note_call(event.call())) is not None:  # type: ignore[arg-type]
             self.tell("forward_ended", forward)
@@ -204,6 +208,7 @@ class Examination(Listener):
     def _loss_called(self, event: events.LossCalled) -> None:
         references: Any = event.input, event.target, event.result
         given, target, result = map(operator.call, references)
+        self._inferences.note_unseen_call()
         if (inference := self._inferences.latest) is not None:
             inference.has_loss = True
         if isinstance(target, Tensor) and private.is_local(target):

@@ -58,7 +58,8 @@ class Health(Observer, every={"epoch": 1}, keep_defaults=True, same_on_ranks=("i
         oo.ObserverList(oo.Loss(), oo.Health(ignore=["data-bound"]))
     """
 
-    priority = 50  # Ahead of the Logger and the Checkpointer, which store what it found.
+    # After a Validation, whose last pass it checks; before the Logger and the Checkpointer.
+    priority = -50
 
     def __init__(
         self,

@@ -53,6 +53,8 @@ class Inference:
     is_cut_short: bool = False
     has_graph: bool = False
     has_loss: bool = False
+    #: Whether it is that of an observer, such as a `Validation`.
+    by_observer: bool = False
 
 
 class ForwardPass(NamedTuple):

@@ -96,7 +96,9 @@ class Rule:
         """This and `forward_ended` come only at the start, and after a change."""
 
     def forward_ended(self, forward: ForwardPass) -> None:
-        """None comes before the first backward pass, nor in a program that is compiled."""
+        """None comes before the first backward pass. Once anything is compiled, it comes only for
+        a module that `torch.compile` has returned.
+        """
 
     def loss_called(self, loss: SeenLoss) -> None: ...
 

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from . import private
 from .events import InferenceBegins, ModelRan
 from .patching import Function, patch
-from .stream import LOCAL
+from .stream import LOCAL, Stream
 
 # A switch that comes again within so many steps is a part of the training step.
 _LEAST_GAP = 5
@@ -40,21 +40,27 @@ class ModelCall:
         #: For each dropout that was at work, the module that ran it.
         self.dropouts: list[nn.Module] = []
         self.running = model
+        #: If so, the probe has seen only its arguments and its output.
+        self.is_compiled = False
 
 
 class _OpenCalls(threading.local):
     call: ModelCall | None = None
+    #: While an observer shows its own evaluation: a stream that its hook does not hide.
+    shown_to: Stream | None = None
 
 
-_local = _OpenCalls()
+OPEN = _OpenCalls()
 
 
 def _probe_call(original: Function) -> Function:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or ModelRan not in (stream := LOCAL.stream).handlers:
+        if is_dynamo_compiling():
             return original(self, *args, **kwargs)
-        outer = _local.call
-        call = _local.call = outer or ModelCall(self, args, kwargs)
+        if ModelRan not in (stream := OPEN.shown_to or LOCAL.stream).handlers:
+            return original(self, *args, **kwargs)
+        outer = OPEN.call
+        call = OPEN.call = outer or ModelCall(self, args, kwargs)
         if (weights := self.__dict__.get("_parameters")) and isinstance(weights, dict):
             call.layers.append(self)
             if call.first_layer is None and args and not self._modules:
@@ -63,18 +69,44 @@ def _probe_call(original: Function) -> Function:
         try:
             output = original(self, *args, **kwargs)
         finally:
-            _local.call, call.running = outer, caller
+            OPEN.call, call.running = outer, caller
         if outer is None and call.layers:
             call.output = output
-            stream.emit(ModelRan, ref(call))
+            _tell(stream, call)
         return output
 
     return __call__
 
 
+def _tell(stream: Stream, call: ModelCall) -> None:
+    with private.C.DisableTorchFunction():  # An observer may be tracing the model's loss.
+        stream.emit(ModelRan, ref(call))
+
+
+def _probe_compiled(original: Function) -> Function:
+    """The wrapper that `torch.compile` returns is called from outside the graph."""
+
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        output = original(self, *args, **kwargs)
+        if not is_dynamo_compiling() and ModelRan in (OPEN.shown_to or LOCAL.stream).handlers:
+            compiler = private.swap_compiler(None)
+            try:
+                call = ModelCall(self._orig_mod, args, kwargs)
+                call.output, call.is_compiled = output, True
+                _tell(OPEN.shown_to or LOCAL.stream, call)
+            finally:
+                private.swap_compiler(compiler)
+        return output
+
+    return __call__
+
+
+private.never_compile(_tell)
+
+
 def _probe_dropout(original: Function) -> Function:
     def dropout(*args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and (call := _local.call) is not None:
+        if not is_dynamo_compiling() and (call := OPEN.call) is not None:
             rate, is_on = (*args[1:], *kwargs.values())[:2]
             if rate and is_on:
                 call.dropouts.append(call.running)
@@ -86,7 +118,7 @@ def _probe_dropout(original: Function) -> Function:
 def _probe_attention(original: Function) -> Function:
     def attention(*args: Any, **kwargs: Any) -> Any:
         has_dropout = args[4] if args[4:] else kwargs.get("dropout_p")
-        if not is_dynamo_compiling() and has_dropout and (call := _local.call) is not None:
+        if not is_dynamo_compiling() and has_dropout and (call := OPEN.call) is not None:
             call.dropouts.append(call.running)
         return original(*args, **kwargs)
 
@@ -96,7 +128,8 @@ def _probe_attention(original: Function) -> Function:
 def install(undo: ExitStack) -> None:
     """It runs for every module, so subscribe only for a while. Compiled code would notice it."""
     if private.has_compiled():
-        return
+        wrapper = sys.modules["torch._dynamo.eval_frame"].OptimizedModule
+        return patch(undo, wrapper, "__call__", _probe_compiled)
     patch(undo, nn.Module, "__call__", _probe_call)
     patch(undo, nn.functional, "scaled_dot_product_attention", _probe_attention)
     for name in _DROPOUTS:

@@ -28,6 +28,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import private
 from .calls import ModelCall
+from .events import IGNORED
+from .modules import uncompiled
 
 _MOST_OBJECTS = 50_000
 _CONSTANTS = (int, float, complex, str, bytes, range, slice, type(None), enum.Enum, np.number)
@@ -39,6 +41,8 @@ _IMPURE = {"print", "open", "breakpoint", "exec", "globals", "save", "distribute
 _IMPURE |= {"manual_seed", "seed", "set_rng_state"}
 #: As attributes, these are a layer and a module's method.
 _IMPURE_GLOBALS = {"input", "eval"}
+_DROPPING = ("bernoulli_.float", "native_dropout.default")
+_OUTLINED_ROWS = 2
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
@@ -53,6 +57,16 @@ class Sequenced(NamedTuple):
     batch_first: bool
     length: int
     batch: int
+
+
+class Outline(NamedTuple):
+    """What ran in a forward pass."""
+
+    #: The modules with parameters of their own, and those that ran a dropout.
+    layers: list[nn.Module]
+    dropouts: list[nn.Module]
+    #: The first layer, if the model's input reached it with its values as they were.
+    first_layer: nn.Module | None
 
 
 def _is_pure(thing: Any) -> bool:
@@ -200,11 +214,13 @@ def _keep_attributes(owner: Any, scope: dict[str, Any]) -> None:
 class _ReadOnly(TorchDispatchMode):
     """A generator is put back only if it is drawn from, since another thread may use it too."""
 
-    def __init__(self, storages: set[int], undo: ExitStack) -> None:
+    def __init__(self, storages: set[int], undo: ExitStack, on_dropout: Callable[[], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._storages, self._undo = storages - {0}, undo
-        #: What the latest loss over classes was given.
+        self._on_dropout = on_dropout
+        #: What the latest loss over classes was given: scores, and targets with an `ignore_index`.
         self.scores: Tensor | None = None
+        self.targets: tuple[Tensor, int] | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, arguments = kwargs or {}, func._schema.arguments
@@ -224,11 +240,17 @@ class _ReadOnly(TorchDispatchMode):
             self._undo.enter_context(torch.random.fork_rng(devices, device_type=device.type))
         if func.__name__.startswith("nll_loss"):
             self.scores = args[0].squeeze(2) if args[0].ndim == 4 else args[0]
+            self.targets = args[1], given.get("ignore_index", IGNORED)
+        if func.__name__ in _DROPPING or given.get("dropout_p"):
+            self._on_dropout()
         return func(*args, **kwargs)
 
 
 class DryRun:
-    """A call of a model, kept so that it can be made again with one of its tensors changed."""
+    """A call of a model, kept so that it can be made again with one of its tensors changed.
+
+    Its methods give None if the model cannot safely be run. A compiled model runs uncompiled.
+    """
 
     def __init__(self, call: ModelCall) -> None:
         is_wrapped = isinstance(call.model, nn.parallel.DistributedDataParallel)
@@ -239,35 +261,54 @@ class DryRun:
         self.sequenced: list[Sequenced] = []
         #: Whether the model gave only a loss, so that this loss's input stood for its output.
         self.gave_only_loss = False
+        self._targets: tuple[Tensor, int] | None = None
+        self._running: list[nn.Module] = []
+        self._outline, self._has_first = Outline([], [], None), False
 
     def change(self, tensor: Tensor, other: Tensor) -> Tensor | None:
         """How far each value of the output moves if `other` stands for `tensor`, as a share of the
-        output's spread. None if the model cannot safely be run.
+        output's spread.
         """
-        hooks = vars(nn.modules.module)
-        if private.has_compiled() or any(hooks[f"_global{name}"] for name in _HOOKS):
+        if (before := self._try()) is None:
+            return None
+        after = self._try(lambda each: other if each is tensor else each)
+        if after is None or after.shape != before.shape:
+            return None
+        return after.sub_(before).abs_().div_(before.std()).nan_to_num_(0, 0, 0)
+
+    def targets(self) -> tuple[Tensor, int] | None:
+        """Those of a loss over classes inside the model, with its `ignore_index`."""
+        return None if self._try() is None else self._targets
+
+    def outline(self, in_eval_mode: bool) -> Outline | None:
+        """It takes only a few rows, since the loop's own graph may be alive."""
+        rows = [each.shape[:1] for each in self.tensors[:1] if each.ndim]
+        output = self._try(lambda t: t[:_OUTLINED_ROWS] if t.shape[:1] in rows else t, in_eval_mode)
+        return None if output is None else self._outline
+
+    def _try(
+        self, replaced: Callable[[Tensor], Tensor] = lambda each: each, in_eval_mode: bool = True
+    ) -> Tensor | None:
+        if any(vars(nn.modules.module)[f"_global{name}"] for name in _HOOKS):
             return None
         try:
-            before, after = self._run(tensor, tensor), self._run(tensor, other)
-            return after.sub_(before).abs_().div_(before.std()).nan_to_num_(0, 0, 0)
+            arguments = tree_map_only(Tensor, lambda each: replaced(each).clone(), self._arguments)
+            return self._run(*arguments, in_eval_mode)
         except Exception:  # The model's own code may fail in eval mode, or without autocast.
             return None
 
-    def _run(self, tensor: Tensor, given: Tensor) -> Tensor:
-        def replaced(each: Tensor) -> Tensor:
-            return (given if each is tensor else each).clone()
-
-        args, kwargs = tree_map_only(Tensor, replaced, self._arguments)
-        if not all(isinstance(each, (Tensor, *_CONSTANTS)) for each in tree_leaves((args, kwargs))):
+    def _run(self, args: Any, kwargs: Any, in_eval_mode: bool) -> Tensor:
+        leaves = tree_leaves((args, kwargs))
+        if not all(isinstance(each, (Tensor, *_CONSTANTS)) for each in leaves):
             raise _Unsafe
+        self._given = next(each for each in leaves if isinstance(each, Tensor))
+        self.sequenced, self._outline, self._has_first = [], Outline([], [], None), False
         with ExitStack() as undo:
-            reachable, self.sequenced = _Reachable(self._model, undo), []
+            reachable = _Reachable(self._model, undo)
             for module in reachable.modules:
-                module.training = False
-                if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
-                    vars(module)["forward"] = self._noting(module.forward, module)
-                elif isinstance(module, nn.TransformerEncoderLayer):  # It may bypass its attention.
-                    vars(module)["forward"] = self._noting(module.forward, module.self_attn)
+                if in_eval_mode or isinstance(module, private.NORM):
+                    module.training = False
+                vars(module)["forward"] = self._noting(module.forward, module)
             # `catch_warnings` would make Python forget which warnings it has shown.
             filters: Any = warnings.filters
             filters.insert(0, ignoring := ("ignore", None, Warning, None, 0))
@@ -275,23 +316,46 @@ class DryRun:
             if reachable.may_draw:
                 undo.callback(random.setstate, random.getstate())
                 undo.callback(np.random.set_state, np.random.get_state())
-            undo.enter_context(torch.autocast(tensor.device.type, enabled=False))
+            if private.has_compiled():
+                undo.enter_context(uncompiled())
+            undo.enter_context(torch.autocast(self._given.device.type, enabled=False))
             undo.enter_context(torch.no_grad())
-            with _ReadOnly(reachable.storages, undo) as mode:
+            with _ReadOnly(reachable.storages, undo, self._note_dropout) as mode:
                 outputs = tree_leaves(self._model(*args, **kwargs))
             output = next((e for e in outputs if isinstance(e, Tensor) and e.ndim), mode.scores)
             self.gave_only_loss = output is mode.scores and not any(e is output for e in outputs)
             if output is None or output.untyped_storage().data_ptr() in reachable.storages:
                 raise _Unsafe
+            self._targets = mode.targets
             return output.float()
+
+    def _note_dropout(self) -> None:
+        self._outline.dropouts.extend(self._running[-1:])
 
     def _noting(self, forward: Callable[..., Any], module: Any) -> Callable[..., Any]:
         def noted(*args: Any, **kwargs: Any) -> Any:
-            if isinstance(given := next(iter((*args, *kwargs.values()))), Tensor):
-                shape: Sequence[int] = given.shape[:2] if given.ndim == 3 else (len(given), 1)
-                length, batch = shape[::-1] if module.batch_first and given.ndim == 3 else shape
-                name = type(module).__name__
-                self.sequenced.append(Sequenced(name, module.batch_first, length, batch))
-            return forward(*args, **kwargs)
+            if isinstance(given := next(iter((*args, *kwargs.values())), None), Tensor):
+                self._note_input(module, given)
+            if module._parameters:
+                self._outline.layers.append(module)
+            self._running.append(module)
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                self._running.pop()
 
         return noted
+
+    def _note_input(self, module: Any, given: Tensor) -> None:
+        if module._parameters and not module._modules and not self._has_first:
+            place = given.data_ptr(), given.numel(), given._version
+            is_view = place == (self._given.data_ptr(), self._given.numel(), 0)
+            self._has_first = True
+            self._outline = self._outline._replace(first_layer=module if is_view else None)
+        if isinstance(module, nn.TransformerEncoderLayer):  # It may bypass its attention.
+            module = module.self_attn
+        if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
+            shape: Sequence[int] = given.shape[:2] if given.ndim == 3 else (len(given), 1)
+            length, batch = shape[::-1] if module.batch_first and given.ndim == 3 else shape
+            name = type(module).__name__
+            self.sequenced.append(Sequenced(name, module.batch_first, length, batch))

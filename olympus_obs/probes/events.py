@@ -181,7 +181,9 @@ class ModuleCalled(NamedTuple):
 
 
 class ModelRan(NamedTuple):
-    """A call of a module that is inside no other has ended. None comes in a compiled program."""
+    """A call of a module that is inside no other has ended. Once anything in the process is
+    compiled, it comes only for the modules that `torch.compile` returns.
+    """
 
     #: A `calls.ModelCall`, which lives until the handlers have returned.
     call: ref[Any]
@@ -189,6 +191,12 @@ class ModelRan(NamedTuple):
 
 class InferenceBegins(NamedTuple):
     """Some steps after the last time, the loop has called `eval()` or switched gradients off."""
+
+
+class Shown(NamedTuple):
+    """An event of an observer's own pass over held-out data."""
+
+    event: PassStarted | BatchFetched | PassEnded
 
 
 class StateTaken(NamedTuple):

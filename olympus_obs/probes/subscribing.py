@@ -43,6 +43,7 @@ _INSTALLERS: dict[type, tuple[Installer, ...]] = {
     events.Repeated: _STEPS,
     events.ModelRan: (calls.install,),
     events.InferenceBegins: (calls.install_switches, *_STEPS),
+    events.Shown: (),
     events.StateTaken: (states.install,),
     events.StateLoaded: (states.install,),
     events.GradientsClipped: (tuning.install_clipping,),

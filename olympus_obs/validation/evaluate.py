@@ -16,6 +16,7 @@ from ..data.randomness import Generator, untouched_random
 from ..metrics.options import check_fits, checked_type
 from ..models import model_of
 from ..observers.observer import Observer, schedule_of
+from ..probes.showing import shown
 from ..problems import warn
 from .eval_mode import EvalMode
 
@@ -103,7 +104,8 @@ class Evaluator(Observer, every={"epoch": 1}):
 
     def __take_turn(self) -> None:
         self.observers.wait_for_device()
-        self._measure()
+        with shown():
+            self._measure()
         self.state.position, self.state.owed = self.observers.clock.position, False
 
     def is_pending(self) -> bool:

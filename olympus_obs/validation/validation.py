@@ -24,6 +24,7 @@ from ..observers.batch import Batch, describe, is_floating
 from ..observers.observer import Context, Observer
 from ..observers.observer_list import ObserverList
 from ..observers.schedule import checked_count
+from ..probes.showing import shown_pass
 from ..problems import warn
 from .batches import Indices, OwnIterator, changed, classes_of, device_of, moved
 from .contexts import StepContexts
@@ -253,6 +254,7 @@ class Validation(Evaluator):
         batches: Iterator[Any] = itertools.islice(loader, self.max_batches)
         if shared and hasattr(loader, "slice_fn"):  # Without padding, a rank's last may be empty.
             batches = (batch for batch in batches if describe(batch, None)[1])
+        batches = shown_pass(loader, batches)
         for batch, counts in in_step(
             batches, observers.ranks, lambda: shared and bool(modules.sharded)
         ):

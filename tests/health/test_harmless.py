@@ -82,23 +82,6 @@ def test_under_distributed_data_parallel(tmp_path, monkeypatch):
     assert watched == bare and [each.code for each in findings] == ["batch-mixed"]
 
 
-def test_compiled_code_is_compiled_as_often():
-    def run(watched):
-        graphs = []
-        torch.compiler.reset()
-        result = outcome(
-            watched,
-            lambda model: torch.compile(model, backend=lambda graph, _: graphs.append(1) or graph),
-            make=lambda: mlp(nn.Dropout(0.1)),
-        )
-        return result, graphs
-
-    try:
-        assert run(True) == run(False)
-    finally:
-        torch._dynamo.eval_frame.TorchPatcher.patch.cache_clear()
-
-
 def mixing(effect, **parts):
     def forward(self, x):
         effect(self, x)

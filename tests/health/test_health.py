@@ -122,7 +122,7 @@ def test_our_own_passes_are_not_the_loops():
     obs = oo.ObserverList(oo.Health(), validation, sampled, task=model)
     for _ in obs.epochs(3):
         epoch(model, optimizer, obs.batches(loader(shuffle=True)))
-    assert obs[0].findings == [] and {"sampled", "validation_loss"} <= obs.value().keys()
+    assert obs["Health"].findings == [] and {"sampled", "validation_loss"} <= obs.value().keys()
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def train_on_a_rank(rank, way):
                 losses.append(update(optimizer, loss + math.inf if way == "inf" and rank else loss))
             sharded = evaluate(plain, DataLoader(dataset(10, seed=2 + rank), 10))
         alone = rank or evaluate(plain, DataLoader(dataset(7, seed=5), 7))
-    return [finding.code for finding in obs[0].findings], obs.value(), losses, sharded, alone
+    return [finding.code for finding in obs["Health"].findings], obs.value(), losses, sharded, alone
 
 
 def all_ways(rank, ways):

@@ -42,6 +42,7 @@ class _Trying(Rule):
             self._run, self._inputs = DryRun(forward.call), forward.inputs
             self._name, self._line = type(forward.call.model).__name__, self.facts.line()
             self._threshold = _threshold(forward.call.model)
+            self._is_compiled = forward.call.is_compiled
 
     def step_ended(self, optimizer: Optimizer) -> None:
         run, self._run = self._run, None
@@ -157,6 +158,8 @@ class FutureLeak(_Trying):
         self._targets = targets
 
     def try_model(self, run: DryRun) -> None:
+        if self._targets is None and self._is_compiled and not run.tensors[0].is_floating_point():
+            self._targets = run.targets()
         (targets, ignored), self._targets = self._targets or (None, 0), None
         places = []
         for given in run.tensors if targets is not None else ():

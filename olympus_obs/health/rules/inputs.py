@@ -33,6 +33,7 @@ class _Evaluated:
     size: float
     share: float
     is_scored: bool
+    is_head: bool = False
 
 
 class DataLeak(Rule):
@@ -64,6 +65,8 @@ class DataLeak(Rule):
         self._sources: set[Source] = set()
         self._evaluated: dict[object, _Evaluated] = {}
         self._restarts, self._seen, self._samples, self._batch = self.facts.restarts, 0, 0, 0
+        #: How many different training sets there had been by the latest evaluation.
+        self._splits = 0
         self._is_fresh = False
         self._is_varied: bool | None = None
         self._pass: Any = None
@@ -110,6 +113,7 @@ class DataLeak(Rule):
     def inferred(self, inferences: list[Inference]) -> None:
         if self.facts.has_rivals:
             return self.stop()
+        self._splits = len({(each.content or each.identity, each.chosen) for each in self._sources})
         for inference in inferences:
             pass_, inputs = inference.pass_, inference.inputs
             is_scored = inference.has_loss or self.facts.classifies
@@ -127,6 +131,7 @@ class DataLeak(Rule):
                         rows, getattr(pass_, "source", None), inference, size, 0, is_scored
                     )
                     found.share, self._evaluated[key] = self._share_of(found), found
+                    found.is_head = found.share >= self.share and self._is_head(found)
                     is_partial = self.share <= (self._by_indices(found) or 0) <= 1 - self.share
                     if is_partial and self._is_small(found) and len(self._sources) == 1:
                         self.report(*self._describe(found))
@@ -164,24 +169,23 @@ class DataLeak(Rule):
         is_small = self.least_rows <= found.size <= self.largest * samples
         return is_small and found.source not in self._sources and (is_part or not by_rows)
 
+    def _is_head(self, found: _Evaluated) -> bool:
+        """Whether it is the first rows of the training set."""
+        inputs = found.inference.inputs
+        if found.source is None and inputs[0].is_head:
+            return found.share > self.most_shared
+        chosen = found.source.chosen if found.source and self._by_indices(found) == 1 else None
+        rows = {row for each in inputs for row in each.rows}
+        first = [self._indexed[at] for at in range(len(rows)) if at in self._indexed]
+        return bool(chosen and not chosen & (chosen + 1)) or (bool(first[1:]) and rows >= {*first})
+
     def _is_a_training_score(self, found: _Evaluated) -> bool:
         """A loop that wants a cheap one takes the first rows, or draws some anew each time."""
-        evaluated, inference = self._evaluated.values(), found.inference
-        splits = {(each.content or each.identity, each.chosen) for each in self._sources}
-        if len(splits) > 1 or any(each.share < self.share for each in evaluated):
+        evaluated = self._evaluated.values()
+        if self._splits > 1 or any(each.share < self.share for each in evaluated):
             return False
-        others = (e for e in evaluated if e.inference.step != inference.step)
-        if any(each.size == found.size and each.rows != found.rows for each in others):
-            return True
-        if found.source is None and inference.inputs[0].is_head:
-            return found.share > self.most_shared
-        if found.source is not None and self._by_indices(found) == 1:
-            chosen = found.source.chosen or 0
-            if not chosen & (chosen + 1):
-                return True
-        rows = {row for each in inference.inputs for row in each.rows}
-        first = [self._indexed[at] for at in range(len(rows)) if at in self._indexed]
-        return bool(first[1:]) and rows.issuperset(first)
+        others = (each for each in evaluated if each.inference.step != found.inference.step)
+        return found.is_head or any(e.size == found.size and e.rows != found.rows for e in others)
 
     def _judge(self) -> None:
         evaluated = self._evaluated.values()
@@ -334,7 +338,10 @@ def _look_at_pass(inference: Inference, in_loop: bool) -> _Look:
             shapes.add(inputs.shape[1:])
     # Rows that are padded to their batch's longest differ if the batches do.
     is_padded = len(shapes) > 1 and inference.pass_ is not None and inference.pass_.start.shuffles
-    return _Look(inference.step, {} if is_padded else samples, shapes, None)
+    # Where there are no indices, only labels that vary show that the order is the same.
+    is_indexed = any(each.batch and each.batch.indices for each in inference.inputs)
+    is_known = is_indexed or len({label for _, label in samples.values()}) > 1
+    return _Look(inference.step, samples if is_known and not is_padded else {}, shapes, None)
 
 
 class _Scale(NamedTuple):

@@ -87,14 +87,13 @@ class EvaluatingInTrainMode(Rule):
         active = [each for each in call.layers if each.training and depends_on_mode(each)]
         norms = [each for each in active if isinstance(each, private.BATCH_NORM)]
         has_dropout = len(active) > len(norms) or any(each.training for each in call.dropouts)
-        seen = f"{type(model).__name__} was evaluated in %s mode after step {self.facts.step}"
-        seen += self.facts.line().replace("%", "%%")
         # A loop that switches only those layers on does so on purpose.
         is_training = any(e.training for e in call.layers if not isinstance(e, private.BATCH_NORM))
-        if is_training and (has_dropout or norms):
+        # An observer sets eval mode itself, so the user's code has asked for any other.
+        if is_training and (has_dropout or norms) and not forward.inference.by_observer:
             kinds = ["dropout"] * has_dropout + ["batch normalization"] * bool(norms)
             message = (
-                f"{seen % 'train'}, with its {' and '.join(kinds)} at work as in training. Call "
+                f"with its {' and '.join(kinds)} at work as in training. Call "
                 "model.eval() before evaluating, and model.train() after."
             )
         elif is_training:
@@ -102,17 +101,21 @@ class EvaluatingInTrainMode(Rule):
         elif stuck := [each for each in call.dropouts if not each.training]:
             has_dropout = True
             message = (
-                f"{seen % 'eval'}, but a dropout in {type(stuck[0]).__name__} stayed on. Pass "
+                f"but a dropout in {type(stuck[0]).__name__} stayed on. Pass "
                 "training=self.training to F.dropout, or use an nn.Dropout."
             )
         elif new := [e for e in call.dropouts if all(e is not m for m in model.modules())]:
             has_dropout = True
             message = (
-                f"{seen % 'eval'}, but it ran a {type(new[0]).__name__} that is no part of it, and "
+                f"but it ran a {type(new[0]).__name__} that is no part of it, and "
                 "so stayed on. Build that in __init__, as an attribute of the model."
             )
         else:
             return
+        message = (
+            f"{type(model).__name__} was evaluated in {'train' if is_training else 'eval'} mode "
+            f"after step {self.facts.step}{self.facts.line()}, {message}"
+        )
         self._suspects[forward.inference] = _Suspect(message, has_dropout, not is_training)
 
     def inferred(self, inferences: list[Inference]) -> None:
