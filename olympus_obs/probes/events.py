@@ -170,12 +170,11 @@ class WorkersDrew(NamedTuple):
 
 
 class ModuleCalled(NamedTuple):
-    """Before its forward pass. There is none once anything in the process is compiled."""
+    """Before its forward pass. A compiled module has one, for all its parameters, and ends them."""
 
     module: ref[Any]
     #: The ids of its own parameters, without those of its children.
     parameters: tuple[int, ...]
-    inputs: tuple[ref[Any], ...] = ()
     #: It gives the ids of its children's parameters too.
     held: Callable[[], list[int]] = list
 

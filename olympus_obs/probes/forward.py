@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import ExitStack
 from functools import partial
+from itertools import count
+from types import FrameType
 from typing import Any
 from weakref import ref
 
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -16,11 +18,13 @@ from . import private
 from .events import ModuleCalled
 from .stream import LOCAL
 
+_MOST_EVENTS = 100_000  # No loss may come to end the watch.
 
-def _called(module: Module, args: tuple[Any, ...]) -> ModuleCalled:
-    parameters = tuple(id(each) for each in module._parameters.values() if each is not None)
-    inputs = tuple(ref(each) for each in args if isinstance(each, Tensor))
-    return ModuleCalled(weak := ref(module), parameters, inputs, partial(_held_by, weak))
+
+def _called(module: Module, is_whole: bool = False) -> ModuleCalled:
+    own = (id(each) for each in module._parameters.values() if each is not None)
+    held = partial(_held_by, weak := ref(module))
+    return ModuleCalled(weak, tuple(held() if is_whole else own), held)
 
 
 def _held_by(weak: ref[Module]) -> list[int]:
@@ -30,10 +34,34 @@ def _held_by(weak: ref[Module]) -> list[int]:
 
 def _before_forward(module: Module, args: tuple[Any, ...]) -> None:
     if not is_dynamo_compiling() and ModuleCalled in (stream := LOCAL.stream).handlers:
-        stream.emit(_called, module, args)
+        stream.emit(_called, module)
+
+
+def _follow_calls(undo: ExitStack) -> None:
+    """A global hook makes a compiled module warn, and recompile. Python's profiler sees this
+    thread's calls of modules as well, until one enters compiled code, which counts as a whole.
+    """
+    events, call = count(), Module.__call__.__code__
+
+    def profile(frame: FrameType, event: str, argument: Any) -> None:
+        if next(events) > _MOST_EVENTS:
+            sys.setprofile(None)
+        elif event == "call" and ModuleCalled in (stream := LOCAL.stream).handlers:
+            if enters := frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
+                sys.setprofile(None)
+            if enters or frame.f_code is call:
+                module: Any = frame.f_locals.get("self")
+                if issubclass(type(module), Module) and "_modules" in vars(module):
+                    stream.emit(_called, module, "_orig_mod" in module._modules)
+
+    private.never_compile(profile)
+    undo.callback(lambda: sys.getprofile() is profile and sys.setprofile(None))
+    sys.setprofile(profile)
 
 
 def install(undo: ExitStack) -> None:
-    if not private.has_compiled():  # A global hook makes a compiled module warn, and recompile.
+    if not private.has_compiled():
         private.never_compile(_before_forward)
         undo.callback(register_module_forward_pre_hook(_before_forward).remove)
+    elif sys.getprofile() is None:
+        _follow_calls(undo)

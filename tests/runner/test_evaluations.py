@@ -3,6 +3,7 @@
 import copy
 import gc
 import itertools
+import sys
 import weakref
 
 import pandas
@@ -94,7 +95,7 @@ def test_training_data_is_known_by_its_arrays_or_its_rows(training, evaluated, n
     assert next(iter(values)) == f"{name}_loss"
 
 
-def test_an_average_that_is_evaluated_first_does_not_take_the_models_name(uncompiled):
+def test_an_average_that_is_evaluated_first_does_not_take_the_models_name():
     average, held_out = copy.deepcopy(model := network()), loader(8, seed=1)
 
     def train():
@@ -110,13 +111,30 @@ def names_of(train):
     return [[*values][-1].removesuffix("_accuracy") for _, values in observed(train)[1].results]
 
 
-@pytest.fixture
-def uncompiled(monkeypatch):
-    monkeypatch.setattr("olympus_obs.probes.private.has_compiled", bool)
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("compiles_both", [False, True])
+def test_an_average_is_told_from_a_compiled_model_and_nothing_compiles_anew(compiles_both):
+    graphs, held_out = [], loader(8, seed=1)
+
+    def compiled(module):
+        return torch.compile(module, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+
+    def train():
+        torch.compiler.reset()
+        average = copy.deepcopy(model := network())
+        model, average = compiled(model), compiled(average) if compiles_both else average
+        for _ in range(2):
+            epoch(model, sgd(model), loader(16))
+            evaluate(average, held_out), evaluate(model, held_out)
+
+    train()
+    usual = len(graphs)
+    assert sorted(names_of(train)) == ["validation"] * 2 + ["validation_model2"] * 2
+    assert (len(graphs), sys.getprofile()) == (2 * usual, None)
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-def test_an_average_that_is_evaluated_alone_never_has_the_plain_name(in_place, uncompiled):
+def test_an_average_that_is_evaluated_alone_never_has_the_plain_name(in_place):
     average, held_out = copy.deepcopy(model := network()), loader(8, seed=1)
 
     def swap():
@@ -136,7 +154,7 @@ def test_an_average_that_is_evaluated_alone_never_has_the_plain_name(in_place, u
     assert sorted(names_of(train)) == ["validation", *["validation_model2"] * 3]
 
 
-def test_an_average_that_is_swapped_in_within_an_epoch_never_has_the_plain_name(uncompiled):
+def test_an_average_that_is_swapped_in_within_an_epoch_never_has_the_plain_name():
     optimizer, held_out = sgd(model := network()), loader(8, seed=1)
     average = [weight.detach().clone() for weight in model.parameters()]
 
@@ -153,7 +171,7 @@ def test_an_average_that_is_swapped_in_within_an_epoch_never_has_the_plain_name(
     assert names_of(train) == ["validation_model2", "validation"] * 2
 
 
-def test_the_best_weights_that_are_loaded_for_a_test_are_the_models(uncompiled):
+def test_the_best_weights_that_are_loaded_for_a_test_are_the_models():
     best = copy.deepcopy((model := network()).state_dict())
 
     def train():
@@ -164,7 +182,7 @@ def test_the_best_weights_that_are_loaded_for_a_test_are_the_models(uncompiled):
     assert names_of(train) == ["validation"]
 
 
-def test_a_second_stage_from_the_best_weights_is_the_same_model(uncompiled):
+def test_a_second_stage_from_the_best_weights_is_the_same_model():
     best, held_out = copy.deepcopy((model := network()).state_dict()), loader(8, seed=1)
 
     def train():
@@ -176,7 +194,7 @@ def test_a_second_stage_from_the_best_weights_is_the_same_model(uncompiled):
     assert names_of(train) == ["validation"] * 2
 
 
-def test_the_weights_that_a_schedule_free_optimizer_evaluates_are_the_models(uncompiled):
+def test_the_weights_that_a_schedule_free_optimizer_evaluates_are_the_models():
     optimizer = sgd(model := network())
 
     def train():
@@ -191,7 +209,7 @@ def test_the_weights_that_a_schedule_free_optimizer_evaluates_are_the_models(unc
     assert names_of(train) == ["validation"]
 
 
-def test_a_model_is_known_by_weights_whose_own_module_is_never_called(uncompiled):
+def test_a_model_is_known_by_weights_whose_own_module_is_never_called():
     class Probe(nn.Module):
         def __init__(self):
             super().__init__()
@@ -211,7 +229,7 @@ def test_one_ranks_part_of_a_split_has_another_name():
     assert names_of(lambda: (fit(model), evaluate(model, shard))) == ["validation_shard"]
 
 
-def test_models_of_one_shape_keep_their_names_with_fresh_optimizers(uncompiled):
+def test_models_of_one_shape_keep_their_names_with_fresh_optimizers():
     models, held_out = (network(), network()), loader(8, seed=1)
 
     def train():
@@ -223,7 +241,7 @@ def test_models_of_one_shape_keep_their_names_with_fresh_optimizers(uncompiled):
     assert names_of(train) == ["validation", "validation_model2"] * 2 + ["validation_model3"]
 
 
-def test_each_fold_has_a_name_of_its_own_from_before_its_training(uncompiled):
+def test_each_fold_has_a_name_of_its_own_from_before_its_training():
     def fold(data, start):
         model, held_out = network(), range(start, start + 8)
         evaluate(model, DataLoader(Subset(data, held_out), 8))
@@ -235,7 +253,7 @@ def test_each_fold_has_a_name_of_its_own_from_before_its_training(uncompiled):
     assert names == [name for name in ("validation", "validation2", "validation3") for _ in "ab"]
 
 
-def test_a_fresh_copy_or_a_new_head_takes_the_last_ones_place(uncompiled):
+def test_a_fresh_copy_or_a_new_head_takes_the_last_ones_place():
     body, held_out = network(outputs=6), loader(8, seed=1)
 
     def probe():
