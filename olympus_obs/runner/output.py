@@ -13,7 +13,7 @@ from pathlib import Path
 from threading import get_ident
 from typing import Any
 
-from ..masking import masked_text
+from ..masking import PrivateKeys, masked_text
 from .messages import speaking
 
 OUTPUT_FILE = "output.log"
@@ -34,6 +34,7 @@ class OutputLog:
         self._file: io.FileIO | None = None
         self._waiting: list[str] = []
         self._tail: deque[str] = deque()
+        self._keys = PrivateKeys()
         self._room, self._tail_size, self._left_out = MAX_HEAD, 0, 0
 
     def open(self, path: Path) -> None:
@@ -52,6 +53,7 @@ class OutputLog:
         return "".join(waiting)
 
     def add(self, lines: str) -> None:
+        lines = self._keys.masked(lines)
         if self._room > 0:
             self._room -= len(lines)
             self._write(lines)

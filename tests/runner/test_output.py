@@ -41,6 +41,18 @@ def test_values_are_logged_at_the_step_when_they_were_printed(run):
     ]
 
 
+def test_a_private_key_that_is_printed_line_by_line_is_not_kept(run):
+    key = [
+        "-----BEGIN PRIVATE KEY-----",
+        "Zq7xMadeUp4Tests" * 4,
+        "k2Q=",
+        "-----END PRIVATE KEY-----",
+    ]
+    Path("key.pem").write_text("\n".join(key))
+    run(MODEL + "fit(model, epochs=1)\nfor line in open('key.pem'):\n    print(line.strip())")
+    assert output_of().splitlines()[-4:] == [key[0], "***", "***", key[-1]]
+
+
 def test_values_are_logged_at_once_and_a_later_training_keeps_them(run):
     _, out, _ = run(
         MODEL + "print(*['acc 0.5'] * 3, sep='\\n')\n"
