@@ -93,9 +93,8 @@ def _has_our_form(path: Path, name: str) -> bool:
     """Whether the file holds what we write under `name`. An empty one could be anyone's."""
     lines = _lines_of(path)
     if name == TEXT_FILE:
-        return bool(first := next(lines, "")) and all(
-            map(_TEXT.match, itertools.chain([first], lines))
-        )
+        first = next(lines, "")
+        return first[4:5] == "-" and all(map(_TEXT.match, itertools.chain([first], lines)))
     if name == CSV_FILE:
         return bool(_HEADER.match(next(lines, "")))
     if name == ROWS_FILE:

@@ -105,6 +105,15 @@ def test_a_logger_leaves_the_files_that_its_loop_has_overwritten(out):
     assert json.loads(own_file(out / "previous/1", "run.json").read_text())["finished_epochs"] == 3
 
 
+@pytest.mark.parametrize("text", ["done\n", "12\n13\n"])
+def test_a_short_log_of_the_users_is_no_torn_line_of_ours(out, text):
+    out.mkdir()
+    (out / "train.log").write_text(text)
+    train(out)
+    train(out, resume=False)
+    assert (out / "train.log").read_text() == text
+
+
 def is_held(directory):
     try:
         with FileLock(directory / JOB_FILE, timeout=0):
