@@ -36,11 +36,15 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
 
     It saves on its schedule, at a stop, at the end, and whenever `monitor` is among the
     `keep_best`. A script that is started again goes on from the newest checkpoint. A save that is
-    due between two micro-batches waits for the update. A loop that counts its batches in a way that
-    a resume cannot repeat, as with `islice`, `zip` or an `i += 1` that sets the rate, is saved only
-    between epochs, and so is one that carries a hidden state. If the rate or the loss depends on a
-    counter of the whole run that is not among `objects`, a resume is an error. The generators that
-    the loop's function, its loaders and the models hold are saved without being named.
+    due between two micro-batches waits for the update. The generators that the loop's function, its
+    loaders and the models hold are saved without being named.
+
+    It reads from the loop's source, and that of your functions which it calls, what training
+    depends on. If a resume would start any of that anew, since `objects` lacks it, the first save
+    warns and the resume is an error: a counter, a tensor, a list, an iterator, an optimizer, a
+    scheduler, a trained module, or a copy with a name such as `ema` or `target`. If only a resume
+    in mid-epoch would, the run is saved between epochs, as with `islice` or `zip` around
+    `batches()`, a hidden state, or labels that the model makes at the top of the epoch.
 
     An edited setting of an optimizer or scheduler is in force from the resume. A rate that moves
     from step to step, as under `StepLR`, goes on in proportion. One that is a function of the step,
@@ -324,7 +328,7 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
             self._reset()
             self._loading.edits = None
         if anew := fresh or self._lineage is None:
-            self._exactness.note_start()
+            self._exactness.note_start(observers)
             self._saver.note_start(observers, self.trainable_only)
             self._lineage = Lineage(self.run_directory, self._objects.weights())
             self._script.note_earlier_updates(self._lineage.updates)
@@ -363,6 +367,7 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
             observers.annotate(branched_from=str(path))
             self._trained = True  # Even if nothing is left to train, this folder gets a file.
         self._exactness.go_on(clock.batches, contents.get("longest_update", 0))
+        self._exactness.carried.go_on(contents.get("carried", {}))
         self._script.take_effect(observers)
         self._announce_best()
 
@@ -372,6 +377,9 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
             self._exactness.note_pass(self.observers)
         elif name == "first_loader":
             self._script.first_loader = value
+
+    def on_enter_wrapper(self, task: Any) -> None:
+        self._exactness.note_loop(self.observers)
 
     def on_loader_restored(self, task: Any, placed: list[Any]) -> None:
         # The top of the epoch's body has run again, and may have stepped a scheduler.

@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-import re
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import nn
 from torch.optim import Optimizer
 
-from ..data.holders import loop_variables
 from ..observers.host import Host
 from ..probes.census import Census
 from ..probes.events import StepEnded, StepStarted
 from ..probes.subscribing import Subscription
 from ..problems import warn
-from .counters import carried_variables, counter_around_batches
-from .objects import Objects, optimizer_moved_by, updated_by, without_accelerate
-from .tensors import is_dense, is_sharded, local_part, samples_of
-
-#: A copy of a model that a loop moves without an optimizer.
-_FOLLOWER = re.compile(r"(?i)(?<![a-z])(ema|swa|avg|averaged?|target|teacher)(?![a-z])")
+from .carried import Carried
+from .objects import Objects, optimizer_moved_by, saved_by, updated_by, without_accelerate
+from .settings import progress_of
+from .tensors import is_dense, is_sharded, local_part
+from .together import together
 
 
 @dataclass
@@ -50,19 +45,17 @@ class Exactness:
         #: What a resume within the latest `batches()` would start anew; None before there is one.
         self._counter: str | None = None
         self._deferred = False
-        self._followers: dict[str, tuple[weakref.ref[nn.Module], set[bytes]]] = {}
+        self.carried = Carried()
         self._versions = self._weight_versions()
         self.go_on(0, 0)
 
-    def note_start(self) -> None:
+    def note_start(self, observers: Host) -> None:
         self.reset()
-        for name, each in loop_variables().items():
-            if issubclass(type(each), nn.Module) and _FOLLOWER.search(name):
-                self._followers[name] = weakref.ref(each), samples_of(_weights_of(each))
+        self.carried.watch(observers)
 
     def go_on(self, batches: int, longest_update: int) -> None:
         """`longest_update` is the most batches that there have been from one step to the next."""
-        self._stepped_at = self._resumed_at = batches
+        self._stepped_at = batches
         self.longest_update = longest_update
 
     def watch(self, observers: Host, before_step: Callable[[], None] | None) -> None:
@@ -95,27 +88,25 @@ class Exactness:
             self._deferred = False
             observers.request_safe_point()
 
+    def note_loop(self, observers: Host, outer: bool = False) -> None:
+        """As the loop asks `epochs()` or `steps()` for its first item."""
+        with together(observers.ranks, "comparing the loop's variables"):
+            lost = self.carried.begin(observers, *progress_of(observers), outer)
+            if lost and self._refuses and not observers.ranks.rank:
+                raise ValueError(f"{lost} To go on inexactly, pass on_change='warn'.")
+        if lost:
+            self._warn_once(observers, lost)
+
     def note_pass(self, observers: Host) -> None:
         """As the loop asks `batches()` for its first batch."""
-        clock, is_first = observers.clock, self._counter is None
-        self._counter = counter_around_batches()
-        for name, per_epoch, value in carried_variables():
-            if per_epoch and clock.has_epochs:
-                self._counter = self._counter or f"variable {name!r}"
-            elif is_first and type(value) is int and abs(value) <= 1:
-                problem = (
-                    f"Training depends on the loop's counter {name!r}, which a resume starts from "
-                    f"{value} again. Count with obs.clock.global_step, or keep it in a dict among "
-                    "the Checkpointer's objects."
-                )
-                if self._refuses and self._resumed_at > 2:  # Before that, its value may be right.
-                    raise ValueError(f"{problem} To go on as it is, pass on_change='warn'.")
-                self._warn_once(observers, problem)
+        if not self.carried.has_begun:  # The loop around it is the user's own.
+            self.note_loop(observers, outer=True)
+        self._counter = self.carried.of_pass(observers)
         if self._counter and observers.run.replaying:  # An older version or script saved it.
             self._warn_once(
                 observers,
-                f"The run goes on in mid-epoch, where the loop's {self._counter} starts anew, so "
-                "this epoch is not exact. Count with obs.clock.batch.",
+                f"The run goes on in mid-epoch, and cannot restore {self._counter}, so this epoch "
+                "is not exact. Count with obs.clock.batch.",
             )
 
     # Where a run can go on
@@ -133,8 +124,8 @@ class Exactness:
         if resumable and self._counter and clock.has_epochs:
             self._warn_once(
                 observers,
-                f"The loop keeps track of its batches with {self._counter}, which a resume starts "
-                "anew, so checkpoints are written only between epochs. For more, use "
+                f"The loop's batches depend on {self._counter}, which a resume in mid-epoch cannot "
+                "restore, so checkpoints are written only between epochs. For more, use "
                 "obs.clock.batch, batches(loader, limit=n), batches(zip(a, b)), "
                 "tqdm(enumerate(obs.batches(loader))), or a dict among the objects.",
             )
@@ -159,6 +150,7 @@ class Exactness:
             waits = bool(optimizers) and not any(each.state for each in optimizers.values())
             waits = waits and self._versions == self._weight_versions()
         own = waits and any(map(_has_gradient, self._objects.weights()))
+        own = own or bool(observers.clock.batch and self.carried.is_in_mid_cycle())
         return any(observers.ranks.gather("looking for unused gradients", own))
 
     def _weight_versions(self) -> list[int]:
@@ -188,39 +180,25 @@ class Exactness:
         """Checks each optimizer once. One that steps in a single batch may be an inner loop's."""
         if observers.ranks.rank:
             return
+        if lost := self.carried.note_save():
+            self._warn_once(observers, lost)
         # The only optimizer of a run's first update is no inner one.
         only = len(self._uses) == 1 and observers.clock.global_step <= 1
         for optimizer in map(without_accelerate, self._objects.optimizers.values()):
             if optimizer.state:  # Its steps may be compiled, and so unseen.
                 self._uses.setdefault(optimizer, _Use(-1, 0))
         uses = {o: u for o, u in self._uses.items() if (only or u.first < u.last) and not u.checked}
-        if not uses and not self._followers:
+        if not uses:
             return
         for use in uses.values():
             use.checked = True
-        objects: list[Any] = []
-        observers.broadcast_event("list_saved_objects", observers.task, objects)
-        covered = {id(each): each for thing in objects for each in _covered_by(thing)}
-        found = [*_missing(uses, covered), *self._moved_followers(covered)]
+        found = _missing(uses, saved_by(observers))
         if missing := [m for m in dict.fromkeys(found) if m not in self._said]:
             self._said.update(missing)
             warn(
-                f"The Checkpointer's objects lack {'; '.join(missing)}. A resume would start that "
-                "afresh and give another run. Add it to objects, and start the run afresh."
+                f"The Checkpointer's objects lack {'; '.join(missing)}. No resume can be exact "
+                "without that. Add it to objects, and start the run afresh."
             )
-
-    def _moved_followers(self, covered: Mapping[int, Any]) -> Iterator[str]:
-        for name, (reference, samples) in list(self._followers.items()):
-            weights = [] if (module := reference()) is None else _weights_of(module)
-            if not weights or id(weights[0]) in covered:
-                del self._followers[name]
-            elif samples_of(weights) != samples:
-                del self._followers[name]
-                yield f"the module {name!r}, which the loop changes"
-
-
-def _weights_of(module: nn.Module) -> list[Any]:
-    return [each for each in module.parameters() if not nn.parameter.is_lazy(each)]
 
 
 def _has_gradient(weight: Any) -> bool:
@@ -228,25 +206,6 @@ def _has_gradient(weight: Any) -> bool:
     if gradient is None or not is_dense(gradient.detach()):
         return gradient is not None and gradient.is_sparse
     return bool(local_part(gradient).any())
-
-
-def _covered_by(thing: Any, depth: int = 3) -> Iterator[Any]:
-    """`thing`, and what its state may well include."""
-    yield thing
-    inner: Iterable[Any] = getattr(thing, "__dict__", {}).values()
-    if isinstance(thing, nn.Module):
-        yield from thing.parameters()
-        return
-    if isinstance(thing, Optimizer):  # It saves an optimizer that it wraps, but no parameters.
-        inner = [each for each in inner if isinstance(each, Optimizer)]
-    elif isinstance(thing, torch.optim.lr_scheduler.LRScheduler):
-        return
-    elif isinstance(thing, dict | list | tuple):
-        inner = thing.values() if isinstance(thing, dict) else thing
-    elif depth < 3 and not hasattr(thing, "state_dict"):
-        return
-    for each in inner if depth else ():
-        yield from _covered_by(each, depth - 1)
 
 
 def _missing(uses: Mapping[Optimizer, _Use], covered: Mapping[int, Any]) -> Iterator[str]:

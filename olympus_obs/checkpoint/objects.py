@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from ..data.randomness import Generator, NamedGenerators, set_state, state_of, untouched_random
 from ..masking import is_masked, secrets_in, with_secrets_of, without_secrets
+from ..observers.host import Host
 from ..packing import pack, unpack
 from ..ranks import Ranks
 from .tensors import is_placeholder, is_sharded, map_tensors, shape_of
@@ -138,10 +139,7 @@ class Objects:
     def state(self, name: str) -> Any:
         """As a file holds it, but sharing its tensors with the object."""
         thing = self.by_name[name]
-        if isinstance(thing, Generator):
-            state = state_of(thing)
-        else:
-            state = _own_state(thing)
+        state = state_of(thing) if isinstance(thing, Generator) else _own_state(thing)
         state = with_plain_names(state) if name in self.modules else state
         state = pack(state, f"The state of {name!r}", copy=False)
         _refuse_unsupported(name, tensors_in(state).values())
@@ -364,6 +362,32 @@ class Objects:
 
     def unused_among(self, states: Mapping[str, Any]) -> list[str]:
         return [name for name in states if name not in self.by_name]
+
+
+def saved_by(observers: Host) -> dict[int, Any]:
+    """By `id`, the objects of all the list's checkpointers, and what they may well include."""
+    objects: list[Any] = []
+    observers.broadcast_event("list_saved_objects", observers.task, objects)
+    return {id(each): each for thing in objects for each in _covered_by(thing)}
+
+
+def _covered_by(thing: Any, depth: int = 3) -> Iterator[Any]:
+    """`thing`, and what its state may well include."""
+    yield thing
+    inner: Iterable[Any] = getattr(thing, "__dict__", {}).values()
+    if isinstance(thing, nn.Module):
+        yield from (*thing.modules(), *thing.parameters())
+        return
+    if isinstance(thing, Optimizer):  # It saves an optimizer that it wraps, but no parameters.
+        inner = [each for each in inner if isinstance(each, Optimizer)]
+    elif isinstance(thing, LRScheduler):
+        return
+    elif isinstance(thing, dict | list | tuple):
+        inner = thing.values() if isinstance(thing, dict) else thing
+    elif depth < 3 and not hasattr(thing, "state_dict"):
+        return
+    for each in inner if depth else ():
+        yield from _covered_by(each, depth - 1)
 
 
 def updated_by(optimizer: Optimizer) -> list[Any]:

@@ -300,6 +300,7 @@ class Saver:
             "devices": devices,
             "gradients": gradients,
             "longest_update": exactness.longest_update,
+            "carried": exactness.carried.moved,
             "left_out": left_out,
             "loop_changes": self._changes.state_dict(bool(in_epoch and clock.batch)),
             "keep_every": self._keep_every,

@@ -47,7 +47,7 @@ def _parts_of(holder: Any) -> Parts:
     items = list(itertools.islice(dict.items(named) if isinstance(named, dict) else (), _ITEMS))
     if issubclass(kind, torch.nn.Module):
         items = [item for item in items if item[0] not in _MODULE_FIELDS]
-        items += holder._modules.items()
+        items += [*holder._modules.items(), *holder._parameters.items()]
     for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
         with suppress(AttributeError):
             items += [(name, slot.__get__(holder))] if type(slot) is MemberDescriptorType else []
@@ -55,16 +55,21 @@ def _parts_of(holder: Any) -> Parts:
 
 
 def generators_in(root: Any, parts_of: Callable[[Any], Parts] = _parts_of) -> NamedGenerators:
-    """Each by the shortest path of attributes that leads to it."""
-    found, level, seen = NamedGenerators(), [("", root)], {}
+    return NamedGenerators(found_in(root, Generator, parts_of))
+
+
+def found_in(root: Any, kind: Any, parts_of: Callable[[Any], Parts] = _parts_of) -> dict[str, Any]:
+    """The objects of that kind, each by the shortest path of attributes that leads to it."""
+    found, level, seen = {}, [("", root)], {}
     for _ in range(_DEPTH):
         level, holders = [], level
         for path, holder in holders:
             for name, part in parts_of(holder):
-                if id(part) in seen or issubclass(type(part), _NO_HOLDERS):
+                is_wanted = issubclass(type(part), kind) and type(part) is not random.SystemRandom
+                if id(part) in seen or (issubclass(type(part), _NO_HOLDERS) and not is_wanted):
                     continue
                 seen[id(part)] = part
-                if issubclass(type(part), Generator):
+                if is_wanted:
                     found[f"{path}.{name}"] = part
                 elif len(seen) < _OBJECTS:
                     level.append((f"{path}.{name}", part))

@@ -1,4 +1,4 @@
-"""What a sampler with no `state_dict` keeps between passes: a count, or a list that it shuffles."""
+"""What a sampler or a stream with no `state_dict` keeps between passes: a count, or an order."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from torch.utils.data import IterableDataset
 
 from .loaders import samplers_of
 
@@ -66,9 +67,12 @@ def _is_indices(value: Any) -> bool:
 
 def _attributes(loader: Any) -> Iterator[tuple[str, Any, str]]:
     """Torch's samplers keep nothing, and one that is told the epoch has moved on already."""
-    for index, sampler in enumerate(samplers_of(loader)):
-        is_torchs = type(sampler).__module__.startswith("torch.")
-        if not (is_torchs or hasattr(sampler, "load_state_dict") or hasattr(sampler, "set_epoch")):
-            for name, value in list(getattr(sampler, "__dict__", {}).items()):
-                if _is_indices(value):
-                    yield f"{index}.{name}", sampler, name
+    dataset = getattr(loader, "dataset", loader)
+    streams = {"dataset": dataset} if isinstance(dataset, IterableDataset) else {}
+    for index, each in (*enumerate(samplers_of(loader)), *streams.items()):
+        is_torchs = type(each).__module__.startswith("torch.")
+        if not (is_torchs or hasattr(each, "load_state_dict") or hasattr(each, "set_epoch")):
+            for name, value in list(getattr(each, "__dict__", {}).items()):
+                # A stream's lists are its data.
+                if type(value) is int if each is dataset else _is_indices(value):
+                    yield f"{index}.{name}", each, name

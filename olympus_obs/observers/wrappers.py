@@ -79,6 +79,7 @@ class Wrappers:
         self._start_counting(clock.epoch, count, "epochs")
         outer = state.body
         try:
+            self._dispatcher.send("enter_wrapper")
             while clock.epoch < count and state.running and not state.halted:
                 epoch = clock.epoch + 1
                 if clock.batch and not position.go_back_into(clock.epoch):
@@ -282,6 +283,7 @@ class Wrappers:
         self._start_counting(clock.global_step, count, "steps")
         stream = None if loader is None else self._rounds(loader)
         try:
+            self._dispatcher.send("enter_wrapper")
             while clock.global_step < count and state.running and not state.halted:
                 step = clock.global_step + 1
                 if stream is None:

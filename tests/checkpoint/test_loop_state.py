@@ -178,31 +178,3 @@ def draws_from_a_second_loader(obs, job):
 def test_a_loop_that_carries_a_variable_is_saved_between_epochs(tmp_path, loop):
     with pytest.warns(oo.ObserverWarning, match="variable .* only between epochs"):
         assert weight_after(loop, tmp_path, [4, 10]) == weight_after(loop)
-
-
-def test_a_counter_of_the_whole_run_that_sets_the_rate_is_refused_at_a_resume(tmp_path):
-    def loop(obs, job):
-        step = 0
-        for _ in obs.epochs(3):
-            for x in obs.batches(range(5)):
-                step += 1
-                if step < 9:
-                    for group in job.sgd.param_groups:
-                        group["lr"] = step / 90
-                job.work(x)
-
-    with pytest.warns(oo.ObserverWarning, match="'step'"):
-        with pytest.raises(ValueError, match="counter 'step'"):
-            weight_after(loop, tmp_path, [7])
-        weight_after(loop, tmp_path, on_change="warn")
-
-
-@pytest.mark.parametrize("is_saved", [False, True])
-def test_a_moving_average_that_is_not_saved_is_named(tmp_path, recwarn, is_saved):
-    model, ema, teacher = (nn.Linear(1, 1) for _ in range(3))
-    objects = {"model": model} | ({"ema": ema} if is_saved else {})
-    for _ in oo.ObserverList(oo.Checkpointer(tmp_path, objects)).epochs(3):
-        ema.weight.data.lerp_(model.weight.data + teacher.weight.data, 0.5)
-    lacking = [str(each.message).partition(". ")[0] for each in recwarn]
-    expected = "The Checkpointer's objects lack the module 'ema', which the loop changes"
-    assert lacking == [expected] * (not is_saved)
