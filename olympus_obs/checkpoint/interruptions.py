@@ -50,8 +50,11 @@ class Signals:
         if threading.current_thread() is not threading.main_thread():
             return
         for number, previous in self._previous.items():
-            if signal.getsignal(number) == self._handle:  # Or else the user has set another.
+            if (handler := signal.getsignal(number)) == self._handle:  # Or else another was set.
                 signal.signal(number, signal.SIG_DFL if previous is None else previous)
+            while isinstance(later := getattr(handler, "__self__", None), Signals):
+                if (handler := later._previous.get(number)) == self._handle:
+                    handler = later._previous[number] = previous  # It must not put ours back.
         self._previous = {}
 
     def _handle(self, number: int, frame: FrameType | None) -> None:

@@ -43,3 +43,15 @@ def test_a_loop_that_has_gone_quiet_does_not_leave_the_process_deaf(tmp_path, ti
     finally:
         signal.signal(signal.SIGTERM, before)
     assert heard == [timer()]
+
+
+@pytest.mark.parametrize("first_to_end", [0, 1])
+def test_the_handler_is_put_back_whichever_run_ends_first(tmp_path, first_to_end):
+    before = signal.getsignal(signal.SIGTERM)
+    lists = [oo.ObserverList(oo.Checkpointer(tmp_path / name, {})) for name in "ab"]
+    for obs in lists:
+        obs.start_or_resume()
+    lists.pop(first_to_end).end_train()
+    assert signal.getsignal(signal.SIGTERM) != before
+    lists.pop().end_train()
+    assert signal.getsignal(signal.SIGTERM) == before
