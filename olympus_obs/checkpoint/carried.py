@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from ..data.holders import found_in, loop_variables
@@ -231,6 +232,8 @@ def _summary(value: Any, divisor: int = 0, depth: int = 4) -> Any:
         return sum(each is not None for state in value.state.values() for each in state.values())
     if kind.__module__ == "torch.optim.lr_scheduler" and kind.__name__ != "ExponentialLR":
         return vars(value).get("last_epoch")
+    if issubclass(kind, GradScaler):
+        return value.state_dict()
     if kind is np.ndarray:
         return value.flat[:16].tolist()
     if kind in (list, deque):
@@ -241,7 +244,8 @@ def _summary(value: Any, divisor: int = 0, depth: int = 4) -> Any:
         return repr(value)
     if kind.__module__ == "builtins" and hasattr(kind, "__length_hint__"):
         return value.__length_hint__()
-    if kind.__name__.endswith("DataLoaderIter"):  # A stream may well be endless and random.
+    if kind.__name__.endswith("DataLoaderIter") and not hasattr(kind, "state_dict"):
+        # A stream may well be endless and random.
         return None if vars(value).get("_dataset_kind") else vars(value).get("_num_yielded")
     if kind in (itertools.cycle, GeneratorType) and depth:
         inner = (each for each in gc.get_referents(value) if hasattr(type(each), "__next__"))

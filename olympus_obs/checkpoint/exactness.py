@@ -196,8 +196,8 @@ class Exactness:
         if missing := [m for m in dict.fromkeys(found) if m not in self._said]:
             self._said.update(missing)
             warn(
-                f"The Checkpointer's objects lack {'; '.join(missing)}. No resume can be exact "
-                "without that. Add it to objects, and start the run afresh."
+                f"The Checkpointer's objects lack {'; '.join(missing)}. A resume would start that "
+                "afresh and give another run. Add it to objects, and start the run afresh."
             )
 
 

@@ -17,6 +17,7 @@ from types import CodeType, FrameType, FunctionType, MemberDescriptorType, Metho
 from typing import Any, cast
 
 from torch import nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader
@@ -33,6 +34,7 @@ _SETS_A_RATE = re.compile(r"(adjust|set|update|warmup|warm_up)\w*_(lr|learning_r
 _SETTINGS = ("lr", "momentum", "weight_decay", "betas")
 _OF_THE_CLOCK = {"clock", "start_or_resume", "global_step"}
 _REFILLS = ("load_state_dict", "clear", "zero_", "fill_", "copy_", "normal_", "uniform_")
+_STEPPED = Optimizer, LRScheduler, ReduceLROnPlateau, GradScaler
 _MAX_DEPTH, _MAX_CALLS = 5, 200
 
 
@@ -313,14 +315,13 @@ class Flow:
         if (name := _called(call)) != "step":
             return name == "backward" or bool(_SETS_A_RATE.fullmatch(name))
         owner, *given = getattr(call.func, "value", call), *call.args
-        for node in (owner, *given):
+        stepped = [n for n in (owner, *given) if issubclass(type(self._value(n, names)), _STEPPED)]
+        for node in stepped:
             kind = type(self._value(node, names))
-            if issubclass(kind, Optimizer | ReduceLROnPlateau | LRScheduler):
-                # A scheduler that is told the epoch needs no state.
-                if not given or issubclass(kind, Optimizer | ReduceLROnPlateau):
-                    self._advance(node, names)
-                return True
-        return not given and self._value(owner, names) is None
+            # A scheduler that is told the epoch needs no state.
+            if not (given and issubclass(kind, LRScheduler)) or issubclass(kind, ReduceLROnPlateau):
+                self._advance(node, names)
+        return bool(stepped) or (not given and self._value(owner, names) is None)
 
     def _follow(self, call: ast.Call, names: _Names, wanted: Collection[Place] | None) -> bool:
         """Goes through the body of the function that is called, if that is the user's."""

@@ -196,6 +196,15 @@ def in_a_second_model_and_optimizer(obs, job):
         adam.step()
 
 
+def in_a_scaler(obs, job):
+    scaler = torch.amp.GradScaler("cpu")
+    for _, x in obs.steps(15, range(5)):
+        scaler.scale(job.model(torch.ones(1))).backward()
+        scaler.step(job.sgd)
+        scaler.update()
+        job.train(x)
+
+
 def by_enumerate(obs, job):
     for i, _ in enumerate(obs.epochs(3)):
         for x in obs.batches(range(5)):
@@ -245,6 +254,7 @@ def in_an_object(obs, job):
         (in_a_layers_setting, "'dropout.p'"),
         (in_a_scheduler, "'schedule'|scheduler StepLR"),
         (in_a_second_model_and_optimizer, "'adam' and the weights 'head'|optimizer Adam"),
+        (in_a_scaler, "'scaler'|the GradScaler"),
         (by_enumerate, "'i' from enumerate"),
         (by_zip, "'x' from zip"),
         (in_a_module, "weights 'ema'"),

@@ -178,7 +178,7 @@ def test_a_limit_counts_from_the_start_of_the_epoch(tmp_path):
 
 
 def test_islice_in_a_helper_is_told_of_the_limit(tmp_path):
-    with pytest.warns(oo.ObserverWarning, match=r"with islice.*limit="):
+    with pytest.warns(oo.ObserverWarning, match="count of islice.*limit=n"):
         trace(tmp_path, epochs_over(lambda obs: islice(obs.batches(range(10)), 5)))
 
 
