@@ -256,6 +256,8 @@ class Examination(Listener):
             bool(part.size),
             bool(event.cleared and facts.interpreter.rounds.discarded),
         )
+        if backward.follows_discarded and not self._follows_change:
+            self._look_at_change()  # Only the inputs show whether it was another batch.
         awaited, facts.awaited = facts.awaited, []
         numbers = set(map(operator.itemgetter(0), reach.calls))
         for number, action in awaited:

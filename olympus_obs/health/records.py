@@ -100,3 +100,9 @@ class BackwardPass(NamedTuple):
     has_new_batch: bool
     #: Whether the gradients of earlier backward passes were cleared with no step in between.
     follows_discarded: bool
+
+    def counts_all_of(self, call: LossCall) -> bool:
+        """False if the loop has masked or weighted that loss's items, or may have."""
+        terms = () if self.loss is None else self.loss.terms
+        whole = {each.call.number for each in terms if each.call is not None}
+        return call.reduction != "none" or call.number in whole

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 from weakref import ref
@@ -46,6 +47,8 @@ class ModelCall:
 
 class _OpenCalls(threading.local):
     call: ModelCall | None = None
+    #: Of a call that had no weights, as where a loop calls the model's `forward` itself.
+    dropouts: Sequence[ref[nn.Module]] = ()
     #: While an observer shows its own evaluation: a stream that its hook does not hide.
     shown_to: Stream | None = None
 
@@ -71,8 +74,12 @@ def _probe_call(original: Function) -> Function:
         finally:
             OPEN.call, call.running = outer, caller
         if outer is None and call.layers:
-            call.output = output
+            before, OPEN.dropouts, call.output = OPEN.dropouts, (), output
+            if before and self.training:
+                call.dropouts += [each for known in before if (each := known()) and each.training]
             _tell(stream, call)
+        elif outer is None and call.dropouts:
+            OPEN.dropouts = list(map(ref, call.dropouts))
         return output
 
     return __call__

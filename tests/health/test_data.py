@@ -311,7 +311,7 @@ def labels_shuffled_once_and_learned_by_heart(bug):
         adam(model := mlp(), 0.003),
     )
     for _ in range(10):
-        train(model, data, optimizer)
+        evaluate(train(model, data, optimizer), [HELD_OUT])
 
 
 @cases.sound
@@ -357,6 +357,66 @@ def a_hard_task_with_a_slight_lead_in_the_first_epoch():
 @cases.sound
 def rare_positives_that_are_hard_to_tell():
     train(nn.Linear(2, 2), drawn(*weak_signal(0.1, 1.5), 120, 64))
+
+
+@cases.sound
+def the_only_score_is_on_every_nth_row_or_on_a_part_of_the_training_split():
+    data = TensorDataset(X, Y)
+    training, _ = random_split(data, [200, 40])
+    fit(batched(X, Y), lambda model: evaluate(model, batched(X[::4], Y[::4])), epochs=2)
+    for whole, part in ((data, range(0, 240, 4)), (training, range(70, 130))):
+        scored = DataLoader(Subset(whole, part), 32)
+        fit(
+            DataLoader(whole, 16, True),
+            lambda model, scored=scored: evaluate(model, scored),
+            epochs=2,
+        )
+
+
+@cases.twins("data-leak")
+def a_sampler_that_has_all_indices(bug):
+    data, order = TensorDataset(X, Y), torch.randperm(240).tolist()
+    training, held_out = Subset(data, order[0 if bug else 60 :]), Subset(data, order[:60])
+    fit(DataLoader(training, 16, True), lambda model: evaluate(model, DataLoader(held_out, 32)))
+
+
+def noisy(x):
+    return x + 0.3 * torch.randn_like(x)
+
+
+@cases.twins("random-evaluation")
+def augmented_batches_with_no_loader(bug):
+    def look(model):
+        x, y = HELD_OUT
+        accuracy(model, list(zip((noisy(x) if bug else x).split(16), y.split(16), strict=True)))
+
+    fit(lambda: drawn(X, Y, 6), look)
+
+
+@cases.sound
+def noise_at_test_time_or_only_in_the_training_set():
+    x, y = HELD_OUT
+    fit(lambda: drawn(X, Y, 6), lambda model: accuracy(model, [(noisy(x), y), (noisy(x), y)]))
+    fit(lambda: drawn(X, Y, 6), lambda model: accuracy(model, [(noisy(X[:64]), Y[:64]), (x, y)]))
+
+
+@cases.twins("sorted-labels")
+def one_sample_at_a_time(bug):
+    order = Y[:80].argsort() if bug else torch.arange(80)
+    train(mlp(), [*zip(X[order], Y[order], strict=True)] * 2)
+
+
+@cases.twins("not-learning")
+def a_loss_that_is_averaged_by_hand(bug):
+    def loss_fn(scores, y):
+        return F.cross_entropy(scores, y.roll(1) if bug else y, reduction="none").mean()
+
+    train(mlp(), drawn(X, Y, 110), loss_fn=loss_fn)
+
+
+@cases.sound
+def a_slow_start():
+    train(model := mlp(), drawn(X, Y, 340), sgd(model, 0.001))
 
 
 test_loops = cases.test()

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from ...probes.events import Source, WorkersDrew
+from ...probes.events import CLASS_LOSSES, Source, WorkersDrew
 from ...script.passes import TRAINS, Pass
 from ..records import BackwardPass, LoadedBatch, SeenLoss
 from ..rule import Rule
@@ -84,8 +84,9 @@ class SortedLabels(Rule):
 
     def loss_called(self, loss: SeenLoss) -> None:
         call, targets = loss.call, loss.target
-        if call.classes or call.name.startswith("binary_cross"):
-            if targets.numel() == call.rows <= self.most_labels:
+        is_unbatched = call.name in CLASS_LOSSES and not targets.ndim
+        if call.classes or is_unbatched or call.name.startswith("binary_cross"):
+            if is_unbatched or targets.numel() == call.rows <= self.most_labels:
                 labels = targets.detach().flatten().clone()
                 self.if_trained(loss, partial(self._look, labels, self.facts.line()))
         elif call.name == "cross_entropy" and targets.ndim == 2:

@@ -68,6 +68,13 @@ class BatchMixed(_Trying):
     code = "batch-mixed"
     least_rows = 3
 
+    def start(self) -> None:
+        super().start()
+        self._sizes: set[int] = set()
+
+    def backward_started(self, backward: BackwardPass) -> None:
+        self._sizes.update(each.shape[0] for each in backward.inputs)
+
     def forward_ended(self, forward: ForwardPass) -> None:
         super().forward_ended(forward)
         if forward.output is not None and (node := forward.output.grad_fn) is not None:
@@ -119,7 +126,11 @@ class BatchMixed(_Trying):
         is_batch = (given.ndim == 3 and given.shape[1] > 1) or (
             not is_sequence and any(each.batch == rows for each in run.sequenced)
         )
-        return is_shuffled or (is_batch and len(run.tensors) == 1 and not keeps_time)
+        # The sentences of a document, or the frames of a film, are not always as many.
+        has_classes = is_sequence and self.facts.classifies and self._sizes == {rows}
+        is_batch = (is_batch or has_classes) and len(run.tensors) == 1
+        is_text = has_classes and given.ndim == 2
+        return is_shuffled or ((is_batch or is_text or is_loaded) and not keeps_time)
 
 
 def _cause(along: list[Sequenced]) -> str:

@@ -277,5 +277,6 @@ class WrongClipping(Rule):
             self._streaks.pop(key, None)
             return
         self._streaks[key] = self._streaks.get(key, 0) + 1
+        self.facts.look_closely()
         if self._streaks[key] == self.updates:
             self.report(message)

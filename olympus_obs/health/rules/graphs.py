@@ -79,6 +79,8 @@ class GraphKept(Rule):
     def backward_started(self, backward: BackwardPass) -> None:
         for root in backward.roots:
             self._mark(root)
+        if self._marks and self._marks[0].update <= self.facts.step - 2 and self._are_kept(2):
+            self.facts.look_closely()
         if len(self._marks) >= self.steps // 2:
             self._line = self.facts.line()
             self._judge(self.steps)
@@ -87,18 +89,17 @@ class GraphKept(Rule):
         if self.steps // 2 <= self.facts.epoch_length <= self.steps and self._line:
             self._judge(self.facts.epoch_length - 1)
 
+    def _are_kept(self, steps: int) -> bool:
+        alive = {each.update for each in self._marks if each.marker() is not None}
+        return alive.issuperset(range(self.facts.step - steps, self.facts.step))
+
     def _judge(self, steps: int) -> None:
-        now = self.facts.step
-
-        def are_kept() -> bool:
-            alive = {each.update for each in self._marks if each.marker() is not None}
-            return alive.issuperset(range(now - steps, now))
-
-        if self._is_confirmed(are_kept):
+        if self._is_confirmed(lambda: self._are_kept(steps)):
             self.report(
-                f"At step {now}, the graphs of the last {steps} backward passes{self._line} are "
-                "still alive, so memory grows with each step. Something holds their losses or "
-                "outputs, as total += loss does. Keep loss.item(), or a detach(), instead."
+                f"At step {self.facts.step}, the graphs of the last {steps} backward passes"
+                f"{self._line} are still alive, so memory grows with each step. Something holds "
+                "their losses or outputs, as total += loss does. Keep loss.item(), or a detach(), "
+                "instead."
             )
 
     def _kept_evaluations(self) -> bool:

@@ -33,15 +33,15 @@ class _Evaluated:
     size: float
     share: float
     is_scored: bool
-    is_head: bool = False
+    is_sample: bool = False
 
 
 class DataLeak(Rule):
     """A tenth or more of the evaluated rows were trained on, and no data is left that was really
     held out; so this comes at the run's end, except where a split by indices overlaps in part. Not
-    reported: a score on the training set, on its first rows, on a new draw from it each time, or
-    on any part of it beside a held-out one; weights that were reset; and duplicates among inputs
-    of which there are few.
+    reported: a score on the training set, on its first rows, on every nth, on a new draw from it
+    each time, on a part of the training part of a split, or on any part beside a held-out one;
+    weights that were reset; and duplicates among inputs of which there are few.
     """
 
     code = "data-leak"
@@ -131,7 +131,7 @@ class DataLeak(Rule):
                         rows, getattr(pass_, "source", None), inference, size, 0, is_scored
                     )
                     found.share, self._evaluated[key] = self._share_of(found), found
-                    found.is_head = found.share >= self.share and self._is_head(found)
+                    found.is_sample = found.share >= self.share and self._is_sample(found)
                     is_partial = self.share <= (self._by_indices(found) or 0) <= 1 - self.share
                     if is_partial and self._is_small(found) and len(self._sources) == 1:
                         self.report(*self._describe(found))
@@ -169,15 +169,23 @@ class DataLeak(Rule):
         is_small = self.least_rows <= found.size <= self.largest * samples
         return is_small and found.source not in self._sources and (is_part or not by_rows)
 
-    def _is_head(self, found: _Evaluated) -> bool:
-        """Whether it is the first rows of the training set."""
+    def _is_sample(self, found: _Evaluated) -> bool:
+        """Whether it was plainly taken from the training set, and not set aside from it."""
         inputs = found.inference.inputs
         if found.source is None and inputs[0].is_head:
             return found.share > self.most_shared
         chosen = found.source.chosen if found.source and self._by_indices(found) == 1 else None
+        if chosen and all((own := each.chosen or 0) & (own + 1) for each in self._sources):
+            return True  # The training set has gaps, so other rows were set aside.
+        if chosen:  # Only the first rows, and every nth, leave gaps that are all alike.
+            return len(set(f"{chosen:b}".split("1")[1:-1])) == 1 and bool(chosen & 1)
         rows = {row for each in inputs for row in each.rows}
-        first = [self._indexed[at] for at in range(len(rows)) if at in self._indexed]
-        return bool(chosen and not chosen & (chosen + 1)) or (bool(first[1:]) and rows >= {*first})
+        for stride in {1, round(self._samples / found.size)} - {0}:
+            places = range(0, len(rows) * stride, stride)
+            known = {self._indexed[at] for at in places if at in self._indexed}
+            if len(known) > 1 and rows >= known:
+                return True
+        return False
 
     def _is_a_training_score(self, found: _Evaluated) -> bool:
         """A loop that wants a cheap one takes the first rows, or draws some anew each time."""
@@ -185,7 +193,8 @@ class DataLeak(Rule):
         if self._splits > 1 or any(each.share < self.share for each in evaluated):
             return False
         others = (each for each in evaluated if each.inference.step != found.inference.step)
-        return found.is_head or any(e.size == found.size and e.rows != found.rows for e in others)
+        is_drawn = any(each.size == found.size and each.rows != found.rows for each in others)
+        return found.is_sample or is_drawn
 
     def _judge(self) -> None:
         evaluated = self._evaluated.values()
@@ -225,6 +234,8 @@ class _Look(NamedTuple):
     samples: dict[object, tuple[int, int | None]]
     shapes: set[tuple[int, ...]]
     values: Tensor | None
+    #: With no loader: the rows of each of its batches.
+    batches: frozenset[int] = frozenset()
 
 
 class RandomEvaluation(Rule):
@@ -240,25 +251,32 @@ class RandomEvaluation(Rule):
         self._looks: dict[object, _Look] = {}
         self._streaks: dict[object, int] = {}
         self._values: weakref.WeakKeyDictionary[Inference, Tensor] = weakref.WeakKeyDictionary()
+        #: Those that have run their first batch again, maybe with other noise.
+        self._repeating: weakref.WeakSet[Inference] = weakref.WeakSet()
         self._labels: weakref.WeakKeyDictionary[Inference, Any] = weakref.WeakKeyDictionary()
 
     def forward_ended(self, forward: ForwardPass) -> None:
         inference, given = forward.inference, forward.input
-        if inference is None or inference.pass_ is not None or len(inference.inputs) != 1:
+        if inference is None or inference.pass_ is not None or given is None or not forward.inputs:
             return
-        if forward.inputs and given is not None and given.is_cpu:
-            self._values[inference] = sample_of(given, 32, 64)
+        if given.is_cpu and given.shape == inference.inputs[0].shape:
+            first = self._values.setdefault(inference, values := sample_of(given, 32, 64))
+            if first is not values and _likeness(first, values) >= self.likeness / 2:
+                self._repeating.add(inference)
 
     def loss_called(self, loss: SeenLoss) -> None:
         inference, targets = loss.inference, loss.target
-        if inference is not None and inference.pass_ is None and len(inference.inputs) == 1:
+        if inference is not None and inference.pass_ is None and inference.inputs:
             is_label = targets.ndim and targets.numel() == inference.inputs[0].shape[0]
             if (
                 is_label
                 and targets.is_cpu
                 and len(set(labels := targets.flatten()[:2048].tolist())) > 1
             ):
-                self._labels[inference] = labels
+                if len(inference.inputs) == 1:
+                    self._labels[inference] = labels
+                elif labels == self._labels.get(inference):
+                    self._repeating.add(inference)
 
     def inferred(self, inferences: list[Inference]) -> None:
         facts = self.facts
@@ -270,18 +288,23 @@ class RandomEvaluation(Rule):
             # The loop itself may add noise for a reason, unless its task is to classify.
             in_loop = facts.classifies and not inference.has_graph
             if pass_ is None:
-                is_alone = len({each.shape for each in inputs}) == len(inputs) == len(inferences)
-                if in_loop and is_alone and not inputs[0].batch:
+                is_once = inference not in self._repeating
+                if in_loop and is_once and len(inferences) == 1 and not inputs[0].batch:
                     self._compare(None, self._loose_look(inference), inference, 2)
             elif facts.is_held_out(pass_):
                 in_loop = in_loop and len(inputs) <= pass_.batches and len(inferences) == 1
-                self._compare(source, _look_at_pass(inference, in_loop), inference, 1)
+                key = pass_.source  # The loop may build its dataset anew each time.
+                key = key._replace(identity=None) if key.content else key
+                self._compare(key, _look_at_pass(inference, in_loop), inference, 1)
 
     def _loose_look(self, inference: Inference) -> _Look:
         first, labels = inference.inputs[0], self._labels.get(inference)
         pairs = zip(first.rows, labels or [None] * len(first.rows), strict=False)
         samples: dict[object, Any] = dict(enumerate(pairs))
-        return _Look(inference.step, samples, {first.shape}, self._values.get(inference))
+        batches = frozenset(hash(each.rows) for each in inference.inputs)
+        # What was cut short may have been an augmented training set, with a fixed set to follow.
+        samples = {} if inference.is_cut_short else samples
+        return _Look(inference.step, samples, {first.shape}, self._values.get(inference), batches)
 
     def _compare(self, key: object, look: _Look, inference: Inference, times: int) -> None:
         if len(self._looks) > _MOST_SETS:
@@ -300,7 +323,7 @@ class RandomEvaluation(Rule):
             labels = [now[1] for now, _ in pairs]
             is_pattern = is_same and (labels == sorted(labels) or _is_periodic(labels))  # type: ignore[type-var]
             is_alike = _likeness(look.values, before.values) >= self.likeness and not is_same
-            is_same = (is_same or is_alike) and not is_pattern
+            is_same = (is_same or is_alike) and not is_pattern and not look.batches & before.batches
         self._streaks[key] = (
             self._streaks.get(key, 0) + 1 if is_same and changed >= self.share else 0
         )

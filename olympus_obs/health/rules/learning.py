@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ...probes.census import parameters_of
-from ...probes.events import BackwardEnded
+from ...probes.events import BackwardEnded, LossCall
 from ..records import BackwardPass, SeenLoss
 from ..rule import Rule
 from ..tensors import copy_of, is_finite
@@ -200,19 +200,20 @@ def _means(guesses: list[_Guess]) -> tuple[float, float]:
 
 
 class NotLearning(Rule):
-    """After four epochs and 100 updates, a classifier's loss is still above 97% of the entropy of
-    its labels, and its accuracy near chance. A model may start slowly, so this comes at the run's
-    end, or after 2,000 updates. Not reported: the losses of a GAN, a slow start, weighted losses
-    of uneven classes, labels that are nearly all one, and a hard task of two or three classes
-    where the model beats a blind guess on rows that it has not trained on, however slightly.
+    """After four epochs and 100 updates, a classifier's loss is still at the entropy of its labels,
+    and its accuracy near chance. A model may start slowly, so this comes at the run's end, or
+    after 2,000 updates. Not reported: the losses of a GAN, a loss that has begun to fall, weighted
+    losses of uneven classes, labels that are nearly all one, and a hard task of two or three
+    classes where the model beats a blind guess on rows that it has not trained on, if slightly.
     """
 
     code = "not-learning"
-    share, epochs, updates, updates_in_a_long_run = 0.97, 4, 100, 2000
-    #: A model may learn labels by heart that say nothing, and so come down to this share by the
-    #: end. It has learned if it has gone this share of the way from chance to no errors.
-    share_by_heart, gain = 0.88, 0.2
-    share_in_a_short_run = 0.99
+    share, epochs, updates, updates_in_a_long_run = 0.99, 4, 100, 2000
+    #: A model may learn labels by heart that say nothing, and so come down to this share, while
+    #: its held-out loss stays that of a blind guess.
+    share_by_heart = 0.88
+    #: It has learned if it has gone this share of the way from chance to no errors.
+    gain = 0.2
     #: The log-likelihood ratio against a blind guess that chance does not reach on new rows.
     evidence = 7
     #: With more classes than this, a task so hard is less likely than a lucky lead.
@@ -230,6 +231,7 @@ class NotLearning(Rule):
         self._has_learned = self._is_weighted = self._has_few_classes = False
         #: The lead over a blind guess in the first epoch or in one evaluation, and which that is.
         self._lead, self._lead_in = 0.0, -1
+        self._held_out: list[_Guess] = []  # Of the latest evaluation.
 
     def optimizer_found(self, optimizer: Optimizer) -> None:
         self.read([], self.start)
@@ -239,7 +241,7 @@ class NotLearning(Rule):
         if loss.inference is not None and (pass_ := loss.inference.pass_) is not None:
             is_held_out = is_held_out and self.facts.is_held_out(pass_)
         is_wanted = loss.result.requires_grad or is_held_out
-        if self._has_learned or not is_wanted or loss.call.reduction == "none":
+        if self._has_learned or not is_wanted or (is_held_out and loss.call.reduction == "none"):
             return
         call, scores, targets = loss.call, loss.input.detach(), loss.target
         classes = call.classes
@@ -258,24 +260,29 @@ class NotLearning(Rule):
         if targets.ndim != 1:
             stride = targets.numel() // self.most_labels | 1
             answers, targets = answers.flatten()[::stride], targets.flatten()[::stride]
-        value = loss.result.detach() / call.weight if call.reduction == "sum" else loss.result
+        value = (
+            loss.result if call.reduction == "mean" else loss.result.detach().sum() / call.weight
+        )
         values = list(map(copy_of, (value, answers, targets)))
         self._has_few_classes = classes <= self.few_classes
         if is_held_out:
             return self.read(values[::2], partial(self._weigh, self.facts.step, call.ignored))
         self._line, self._is_weighted = self._line or self.facts.line(), loss.is_weighted
-        self.if_trained(loss, partial(self._look, values, call.ignored))
+        self.if_trained(loss, partial(self._look, values, call))
 
-    def _look(self, values: list[Any], ignored: int, backward: BackwardPass) -> None:
-        if len(backward.calls) == 1 and not self.facts.has_rivals:
-            self.read(values, partial(self._add, self.facts.updates, ignored))
+    def _look(self, values: list[Any], call: LossCall, backward: BackwardPass) -> None:
+        if len(backward.calls) == 1 and backward.counts_all_of(call) and not self.facts.has_rivals:
+            self.read(values, partial(self._add, self.facts.updates, call.ignored))
             is_first_epoch = not self.facts.epochs and backward.pass_ is not None
             if is_first_epoch and self._has_few_classes:
-                self.read(values[::2], partial(self._weigh, 0, ignored))
+                self.read(values[::2], partial(self._weigh, 0, call.ignored))
 
     def _weigh(self, key: int, ignored: int, loss: float, labels: list[float]) -> None:
         counts, known = Counter(labels), self._labels
         counts.pop(ignored, None)
+        if key and (count := counts.total()):
+            earlier = [each for each in self._held_out[-self.most_guesses :] if each.update == key]
+            self._held_out = [*earlier, _Guess(key, loss * count, 0, count)]
         total = known.total() + len(known)
         if self._has_few_classes and total >= 10 * len(known) > 0 and math.isfinite(loss):
             lead = self._lead * (key == self._lead_in) - loss * counts.total()
@@ -317,17 +324,10 @@ class NotLearning(Rule):
             return
         if (facts.has_epochs and epochs < self.epochs) or (self._is_weighted and not is_even):
             return
-        if not at_end:
-            is_stuck = updates >= self.updates_in_a_long_run and loss >= 0.995 * entropy
-        else:
-            until = self._first[0] + max(self.updates, self.epochs * facts.epoch_length)
-            early = _means([each for each in guesses if each.update <= until][-16:] or late)[0]
-            share = self.share if updates >= 1.5 * self.updates else self.share_in_a_short_run
-            is_level = max(loss, early) >= share * entropy
-            is_stuck = (
-                updates >= self.updates and is_level and loss >= self.share_by_heart * entropy
-            )
-        if is_stuck:
+        is_by_heart = self._held_out and _means(self._held_out)[0] >= max(loss, 0.98 * entropy)
+        share = 0.995 if not at_end else self.share_by_heart if is_by_heart else self.share
+        least = self.updates if at_end else self.updates_in_a_long_run
+        if updates >= least and loss >= share * entropy:
             self.report(
                 f"After {updates} updates the loss{self._line} is {loss:.3g}, and a blind guess at "
                 f"these labels gets {entropy:.3g}. Check that inputs and labels still belong "

@@ -70,6 +70,10 @@ class BestNotCopied(Rule):
         else:  # Another model may follow the trained one through one view that is taken for good.
             is_wrong = bool(same) and is_old and taken.replaces
         has_moved = same and is_old and _version_of(taken.tensor()) > taken.version
+        if is_old and not same:  # As after a detach(), on the way into another model.
+            views = {t.data_ptr() for t in given.values() if type(t) is Tensor and is_readable(t)}
+            trained = [t for each in facts.trained.values() if (t := each()) is not None]
+            has_moved = any(each.data_ptr() in views for each in filter(is_readable, trained))
         if not is_wrong and (is_again or not has_moved or not taken.updates):
             return
         message = (

@@ -124,10 +124,14 @@ class Broadcasts(Rule):
             return
         if given.is_sparse or target.is_sparse or given.is_nested:
             return
-        if 0 in given.stride() and 0 in target.stride() and loss.call.reduction != "none":
+        if 0 in given.stride() and 0 in target.stride():
             one, other = _unexpanded(given), _unexpanded(target)
             if one != other and given.shape[0] in one[:2] and given.shape[0] in other[:2]:
-                self._report(loss.call.name, one, other, tuple(given.shape))
+                call, shapes = loss.call, (one, other, tuple(given.shape))
+                report = partial(self._report, call.name, *shapes)
+                if call.reduction != "none":
+                    return report()
+                self.if_trained(loss, lambda backward: backward.counts_all_of(call) and report())
 
     def backward_started(self, backward: BackwardPass) -> None:
         if self.facts.backwards > self.passes:
@@ -188,23 +192,18 @@ class PaddingInLoss(Rule):
         call, targets = loss.call, loss.target
         is_weighted = isinstance(call.weight, int | float) and call.weight != call.count
         is_weighted = is_weighted or (loss.is_weighted and not loss.input.is_cpu)
-        if call.classes and call.reduction != "none" and not is_weighted:
+        if call.classes and not is_weighted:
             shape = targets.shape if targets.ndim > 1 else shape_before_flattening(loss.input)[:-1]
-            if (
-                not shape
-                and targets.ndim
-                and targets.numel() * self.least_steps <= self.most_targets
-            ):
+            if not shape and targets.ndim and len(targets) * self.least_steps <= self.most_targets:
                 self._steps = [*self._steps[-256:], (call, copy_of(targets))]
             if (shape or self._tokens is not None) and targets.numel() <= self.most_targets:
-                line = self.facts.line()
-                self.if_trained(
-                    loss, partial(self._look, call.ignored, targets.clone(), shape, line)
-                )
+                look = partial(self._look, call, targets.clone(), shape, self.facts.line())
+                self.if_trained(loss, look)
 
     def backward_started(self, backward: BackwardPass) -> None:
         numbers = {each.number for each in backward.calls}
         steps = [each for each in self._steps if each[0].number in numbers]
+        steps = [each for each in steps if backward.counts_all_of(each[0])]
         if len(steps) >= self.least_steps and len({(c.rows, c.classes) for c, _ in steps}) == 1:
             judge = partial(self._judge, steps[0][0].ignored, self.facts.line())
             self.read([each for _, each in steps], lambda *targets: judge(targets, None))
@@ -212,12 +211,15 @@ class PaddingInLoss(Rule):
         if self._passes == self.passes:
             self.stop()
 
-    def _look(self, ignored: int, targets: Tensor, shape: Any, line: str, _: BackwardPass) -> None:
+    def _look(
+        self, call: LossCall, targets: Tensor, shape: Any, line: str, backward: BackwardPass
+    ) -> None:
         tokens = self._tokens
         tokens = tokens if tokens is not None and tokens.numel() == targets.numel() else None
-        if len(shape := shape or (() if tokens is None else tokens.shape)) == 2:
+        shape = shape or (() if tokens is None else tokens.shape)
+        if len(shape) == 2 and backward.counts_all_of(call):
             tokens = tokens if tokens is not None and tokens.shape == shape else None
-            self.read([targets.reshape(shape), tokens], partial(self._judge, ignored, line))
+            self.read([targets.reshape(shape), tokens], partial(self._judge, call.ignored, line))
 
     def _judge(self, ignored: int, line: str, targets: Any, tokens: Any) -> None:
         for axes in ((0, 1), (1, 0)):  # Time may come first.

@@ -16,7 +16,8 @@ from ..rule import Rule
 class TrainingInEvalMode(Rule):
     """A model with dropout or batch normalization trains wholly in eval mode. Not reported: a
     frozen backbone, frozen statistics, and a model that is in eval mode from its first step on, if
-    it is pretrained or if it has neither a loader nor classes, as in reinforcement learning.
+    it is pretrained, if it has neither a loader nor classes, as in reinforcement learning, or if a
+    new phase begins so with no evaluation before it.
     """
 
     code = "training-in-eval-mode"
@@ -25,6 +26,10 @@ class TrainingInEvalMode(Rule):
     def start(self) -> None:
         self._streaks: weakref.WeakKeyDictionary[Trained, list[int]] = weakref.WeakKeyDictionary()
         self._in_train_mode: weakref.WeakSet[Trained] = weakref.WeakSet()
+        self._evaluated_at = 0
+
+    def inferred(self, inferences: list[Inference]) -> None:
+        self._evaluated_at = self.facts.updates
 
     def step_ended(self, optimizer: Optimizer) -> None:
         for model in self.facts.trained_by(optimizer):
@@ -42,7 +47,8 @@ class TrainingInEvalMode(Rule):
         facts, means = self.facts, []
         if model not in self._in_train_mode:
             is_supervised = facts.has_epochs or (facts.only_loss and facts.only_loss.classes)
-            if model.was_loaded(facts.loaded) or not is_supervised:
+            is_chosen = facts.updates - self._evaluated_at > self.steps
+            if model.was_loaded(facts.loaded) or is_chosen or not is_supervised:
                 return
             # If it was loaded before this run was watched, its statistics show that.
             if facts.updates < self.steps:

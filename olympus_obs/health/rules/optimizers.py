@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.optim import LBFGS, Adagrad, Optimizer
 
 from ...probes.census import parameters_of
+from ...script.looks import AT_START
+from ..records import BackwardPass
 from ..rule import Rule
 
 
@@ -30,22 +32,34 @@ class Recreated(Rule):
 
     code = "optimizer-recreated"
     times = 3
-    #: With no epochs to go by, it takes one time more, at even distances of at most so many steps.
-    longest_life = 200
+    #: With no loader it takes one time more, at even distances, each a step or a pass over the same
+    #: rows. Else they may be phases, and it takes so many, of at most so many steps.
+    phases, longest_phase = 10, 200
+    most_rows = 8192
 
     def start(self) -> None:
         #: By the id of their first parameter.
         self._births: dict[int, deque[_Birth]] = {}
         self._suspect: weakref.ref[Optimizer] | None = None
+        #: The rows of the update under way, and the different ones of the first optimizer's.
+        self._rows: list[int] = []
+        self._first_rows: set[int] = set()
+        self._optimizers = self._seen = 0
+        self._came_again = False
+
+    def backward_started(self, backward: BackwardPass) -> None:
+        if backward.inputs and len(self._rows) < self.most_rows:
+            self._rows += backward.inputs[0].rows
 
     def optimizer_found(self, optimizer: Optimizer) -> None:
         facts, parameters = self.facts, parameters_of(optimizer)
+        self._optimizers += 1
         self._births = {
             key: each for key, each in self._births.items() if each[-1].weight() is not None
         }
         if not parameters or isinstance(optimizer, LBFGS):
             return
-        births = self._births.setdefault(id(parameters[0]), deque(maxlen=self.times + 2))
+        births = self._births.setdefault(id(parameters[0]), deque(maxlen=self.phases))
         source = facts.interpreter.feed.source
         data = source and (source.content or source.identity, source.chosen)
         trainable = [id(each) for each in parameters if each.requires_grad]
@@ -60,10 +74,19 @@ class Recreated(Rule):
             is_often = len(lives) == self.times and max(lives) <= 1
         else:
             lives = [later.updates - earlier.updates for earlier, later in pairs]
-            is_often = len(lives) > self.times and min(lives) == max(lives) <= self.longest_life
+            is_pass = self._came_again and len(self._first_rows) >= 0.995 * self._seen
+            is_many = len(births) == self.phases and lives[-1] <= self.longest_phase
+            is_even = len(lives) > self.times and min(lives) == max(lives)
+            is_often = is_even and (lives[-1] == 1 or is_pass or is_many)
         self._suspect = weakref.ref(optimizer) if is_often else None
 
     def step_ended(self, optimizer: Optimizer) -> None:
+        rows, self._rows = self._rows, []
+        if self._optimizers > 1:
+            self._came_again |= not self._first_rows.isdisjoint(rows)
+        elif self._seen < self.most_rows and self.facts.updates < AT_START:
+            self._first_rows.update(rows)
+            self._seen += len(rows)
         if self._suspect is not None and self._suspect() is optimizer:
             self._suspect, states = None, getattr(optimizer, "state", {}).values()
             if any(isinstance(each, Tensor) for state in states for each in state.values()):

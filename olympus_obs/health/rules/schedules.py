@@ -216,7 +216,7 @@ class WrongPace(Rule):
 
     def run_ended(self) -> None:
         for course in self._courses.values():
-            if course.ticks >= 2 and 4 * course.ticks <= course.updates:
+            if 0 < 4 * course.ticks <= course.updates:
                 self._judge_slow(course, at_end=True)
             elif course.ticks >= course.updates - 1 >= self.least_updates:
                 self._judge_fast(course, at_end=True)
@@ -224,9 +224,10 @@ class WrongPace(Rule):
     def _judge_fast(self, course: _Course, at_end: bool = False) -> None:
         settings, length = course.settings, self.facts.epoch_length
         epochs = self.facts.epochs - course.first_epoch
+        whole = self.facts.updates - course.first_update if at_end else course.updates
         # With no epochs, a schedule that is over within so few updates was not meant for them.
         if not self.facts.has_epochs:
-            length, epochs = self.least_updates, course.updates // self.least_updates - 2
+            length, epochs = self.least_updates, whole // self.least_updates - 2
         has_gone_on, cycle = length >= 8 and epochs >= 2, settings.get("T_max", math.inf)
         is_sized_in_epochs = at_end and self.facts.has_epochs and cycle == epochs != length
         is_spent = course.kind in _GEOMETRIC and course.rate < self.spent * course.peak
@@ -254,22 +255,21 @@ class WrongPace(Rule):
     def _judge_slow(self, course: _Course, at_end: bool) -> None:
         length, horizon, updates = self.facts.epoch_length, course.horizon, course.updates
         # The latest look at the rate was at most an epoch ago.
-        most = updates + updates / course.ticks
+        most, whole = updates + updates / course.ticks, self.facts.updates - course.first_update
+        is_over = at_end and course.ticks >= 2
         if horizon is not None and course.ticks < self.start_share * horizon:
             is_long = length >= 100 and horizon >= 1000 and not horizon % length
-            is_wrong = (is_long and course.ticks >= 2) or (
-                at_end and 0.9 * updates <= horizon <= 1.1 * most
-            )
+            is_as_long = (is_over and 0.9 * updates <= horizon <= 1.1 * most) or horizon == whole
+            is_wrong = (is_long and course.ticks >= 2) or (at_end and is_as_long)
         else:
             implied = course.implied_horizons() if course.kind is schedulers.LambdaLR else []
-            whole = self.facts.updates - course.first_update
             is_wrong = at_end and any(abs(each - whole) < 1 for each in implied)
         has_risen = course.rate > course.first_rate and not course.has_fallen
         # A short trial of a long run also ends in its warm-up, but that is some epochs long.
         way = (course.rate - course.first_rate) / ((course.full_rate - course.first_rate) or 1)
         longest = 15 if course.kind in _BY_STEP else self.longest_warm_up
         is_warming = has_risen and 0 < way < 0.5 and course.ticks / way >= longest
-        if is_wrong or (at_end and is_warming and (horizon is None or horizon >= updates / 20)):
+        if is_wrong or (is_over and is_warming and (horizon is None or horizon >= updates / 20)):
             self.report(
                 f"The {course.kind.__name__} was stepped {course.ticks} times in {updates} updates"
                 f"{course.line}, so it has hardly left its start, and the learning rate is "

@@ -77,6 +77,8 @@ class NoUpdate(Rule):
         self._look()
 
     def step_ended(self, optimizer: Optimizer) -> None:
+        if all(each.grad is None for each in parameters_of(optimizer)):
+            self.facts.look_closely()
         if self._mover is None:
             rates = [group.get("lr") for each in self._optimizers for group in each.param_groups]
             self._has_no_rate = all(isinstance(rate, int | float) and not rate for rate in rates)
