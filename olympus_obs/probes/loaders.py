@@ -80,10 +80,8 @@ def _started(stream: Stream, iterator: Any, progress: _Progress) -> PassStarted:
         samples := length_of(dataset, sampler) or progress.samples
     ):
         length = (math.floor if outer.drop_last else math.ceil)(samples / outer.batch_size)
-    source, is_distributed = (
-        source_of(dataset, sampler),
-        isinstance(sampler, data.DistributedSampler) and sampler.num_replicas > 1,
-    )
+    source = source_of(dataset, sampler)
+    is_distributed = isinstance(sampler, data.DistributedSampler)
     if source not in stream.hashed and stream.attention.detail:
         stream.hashed = {source, *(stream.hashed if len(stream.hashed) < _MOST_SOURCES else ())}
         progress.unhashed = _HASHED_ROWS
@@ -95,7 +93,7 @@ def _started(stream: Stream, iterator: Any, progress: _Progress) -> PassStarted:
         weakly(dataset),
         type(sampler).__name__,
         sampler.shuffle if is_distributed else isinstance(sampler, _SHUFFLING),
-        is_distributed or batching is not outer,
+        (is_distributed and sampler.num_replicas > 1) or batching is not outer,
         iterator._num_workers,
     )
 

@@ -380,10 +380,6 @@ def a_sampler_that_has_all_indices(bug):
     fit(DataLoader(training, 16, True), lambda model: evaluate(model, DataLoader(held_out, 32)))
 
 
-def noisy(x):
-    return x + 0.3 * torch.randn_like(x)
-
-
 @cases.twins("random-evaluation")
 def augmented_batches_with_no_loader(bug):
     def look(model):

@@ -390,4 +390,49 @@ def a_boundary_point_that_needs_its_gradient():
         update(optimizer, model(inner).square().mean() + (model(boundary) - 1).square().mean())
 
 
+@cases.twins("evaluating-in-train-mode", "dropout")
+def a_loop_that_calls_forward_itself(bug):
+    model = mlp(nn.Dropout(0.2))
+    train(model.forward, optimizer=sgd(model))
+    accuracy(model.train(bug).forward, batched(*HELD_OUT))
+
+
+@cases.twins("padding-in-loss")
+def a_token_loss_that_is_averaged_by_hand(bug):
+    def loss_fn(scores, y):
+        losses = F.cross_entropy(scores.mT, y, reduction="none")
+        return losses.mean() if bug else (losses * (y != 0)).sum() / (y != 0).sum()
+
+    model = nn.Sequential(nn.Embedding(13, 8), nn.Linear(8, 13))
+    train(model, batched(PADDED[:, :-1], PADDED[:, 1:]), loss_fn=loss_fn)
+
+
+@cases.twins("batch-mixed", "softmax")
+def tokens_pooled_over_the_batch_with_no_loader(bug):
+    def forward(self, tokens):
+        hidden = self.embed(tokens)
+        return self.head((hidden.softmax(0 if bug else 1) * hidden).sum(1))
+
+    model = module(forward, embed=nn.Embedding(13, WIDTH), head=mlp())
+    train(model, drawn(TOKENS, TOKENS[:, 0] % 4, 6))
+
+
+@cases.sound
+def the_sentences_of_one_document_at_a_time():
+    def forward(self, tokens):
+        return self.head((hidden := self.embed(tokens)) + hidden.mean(0))
+
+    documents = TOKENS[:40].split([5, 9, 7, 6, 8, 5])
+    model = module(forward, embed=nn.EmbeddingBag(13, WIDTH), head=mlp())
+    train(model, [(each, each[:, 0] % 4) for each in documents])
+
+
+@cases.twins("training-in-eval-mode")
+def a_second_phase_in_eval_mode(bug):
+    model = train(mlp(nn.Dropout(0.1))).eval()
+    if bug:  # Then the mode is left over from the evaluation.
+        evaluate(model, batched(*HELD_OUT))
+    train(model)
+
+
 test_loops = cases.test()

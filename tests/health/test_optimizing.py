@@ -3,6 +3,7 @@
 import copy
 import itertools
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -17,6 +18,7 @@ from tests.health.cases import (
     batched,
     blobs,
     drawn,
+    examined,
     mlp,
     module,
     train,
@@ -500,4 +502,59 @@ def a_discriminator_is_cleared_between_real_and_fake(bug):
         update(making, F.softplus(-judge(fake)).mean())
 
 
+@cases.twins("optimizer-recreated")
+def built_for_each_pass_with_no_loader_and_not_for_each_phase(bug):
+    model = mlp()
+    for _ in range(5):
+        passing = ((X[rows], Y[rows]) for rows in torch.randperm(len(X)).split(16))
+        train(model, passing if bug else drawn(X, Y, 10), adam(model))
+
+
+@cases.twins("best-weights-not-copied")
+def detached_and_loaded_into_a_new_model(bug):
+    model = train(mlp())
+    best = {name: e.detach() if bug else e.clone() for name, e in model.state_dict().items()}
+    train(model)
+    mlp().load_state_dict(best)
+
+
+@cases.twins("wrong-schedule", "hardly left")
+def a_cosine_in_updates_is_stepped_by_epochs_with_no_loader(bug):
+    optimizer = sgd(model := mlp())
+    scheduler = lr_scheduler.CosineAnnealingLR(optimizer, 90)
+    for _ in range(3):
+        for batch in drawn(X, Y, 30):
+            train(model, [batch], optimizer)
+            if not bug:
+                scheduler.step()
+        if bug:
+            scheduler.step()
+
+
 test_loops = cases.test()
+
+
+@pytest.mark.usefixtures("small_heap")
+@pytest.mark.parametrize(
+    "code",
+    ["gradients-not-cleared", "gradients-discarded", "wrong-clipping", "graph-kept", "no-update"],
+)
+def test_a_mistake_that_starts_between_two_looks_is_found_within_200_steps(code):
+    def loop():
+        optimizer, kept = sgd(model := mlp()), []
+        for step, (x, y) in enumerate(drawn(X, Y, 260)):
+            made = code if step >= 55 else None
+            if made == "gradients-discarded":
+                F.cross_entropy(model(x.flip(0)), y.flip(0)).backward()
+            if made != "gradients-not-cleared":
+                optimizer.zero_grad()
+            if made == "wrong-clipping":
+                clip_grad_norm_(model.parameters(), 1.0)
+            (loss := F.cross_entropy(model(x), y)).backward()
+            kept.append(loss if made == "graph-kept" else None)
+            if made == "no-update":
+                optimizer.zero_grad()
+            optimizer.step()
+
+    (finding,), _ = examined(loop)
+    assert finding.code == code and 55 < finding.global_step <= 255

@@ -57,7 +57,7 @@ class SameOrder(Rule):
         if (pass_ := self._suspect) is not None and pass_.state in TRAINS:
             fix = (
                 "Call sampler.set_epoch(epoch) before each epoch."
-                if pass_.start.sharded
+                if pass_.start.sharded or pass_.start.sampler == "DistributedSampler"
                 else "Seed torch, or the loader's generator, once and not in each epoch."
             )
             self.report(

@@ -324,7 +324,8 @@ class NotLearning(Rule):
             return
         if (facts.has_epochs and epochs < self.epochs) or (self._is_weighted and not is_even):
             return
-        is_by_heart = self._held_out and _means(self._held_out)[0] >= max(loss, 0.98 * entropy)
+        blind = entropy * (1 if self._has_few_classes else 0.98)  # It may be a little lucky.
+        is_by_heart = self._held_out and _means(self._held_out)[0] >= max(loss, blind)
         share = 0.995 if not at_end else self.share_by_heart if is_by_heart else self.share
         least = self.updates if at_end else self.updates_in_a_long_run
         if updates >= least and loss >= share * entropy:
