@@ -124,7 +124,7 @@ class TrackedLosses:
     def is_mean_of_samples(self, loss: Tensor, targets: Any) -> bool:
         """The usual case of `weighed`, tuned: a CPU scalar that weighs the batch's size."""
         node: Any = loss.grad_fn
-        if self.may_align or self._unseen or type(node) is not self._node:
+        if self.may_align or self._unseen or node.__class__ is not self._node:
             return False
         try:
             if (ignored := self._ignored) is None:

@@ -55,7 +55,7 @@ def _follow_calls(undo: ExitStack) -> None:
                     stream.emit(_called, module, "_orig_mod" in module._modules)
 
     private.never_compile(profile)
-    undo.callback(lambda: sys.getprofile() is profile and sys.setprofile(None))
+    undo.callback(lambda: sys.setprofile(None) if sys.getprofile() is profile else None)
     sys.setprofile(profile)
 
 
