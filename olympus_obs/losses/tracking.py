@@ -59,7 +59,7 @@ class TrackedLosses:
         self._has_begun = False
         self._aligner, self._accumulation = Aligner(), Accumulation()
         #: Of a plain mean: the type of its graph's node, and the class that it leaves out.
-        self._node: type | None = None
+        self._node: type[Any] | None = None
         self._ignored: int | None = None
         #: Whether it is doing without the probes.
         self.is_idle = True
@@ -124,7 +124,7 @@ class TrackedLosses:
     def is_mean_of_samples(self, loss: Tensor, targets: Any) -> bool:
         """The usual case of `weighed`, tuned: a CPU scalar that weighs the batch's size."""
         node: Any = loss.grad_fn
-        if self.may_align or self._unseen or node.__class__ is not self._node:
+        if self.may_align or self._unseen or type(node) is not self._node:
             return False
         try:
             if (ignored := self._ignored) is None:
