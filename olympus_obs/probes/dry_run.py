@@ -292,8 +292,8 @@ class DryRun:
         if any(vars(nn.modules.module)[f"_global{name}"] for name in _HOOKS):
             return None
         try:
-            arguments = tree_map_only(Tensor, lambda each: replaced(each).clone(), self._arguments)
-            return self._run(*arguments, in_eval_mode)
+            args, kwargs = tree_map_only(Tensor, lambda t: replaced(t).clone(), self._arguments)
+            return self._run(args, kwargs, in_eval_mode)
         except Exception:  # The model's own code may fail in eval mode, or without autocast.
             return None
 

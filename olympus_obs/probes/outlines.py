@@ -57,5 +57,6 @@ class CompiledModels:
             for references in (inside.layers, inside.dropouts, inside.stuck)
         )
         call.dropouts = [each for each in dropouts if each.training] + stuck
-        call.first_layer, call.first_input = inside.first_layer and inside.first_layer(), given
+        call.first_layer = inside.first_layer() if inside.first_layer else None
+        call.first_input = given
         return bool(call.layers)

@@ -58,7 +58,7 @@ class TrainingInEvalMode(Rule):
             f"{since}{facts.line()}. Call model.train() before training, and again after each "
             "evaluation."
         )
-        self.read(means, lambda *are_set: any(are_set) or self.report(message))
+        self.read(means, lambda *are_set: None if any(are_set) else self.report(message))
 
 
 class _Suspect(NamedTuple):
