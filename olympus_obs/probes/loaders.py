@@ -157,7 +157,7 @@ def _probe_next(original: Function) -> Function:
         finally:
             stream.busy = busy
         routine = stream.routine
-        if routine is None or not routine.fetched(self.__dict__.get(_ATTRIBUTE), began):
+        if routine is None or not routine.fetched(self.__dict__.get(_ATTRIBUTE), batch, began):
             stream.emit(_fetched, stream, self, batch, began)
         return batch
 

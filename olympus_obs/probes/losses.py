@@ -162,11 +162,13 @@ def term_of_call(
     rest = value, None, None, False, False, None, ()
     if targets is None or detail < Detail.LABELS:
         return build(Term, (call, 1.0, summed, call.weight, None, None, False, call.rows, *rest))
-    # A CUDA graph fills the same scores with the next batch, and a loop may the same targets.
-    if scores.is_cpu and (scores.numel() <= _FEW_SCORES or detail == Detail.SCORES):
-        predictions = scores.data
+    # A loop may overwrite its scores and targets, and a few scores may be a view of very many.
+    if scores.is_cpu and scores.numel() <= _FEW_SCORES:
+        predictions = scores.data.clone()
+    elif detail == Detail.SCORES:
+        predictions = scores.data if scores.is_cpu else scores.data.clone()
     else:
-        predictions = scores.data.clone() if detail == Detail.SCORES else scores.data.argmax(1)
+        predictions = scores.data.argmax(1)
     is_linear = type(scores.grad_fn).__name__ == "AddmmBackward0"
     shape = () if is_linear else shape_before_flattening(scores)
     has_tokens, samples = scores.ndim == 3 or len(shape) == 3, 0 if shape else call.rows

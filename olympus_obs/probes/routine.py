@@ -8,6 +8,7 @@ becomes one event, `Repeated`. Anything else that the loop does ends the series 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -15,9 +16,11 @@ import torch
 from torch import Tensor
 
 from . import events
+from .datasets import tensors_in
 from .events import CLASS_LOSSES, Formula, Number, OptimizerInfo, Rate, Repeated, Term, build
 from .graph import NOTE
 from .losses import Kernel, term_of_call, weigh
+from .nodes import number_of
 from .private import (
     CUDA,
     dispatch_modes,
@@ -32,6 +35,7 @@ from .stream import IN_HOOKS, Stream
 # How far the step under way has got. It has a batch and a loss only if the usual step does.
 _BETWEEN, _FETCHED, _SCORED, _SENDING, _SENT, _STEPPING = range(6)
 _MEAN = 1
+_HAS_AXES = attrgetter("ndim")
 # Up to so many bytes of scores are copied, which costs less than any operator of torch's.
 _FEW_BYTES = 2**17
 
@@ -70,16 +74,19 @@ class Routine:
         self._losses: list[Any] = []
         self._data = self._forward = self._backward = self._optimizing = 0.0
 
-    def fetched(self, progress: Any, began: float) -> bool:
+    def fetched(self, progress: Any, batch: Any, began: float) -> bool:
         stream = self._stream
         if self._stage or progress is None or progress.number != self._pass or stream.busy:
             return False
-        if IN_HOOKS or not (asked := progress.asked) or type(asked[0]) is not list:
+        if IN_HOOKS or progress.unhashed > 0:
             return False
-        if progress.unhashed > 0:
+        if (asked := progress.asked) and type(asked[0]) is list:
+            self._size = len(asked.popleft())
+        elif asked or (first := next(filter(_HAS_AXES, tensors_in(batch)), None)) is None:
             return False
-        self._stage, self._size = _FETCHED, len(asked.popleft())
-        self._asked, self._fetched = began, stream.timer()
+        else:
+            self._size = first.shape[0]
+        self._stage, self._asked, self._fetched = _FETCHED, began, stream.timer()
         return True
 
     def scored(self, kernel: Kernel, args: tuple[Any, ...], result: Tensor) -> bool:
@@ -115,6 +122,8 @@ class Routine:
             try:
                 call, targets = weigh(kernel, args)
                 self._loss = term_of_call(call, scores, targets, result, stream.attention.detail)
+                if not result.is_cpu:  # The loop may go on to change it in place.
+                    self._loss = self._loss._replace(value=number_of(result))
             finally:
                 stream.busy = False
                 swap_compiler(compiler)
@@ -156,7 +165,8 @@ class Routine:
         if self._stage != _SENT or stream.busy or IN_HOOKS:
             return False
         # A scaler leaves it to a fused optimizer to hold its step back.
-        if stream.scaler is not None and "found_inf" in vars(optimizer):
+        found = None if stream.scaler is None else vars(optimizer).get("found_inf")
+        if isinstance(found, Tensor) and found.is_cpu and found:
             return False
         if info.reference is None or optimizer is not info.reference():
             return False
@@ -245,4 +255,4 @@ class Routine:
         )
 
 
-never_compile(*(each for each in vars(Routine).values() if callable(each)))
+never_compile(tensors_in, *(each for each in vars(Routine).values() if callable(each)))

@@ -7,8 +7,11 @@ import torch
 import torch.nn.functional as F
 
 import olympus_obs as oo
+from olympus_obs.listening import listen
+from olympus_obs.probes.events import Detail
 from olympus_obs.probes.routine import Routine
 from olympus_obs.script.interpreter import Interpreter
+from olympus_obs.script.listener import Listener
 from olympus_obs.writers.lines import is_about_the_machine
 from tests.runner.conftest import command, run  # noqa: F401
 
@@ -22,9 +25,13 @@ classes = 1100 if kind == "large" else 4
 model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, classes))
 groups = [{"params": layer.parameters(), "lr": 0.01 * n} for n, layer in enumerate(model, 1)]
 optimizer = torch.optim.SGD(groups if kind == "groups" else model.parameters(), 0.05)
+if kind == "fused":
+    kind, optimizer = "scaled", torch.optim.SGD(model.parameters(), 0.05, fused=True)
 data = TensorDataset(torch.randn(32 * 95 + 3, 3), torch.randint(4, (32 * 95 + 3,)))
 held_out = DataLoader(TensorDataset(torch.randn(20, 3), torch.randint(4, (20,))), 8)
-loader = DataLoader(data, 32, shuffle=True)
+class Streamed(torch.utils.data.IterableDataset):
+    __iter__ = lambda self: zip(*data.tensors)
+loader = DataLoader(Streamed(), 32) if kind == "streamed" else DataLoader(data, 32, shuffle=True)
 batches, steps = list(loader) if kind == "no loader" else loader, []
 scaler = torch.amp.GradScaler("cpu", growth_interval=9, enabled=kind == "scaled")
 
@@ -50,7 +57,8 @@ for epoch in range(2):
         if odd == 2:
             y = y.where(y != 1, 0 if kind in ("padded", "regression") else -100)
         optimizer.zero_grad()
-        loss = loss_of(scores := model(x), y)
+        scores = model(x).T.contiguous().T if kind == "strided" else model(x)
+        loss = loss_of(scores, y)
         if odd == 3:
             continue
         if odd == 4:
@@ -85,6 +93,7 @@ for epoch in range(2):
 open("steps.json", "w").write(json.dumps(steps))
 """
 KINDS = ["plain", "padded", "large", "groups", "regression", "no loader", "scaled"]
+KINDS += ["streamed", "fused", "plain"]
 
 
 @pytest.fixture
@@ -107,7 +116,7 @@ def rows_of(folder):
     return [{k: v for k, v in row.items() if is_kept(k)} for row in oo.read_log(folder)]
 
 
-@pytest.mark.parametrize("kind", ["plain", "padded", "large", "no loader"])
+@pytest.mark.parametrize("kind", ["plain", "padded", "large", "no loader", "strided", "streamed"])
 def test_rows_have_the_means_of_their_steps(run, tmp_path, series, kind):  # noqa: F811
     assert run(SCRIPT, its=(kind, 0, 0))[0] == 0
     steps = json.loads((tmp_path / "steps.json").read_text())
@@ -122,7 +131,7 @@ def test_rows_have_the_means_of_their_steps(run, tmp_path, series, kind):  # noq
         assert row["gradient_norm"] == pytest.approx(own[-1][3], rel=1e-4)
 
 
-@pytest.mark.parametrize(("seed", "kind"), list(enumerate(KINDS + KINDS[:1] * 3)))
+@pytest.mark.parametrize(("seed", "kind"), list(enumerate(KINDS)))
 def test_whatever_breaks_a_series_the_log_is_the_same(
     run,  # noqa: F811
     tmp_path,
@@ -146,6 +155,27 @@ def test_a_pause_after_a_series_is_no_part_of_its_steps(run, tmp_path, series): 
     assert series
     assert all(row["step_time"] * row["samples_per_second"] > 28 for row in rows[1:-1])
     assert 10 * rows[9]["step_time"] < 0.5
+
+
+def test_a_series_keeps_no_memory_that_a_devices_loop_may_overwrite(series):
+    class Keeper(Listener):
+        detail, period, losses = Detail.LABELS, 10, ()
+
+        def updated(self, update):
+            self.losses += (update.losses["loss"], *(loss for loss, _ in update.earlier))
+
+    model = torch.nn.Linear(3, 2, device="meta")
+    optimizer, x = torch.optim.SGD(model.parameters(), 0.1), torch.empty(4, 3, device="meta")
+    connection = listen(keeper := Keeper())
+    try:
+        for _ in range(70):
+            (loss := F.mse_loss(model(x), x[:, :2])).backward()
+            optimizer.step()
+            loss *= 4
+    finally:
+        connection.remove(keeper)
+    assert series
+    assert [each._version for each in keeper.losses] == [0] * 70
 
 
 def train(obs, steps, each=lambda step, optimizer: None):
