@@ -74,6 +74,9 @@ class Run:
         self._record = search.trials.get(self.trial) if search else None
         #: With nested names joined by dots.
         self.parameters: dict[str, Any] = {}
+        #: The optimizers' settings, as in `Adam.lr`; and those together with the parameters.
+        self.optimizers: dict[str, Any] = {}
+        self.settings: dict[str, Any] = {}
         self._take_record()
         known = _modes(self.info)
         if search and search.objective and search.mode:
@@ -92,6 +95,8 @@ class Run:
         """A search knows of a failure after training, and of a trial that never logged."""
         record = self._record
         self.parameters = (record.parameters if record else {}) | _parameters(self.info)
+        self.optimizers = flat_parameters(self.info.get("optimizers") or {})
+        self.settings = self.optimizers | self.parameters
         if record and self.status == UNKNOWN:
             self.status = UNCONFIRMED if record.status == RUNNING else record.status
         elif record and self.status != RUNNING and record.status in _ENDINGS_OF_A_SEARCH:

@@ -12,7 +12,15 @@ from ..runs.finding import listing, natural_order
 from ..runs.formatting import format_value, printable
 from ..runs.run import Run
 from ..runs.search import Search
-from .groups import Group, Spread, differing_parameters, group_runs, parameter_names, spread
+from .groups import (
+    Group,
+    Spread,
+    differing_parameters,
+    edited_settings,
+    group_runs,
+    parameter_names,
+    spread,
+)
 from .keys import all_keys, checked, headlines, numeric_keys
 from .layout import Cell, Table, exact, parameter_cell
 from .summary import facts
@@ -59,6 +67,8 @@ class Comparison:
             self._parameters = list(dict.fromkeys(n for group in groups for n in group.parameters))
         else:
             self._parameters = differing_parameters(runs)
+            unseeded = [name for name in self._parameters if not _SEED.fullmatch(name)]
+            self._parameters += edited_settings(runs, unseeded)
         self._rows = [group.runs for group in groups] if groups else [[run] for run in runs]
         self._facts = {run: facts(run) | {"run": run.label} for run in runs}
         self._best = {run: run.history.best for run in runs}
@@ -114,8 +124,8 @@ class Comparison:
         entry: dict[str, Any] = {"run": first.label, **facts(first)}
         if self._grouped:
             entry = {"runs": [self._facts[run] for run in runs], "count": len(runs)}
-        names = [name for name in self._parameters if name in first.parameters]
-        entry["parameters"] = {name: first.parameters[name] for name in names}
+        names = [name for name in self._parameters if name in first.settings]
+        entry["parameters"] = {name: first.settings[name] for name in names}
         for which in ("last", "best", *(["at_best"] if self._chosen else [])):
             entry[which] = {}
             for key in [*self._keys, *(_PROGRESS[:2] if which == "at_best" else ())]:
@@ -180,7 +190,7 @@ class Comparison:
 
     def _parameter_column(self, name: str) -> _Column:
         taken = name in (column.header for column in (*self._standing, *self._progress))
-        parameters = [runs[0].parameters for runs in self._rows]
+        parameters = [runs[0].settings for runs in self._rows]
         cells = [parameter_cell(each[name]) if name in each else Cell(None) for each in parameters]
         digits = _digits_that_differ({cell.value for cell in cells if type(cell.value) is float})
         cells = [cell._replace(digits=digits) for cell in cells]

@@ -15,7 +15,7 @@ from ..runs.run import Run
 from .groups import parameter_names, setting
 from .keys import all_keys, checked, headlines, numeric_keys
 from .layout import Cell, Table, as_plain_text, parameter_cell
-from .summary import facts, optimizer_settings, origin_of, packages_of
+from .summary import facts, origin_of, packages_of
 
 _SOURCE_FOLDER = "source"
 _NOT_IMPORTED = "not imported"
@@ -125,7 +125,7 @@ def _parameters(a: Run, b: Run) -> DiffSection:
 
 def _optimizers(a: Run, b: Run) -> list[DiffSection]:
     """Only `run` records them, so nothing is said unless they differ."""
-    old, new = optimizer_settings(a), optimizer_settings(b)
+    old, new = a.optimizers, b.optimizers
     changes = _changes(old, new, "not set") if old and new else ()
     rows = [[Cell(name), *map(parameter_cell, pair)] for name, *pair in changes]
     return [DiffSection("optimizers", Table(["optimizer", a.label, b.label], rows))] * bool(rows)

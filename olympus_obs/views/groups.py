@@ -55,8 +55,8 @@ def parameter_names(runs: Sequence[Run]) -> list[str]:
 
 def setting(run: Run, names: Collection[str]) -> tuple[object, ...]:
     """A key that is equal where these parameters are. Missing, null, true and 1 all differ."""
-    parameters = run.parameters
-    return tuple(_identity(parameters[name]) if name in parameters else () for name in names)
+    settings = run.settings
+    return tuple(_identity(settings[name]) if name in settings else () for name in names)
 
 
 def _identity(value: Any) -> object:
@@ -69,6 +69,22 @@ def differing_parameters(runs: Sequence[Run]) -> list[str]:
     if len({run.trial for run in runs}) < 2:
         return names
     return [name for name in names if not all(_is_in_own_trial(run, name) for run in runs)]
+
+
+def edited_settings(runs: Sequence[Run], names: Sequence[str]) -> list[str]:
+    """The optimizers' settings that differ between runs which agree in the parameters `names`.
+
+    Such a one is written in the script, and was edited there. One that a parameter holds is none.
+    """
+    runs = [run for run in runs if run.optimizers]
+    count = len({setting(run, names) for run in runs})
+    held = {tuple(setting(run, [name]) for run in runs) for name in parameter_names(runs)}
+    return [
+        name
+        for name in dict.fromkeys(name for run in runs for name in run.optimizers)
+        if len({setting(run, [name, *names]) for run in runs}) > count
+        and tuple(setting(run, [name]) for run in runs) not in held
+    ]
 
 
 def _is_in_own_trial(run: Run, name: str) -> bool:
@@ -90,12 +106,13 @@ def group_runs(runs: Sequence[Run], over: Sequence[str]) -> tuple[list[Group], l
         == merged
     ]
     names = [name for name in names if name not in paths]
+    names += [name for name in edited_settings(runs, names) if name not in over]
 
     members: dict[object, list[Run]] = defaultdict(list)
     for run in runs:
         members[setting(run, names)].append(run)
     groups = [
-        Group(each, {n: each[0].parameters[n] for n in names if n in each[0].parameters})
+        Group(each, {n: each[0].settings[n] for n in names if n in each[0].settings})
         for each in members.values()
     ]
     return groups, _doubts(groups, over, names, paths)
@@ -139,8 +156,21 @@ def _doubts(
     if len(groups) > 1 and all(len(group.runs) == 1 for group in groups):
         doubts.append(f"No two runs differ only in {keys}. They differ in: {', '.join(names)}.")
     for group in groups:
+        # If each run has a source of its own, the seed is written there.
+        sources = {files: run for run in group.runs if (files := _digests(run))}
+        if 1 < len(sources) < sum(bool(_digests(run)) for run in group.runs):
+            a, b, *_ = sources.values()
+            doubts.append(f"{a.label} and {b.label} ran different source. Both count.")
+            break
+    for group in groups:
         seen: dict[object, Run] = {}
         for run in group.runs:
             if (twin := seen.setdefault(setting(run, over), run)) is not run:
                 return [*doubts, f"{twin.label} and {run.label} have the same {keys}. Both count."]
     return doubts
+
+
+def _digests(run: Run) -> frozenset[str]:
+    files = (run.info.get("source") or {}).get("files")
+    entries = files.values() if isinstance(files, dict) else ()
+    return frozenset(str(each.get("digest")) for each in entries if isinstance(each, dict))

@@ -71,7 +71,8 @@ def grouped(runs: Sequence[Run], over: Sequence[str] | None) -> tuple[list[Group
     """What `group_runs` gives, if `over` names parameters. Without `over` there are no groups."""
     if not over:
         return [], []
-    return group_runs(runs, checked(over, parameter_names(runs), "parameter"))
+    names = [*parameter_names(runs), *(n for n in over if any(n in r.optimizers for r in runs))]
+    return group_runs(runs, checked(over, names, "parameter"))
 
 
 def awaited(run: Run, keys: Sequence[str] | None) -> list[str]:

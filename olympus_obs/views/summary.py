@@ -107,12 +107,8 @@ def parameter_table(run: Run) -> Table:
     return Table(["parameter", "value"], rows)
 
 
-def optimizer_settings(run: Run) -> dict[str, Any]:
-    return flat_parameters(found) if (found := run.info.get("optimizers")) else {}
-
-
 def optimizer_table(run: Run) -> Table:
-    rows = [[Cell(name), parameter_cell(value)] for name, value in optimizer_settings(run).items()]
+    rows = [[Cell(name), parameter_cell(value)] for name, value in run.optimizers.items()]
     return Table(["optimizer", "at its start"], rows)
 
 

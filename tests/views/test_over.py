@@ -146,3 +146,32 @@ def test_the_terminal_says_in_which_panel_fewer_runs_go_on(cli, seeds):
     lines = cli("plot", seeds, "--over", "seed", "--keys", "loss", "score").out.splitlines()
     assert "loss: lr=0.1 (n=3) goes on with n=2 until step 150" in lines
     assert "score: lr=0.2 (n=2) goes on with n=1 until step 110" in lines
+
+
+def test_a_rate_that_was_edited_in_the_script_is_a_setting(cli, over, tmp_path):
+    for seed, lr in enumerate([0.1, 0.1, 0.5, 0.5]):
+        optimizers = {"SGD": {"lr": lr, "momentum": 0.9}}
+        rows = training([lr + seed])
+        write_run(tmp_path / str(seed), rows, parameters={"seed": seed}, optimizers=optimizers)
+    means = [(line["SGD.lr"], float(line["best validation_loss mean"])) for line in over(tmp_path)]
+    assert means == [("0.1", pytest.approx(0.6)), ("0.5", pytest.approx(3.0))]
+    table = records(cli("compare", tmp_path, "--format", "csv").out)
+    assert [line["SGD.lr"] for line in table] == ["0.1", "0.1", "0.5", "0.5"]
+    merged = cli("compare", tmp_path, "--over", "seed", "SGD.lr", "--format", "csv")
+    assert [line["runs"] for line in records(merged.out)] == ["4"]
+
+
+def test_a_rate_that_a_parameter_holds_is_no_second_setting(cli, tmp_path):
+    for lr in (0.1, 0.5):
+        info = {"parameters": {"lr": lr}, "optimizers": {"SGD": {"lr": lr}}}
+        write_run(tmp_path / str(lr), training([lr]), **info)
+    assert "SGD" not in cli("compare", tmp_path).out + cli("compare", tmp_path, "--over", "lr").out
+
+
+@pytest.mark.parametrize(("digests", "is_said"), [("aab", True), ("aaa", False), ("abc", False)])
+def test_a_mean_over_edited_source_says_so(cli, tmp_path, digests, is_said):
+    for seed, digest in enumerate(digests):
+        source = {"files": {"train.py": {"digest": digest}}}
+        write_run(tmp_path / f"s{seed}", training([1]), parameters={"seed": seed}, source=source)
+    said = cli("compare", tmp_path, "--over", "seed").err
+    assert ("s1 and s2 ran different source" in said) == is_said
