@@ -68,10 +68,12 @@ class Job:
         self._configured, self._ranks, self._begins = configured, ranks, begins
         self._started = time.perf_counter()
         self.log = OutputLog()
-        self.values = ScriptValues(scalar_patterns(options.scalars), self._publish, self._describe)
+        patterns = scalar_patterns(options.scalars)
+        self.values = ScriptValues(patterns, self._publish, self._describe, self._is_evaluating)
         #: More for `run.json`.
         self.fields = dict(options.annotations)
         self._waiting: list[dict[str, float]] = []
+        self._drawn: dict[str, float] = {}
         self._backlog = backlog
         #: The text and the rows that the backlog's items have given, until `flush`.
         self.unwritten: list[str] = []
@@ -173,8 +175,16 @@ class Job:
 
     # The script's own numbers
 
-    def _publish(self, values: dict[str, float]) -> None:
-        if (late := self._backlog.position) and self._logger is not None:
+    def _is_evaluating(self) -> bool:
+        """A line of an evaluation's never waits in the backlog."""
+        session = self._session
+        return session is not None and not self._backlog.position and session.is_evaluating()
+
+    def _publish(self, values: dict[str, float], is_partial: bool) -> None:
+        if is_partial and self._session is not None and self._session.is_logging():
+            self._drawn = (self._drawn if self._session.after_evaluation else {}) | values
+            self._session.after_evaluation = functools.partial(self._write, self._drawn)
+        elif (late := self._backlog.position) and self._logger is not None:
             self._rows.append(result_row(values, *late))
         elif late and self._plain is not None and not self._before_ranks:
             self._rows.append(result_row(values, self._plain_step_of(values), 0, late[2]))

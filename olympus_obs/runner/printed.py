@@ -31,7 +31,7 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_SPLITS = _words(
+SPLITS = _words(
     "train training trn val vali valid validation validating validate dev eval evaluation "
     "evaluating test testing"
 )
@@ -64,12 +64,12 @@ _SETTINGS = _words(
     "factor margin temperature ratio wd warmup delta target k p epochs"
 )
 #: As in "best val 0.8123". Such a name alone may also be that of a split's share.
-_VAGUE = _SPLITS | _words("best new final highest")
+_VAGUE = SPLITS | _words("best new final highest")
 #: A name begins after the last of these.
 _FILLERS = _words("with and got is was a an reached achieved has have at to from")
 
 _COUNTER = f"(?:mini-?)?(?:{'|'.join(sorted(_COUNTERS))})"
-_SPLIT = f"(?:{'|'.join(sorted(_SPLITS))})"
+_SPLIT = f"(?:{'|'.join(sorted(SPLITS))})"
 _NO_PROGRESS = re.compile(
     rf"\w(Warning|Error|Exception):|^\s*(-> |\(Pdb\))|\b[Cc]lass:? +{_N}|@\[ IoU="
 )
@@ -235,7 +235,7 @@ def _candidates(shape: str, counts: bool) -> Iterator[_Field | None]:
             is_column = re.search(r"(\||\t| -) *$", before[: named.start()]) and len(words) < 4
             if not (counts and is_column and re.match(r" *(\||\t|- |$)", shape[start:])):
                 continue
-        if _SPLITS.isdisjoint(words):
+        if SPLITS.isdisjoint(words):
             words = [split, *words] if split and (leading or kind == "metric") else words
         elif _applies_further(named["words"], words[0], shape[start:]):
             split = words[0]
@@ -267,7 +267,7 @@ def _is_metric(word: str) -> bool:
 
 
 def _core(words: list[str]) -> list[str]:
-    return [word for word in words if word not in _SPLITS and not word.isdecimal()]
+    return [word for word in words if word not in SPLITS and not word.isdecimal()]
 
 
 def _ends_a_name(words: list[str]) -> bool:
@@ -291,12 +291,12 @@ def _kind(words: list[str], is_identifier: bool, counts: bool) -> str:
     if (core and _is_metric(core[-1])) or core == ["ep", "r"]:
         return "metric"
     if not _NO_VALUES.isdisjoint(core[-1:] if any(map(_is_metric, core)) else core):
-        return "count" if not _is_metric(core[0]) or _SPLITS.isdisjoint(words[1:]) else "metric"
+        return "count" if not _is_metric(core[0]) or SPLITS.isdisjoint(words[1:]) else "metric"
     return "metric" if any(map(_is_metric, core)) else "other"
 
 
 def _applies_further(phrase: str, word: str, rest: str) -> bool:
     """In "epoch 3: val loss 0.4, acc 0.9" it does. After "train loss", "acc" may be a test's."""
-    if word not in _SPLITS or not re.search(rf"(?i)\b{word}\.? ", phrase):
+    if word not in SPLITS or not re.search(rf"(?i)\b{word}\.? ", phrase):
         return False
     return not word.startswith("tr") or bool(re.search(rf"(?i)\b(?!tr){_SPLIT}\b", rest))

@@ -10,7 +10,7 @@ from contextlib import suppress
 from ..masking import masked_text
 from ..runs.modes import SCRIPT_PREFIX
 from .messages import remark
-from .printed import MAX_LINE, snake_case, values_in
+from .printed import MAX_LINE, SPLITS, snake_case, values_in
 
 MAX_NAMES = 500
 _SHOWN_LENGTH = 200
@@ -42,15 +42,18 @@ class ScriptValues:
 
     Args:
         patterns: Those of `--scalar`.
-        publish: Gets the values of each line or call.
+        publish: Gets the values of each line or call, and whether they are partial: those of an
+            evaluation's bar, which its next drawing replaces.
         describe: Gets `lines` whenever it has grown.
+        is_evaluating: Whether the present line comes from an evaluation's loop.
     """
 
     def __init__(
         self,
         patterns: Mapping[str, re.Pattern[str]],
-        publish: Callable[[dict[str, float]], None],
+        publish: Callable[[dict[str, float], bool], None],
         describe: Callable[[dict[str, str]], None],
+        is_evaluating: Callable[[], bool],
     ) -> None:
         self._patterns, self._publish, self._describe = patterns, publish, describe
         #: For each name, the first line or the tag that gave it.
@@ -58,6 +61,8 @@ class ScriptValues:
         self._taken = set(patterns)
         self._seen: set[str] = set()
         self._drawn: dict[str, str] = {}
+        self._is_evaluating = is_evaluating
+        self._outside_evaluations: set[str] = set()
         self._is_full = False
 
     def read(self, line: str, is_redraw: bool) -> None:
@@ -76,8 +81,18 @@ class ScriptValues:
             if drawn.items() <= self._drawn.items():
                 return
             self._drawn |= drawn if len(self._drawn) < MAX_NAMES else {}
-        if values:
-            self._give(values, line)
+        if not values:
+            return
+        if is_evaluating := self._is_evaluating():
+            values = {self._in_evaluation(name): value for name, value in values.items()}
+        elif len(self._outside_evaluations) < MAX_NAMES:
+            self._outside_evaluations.update(values)
+        self._give(values, line, is_evaluating and is_redraw)
+
+    def _in_evaluation(self, name: str) -> str:
+        """Training's bar and a test's often both say `loss`, which are two values."""
+        is_shared = name in self._outside_evaluations and SPLITS.isdisjoint(name.split("_"))
+        return f"evaluation_{name}" if is_shared and name not in self._patterns else name
 
     def take_tracked(self, tagged: dict[str, float]) -> None:
         tags = {name: tag for tag in tagged if (name := _name_of(tag))}
@@ -88,7 +103,9 @@ class ScriptValues:
         values = {name: tagged[tag] for name, tag in tags.items() if name not in self._patterns}
         self._give(values, tags)
 
-    def _give(self, values: dict[str, float], source: str | dict[str, str]) -> None:
+    def _give(
+        self, values: dict[str, float], source: str | dict[str, str], is_partial: bool = False
+    ) -> None:
         named = {SCRIPT_PREFIX + name: value for name, value in values.items()}
         if not named.keys() <= self.lines.keys():
             known = len(self.lines)
@@ -98,7 +115,7 @@ class ScriptValues:
             if len(self.lines) > known:
                 self._describe(dict(self.lines))
         if named:
-            self._publish(named)
+            self._publish(named, is_partial)
 
     def _admit(self, name: str, source: str) -> None:
         if len(self.lines) < MAX_NAMES:

@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ..health.findings import Finding, Unhealthy
@@ -34,6 +35,7 @@ from ..probes.patching import MISSING
 from ..probes.subscribing import in_every_thread
 from ..script.evaluations import Evaluation
 from ..script.listener import Listener
+from ..script.passes import EVALUATING
 from ..script.updates import Part, Update
 from ..writers.logger import Logger
 from .backlog import Backlog, Locator, RowPosition
@@ -111,6 +113,8 @@ class Session(Driver):
         self._optimizers: set[int] = set()  # The numbers of those that have stepped.
         self._settings: dict[str, dict[str, Any]] = {}
         self._waiting: deque[Callable[[], object]] = deque()
+        #: It logs what an evaluation's bar drew last, once no later drawing can replace that.
+        self.after_evaluation: Callable[[], object] | None = None
         self._thread = threading.current_thread()
         self._undo = ExitStack()
         self.connect(time.perf_counter)
@@ -229,6 +233,11 @@ class Session(Driver):
     def is_logging(self) -> bool:
         return self._has_log and hasattr(self, "obs") and self.is_connected
 
+    def is_evaluating(self) -> bool:
+        """Whether the calling thread is in an evaluation's loop over a loader."""
+        pass_ = self.interpreter.feed.latest
+        return pass_ is not None and pass_.state is EVALUATING and not torch.is_grad_enabled()
+
     def soon(self, action: Callable[[], object]) -> None:
         """It waits for the list's thread, and for the end of an update under way."""
         self._waiting.append(action)
@@ -256,6 +265,10 @@ class Session(Driver):
         stream, clock = self.connection.stream, self._clock
         if stream.busy or stream.queued or stream.unstepped:
             return None
+        if self.after_evaluation or (
+            self.interpreter.attention.evaluating and self.is_evaluating()
+        ):
+            return None
         held = 0 if stream.routine is None else len(stream.routine.sizes)
         is_settled = held or self.interpreter.is_between_updates()
         return (
@@ -263,9 +276,15 @@ class Session(Driver):
         )
 
     def send_waiting(self) -> None:
+        self._log_last_drawn()
         self._backlog.release()
         while self._waiting:
             self._waiting.popleft()()
+
+    def _log_last_drawn(self) -> None:
+        action, self.after_evaluation = self.after_evaluation, None
+        if action is not None:
+            action()
 
     # What the interpreter tells
 
@@ -282,6 +301,8 @@ class Session(Driver):
     def updated(self, update: Update) -> None:
         if not self.has_begun:
             self.begin()
+        if self.after_evaluation:
+            self._log_last_drawn()
         if not self._names.issuperset(update.losses) and update.losses.keys() != {"loss"}:
             self._scalars.every(batch=1)
         self._names.update(update.losses, ["accuracy"] if update.classified else ())
@@ -319,6 +340,7 @@ class Session(Driver):
     def publish_evaluation(self, name: str, values: dict[str, float]) -> None:
         modes = {f"{name}_{key}": "max" if key == "accuracy" else "min" for key in values}
         self._values.evaluated.update(modes)
+        self._log_last_drawn()
         self._backlog.release()
         super().publish_evaluation(name, values)
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from ..runs.columns import AXIS_KEYS, is_number
 from ..runs.history import Reading
-from ..runs.info import flat_parameters
 from ..runs.media import media_file
 from ..runs.rows import POSITION_KEYS, Row
 from ..runs.run import Run

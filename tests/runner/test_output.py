@@ -234,3 +234,25 @@ def test_a_message_does_not_run_into_the_scripts_bar(run):
     script = "from tqdm import tqdm\nwith tqdm(total=2, file=sys.__stderr__):\n    fit(model)"
     status, _, err = run(MODEL + script, "--set", "lr=1")
     assert status == 2 and "0/2" in err and "\rolympus-obs: --set lr" in err
+
+
+@pytest.mark.parametrize("loss", ["cross_entropy(model(x), y)", "model(x)"])
+@pytest.mark.parametrize("summary", [True, False])
+def test_a_name_that_training_and_an_evaluation_both_print_is_two_values(run, loss, summary):
+    text = f"""from tqdm import tqdm
+for epoch in range(3):
+    for index, (x, y) in enumerate(bar := tqdm(loader(320))):
+        update(optimizer, cross_entropy(model(x), y))
+        bar.set_postfix(loss=40 * epoch + index + 1)
+    with torch.no_grad():
+        for index, (x, y) in enumerate(bar := tqdm(loader(16, seed=1))):
+            {loss}
+            bar.set_postfix(loss=-index, acc=index)
+        print("loss: 0.5" * {summary})
+"""
+    run(MODEL + text)
+    ends = (40, 80, 120)
+    trained = [(step, step) for step in range(1, 121)]
+    assert sorted(logged("script_loss")) == sorted(trained + [(end, 0.5) for end in ends] * summary)
+    assert logged("script_evaluation_loss") == [(end, -1) for end in ends]
+    assert logged("script_acc") == [(end, 1) for end in ends]
