@@ -118,7 +118,7 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
         routine, attention = stream.routine, stream.attention
         is_noted = routine and routine.stepped(rates_of(optimizer) if attention.detail else ())
         is_seen = is_noted or stream.emit(_ended, stream, optimizer, False)
-        if is_seen and stream.routine is None and attention.patience and stream.may_wait:
+        if is_seen and stream.routine is None and stream.attention.patience and stream.may_wait:
             stream.routine = Routine(stream, _infos[id(optimizer)])
 
 

@@ -57,6 +57,7 @@ class Routine:
         self._stream, self._optimizer, self._witness = stream, optimizer, stream.witness
         self._pass, self._term = stream.attention.pass_number, stream.attention.term
         self._is_training = getattr(self._witness.module(), "training", True)
+        self._classes = self._term and (self._term.call.classes,)
         #: The stage after which a loss, and a backward pass, is due.
         self._scores_after = _BETWEEN if self._pass is None else _FETCHED
         self._sends_after = self._scores_after if self._term is None else _SCORED
@@ -106,7 +107,7 @@ class Routine:
             and args[2] is None
             and scores.is_cpu
             and 0 < (size := scores.nbytes) <= _FEW_BYTES
-            and len(shape := scores.shape) == 2
+            and (shape := scores.shape)[1:] == self._classes
             and targets.dtype is torch.long
             and scores.is_contiguous()
             and targets.is_contiguous()
@@ -121,9 +122,11 @@ class Routine:
             compiler, stream.busy = swap_compiler(None), True
             try:
                 call, targets = weigh(kernel, args)
-                self._loss = term_of_call(call, scores, targets, result, stream.attention.detail)
-                if not result.is_cpu:  # The loop may go on to change it in place.
-                    self._loss = self._loss._replace(value=number_of(result))
+                term = term_of_call(call, scores, targets, result, stream.attention.detail)
+                if (call.classes,) != self._classes or term.has_tokens != self._term.has_tokens:
+                    return False  # Its targets are of another kind, as on a batch of CutMix.
+                # The loop may go on to change a loss in place.
+                self._loss = term if result.is_cpu else term._replace(value=number_of(result))
             finally:
                 stream.busy = False
                 swap_compiler(compiler)

@@ -158,10 +158,12 @@ class Stream:
     def sample(self, event: Any) -> None:
         """For the `samplers`, during a routine."""
         routine, self.routine = self.routine, None
-        for each in self.samplers:
-            if (handler := each.handlers.get(type(event))) is not None:
-                self.run(handler, event)
-        self.routine = routine if self.witness is not None else None  # Unless it was reset.
+        try:
+            for each in self.samplers:
+                if (handler := each.handlers.get(type(event))) is not None:
+                    self.run(handler, event)
+        finally:  # Its steps outlast a Ctrl-C, but not a reset.
+            self.routine = routine if self.witness is not None else None
 
     def _end_routine(self) -> None:
         routine, self.routine, handler = self.routine, None, None

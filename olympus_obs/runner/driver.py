@@ -27,6 +27,7 @@ from ..probes.subscribing import Subscription
 from ..problems import warn
 from ..script.evaluations import Evaluation, Share, means
 from ..script.listener import Listener
+from ..script.passes import Pass
 from ..script.updates import Update
 
 #: Ranks share their evaluations so often, and an evaluation on a device with no loader is read.
@@ -156,6 +157,10 @@ class Driver(Listener):
             self.send(self.obs.end_batch, clock.batch + 1, None, context)
         finally:
             clock.timer = timer
+
+    def epoch_started(self, pass_: Pass) -> None:
+        if hasattr(self, "obs") and not self._clock.has_epochs:
+            self._clock.set_batches_aside()  # Those that had no loader are of no epoch.
 
     def epoch_ended(self) -> None:
         if self.obs.run.running and self._clock.batch:

@@ -1,6 +1,7 @@
 """A series of usual steps, told as one, comes to what its steps come to one by one."""
 
 import json
+import textwrap
 
 import pytest
 import torch
@@ -36,6 +37,8 @@ batches, steps = list(loader) if kind == "no loader" else loader, []
 scaler = torch.amp.GradScaler("cpu", growth_interval=9, enabled=kind == "scaled")
 
 def loss_of(scores, y):
+    if kind == "mixed" and chance.random() < 0.5:
+        return F.cross_entropy(scores, F.one_hot(y.clamp(0), 4).float())
     if kind == "regression":
         return F.mse_loss(scores[:, 0], y.float())
     return F.cross_entropy(scores, y, ignore_index=0 if kind == "padded" else -100)
@@ -48,7 +51,7 @@ def evaluate():
     model.train()
 
 for epoch in range(2):
-    for x, y in batches:
+    for x, y in [data[:32]] * 125 if kind == "warm-up" and not epoch else batches:
         odd = chance.randrange(14) if chance.random() < rate else None
         if odd == 0:
             continue
@@ -93,7 +96,7 @@ for epoch in range(2):
 open("steps.json", "w").write(json.dumps(steps))
 """
 KINDS = ["plain", "padded", "large", "groups", "regression", "no loader", "scaled"]
-KINDS += ["streamed", "fused", "plain"]
+KINDS += ["streamed", "fused", "mixed"]
 
 
 @pytest.fixture
@@ -146,6 +149,34 @@ def test_whatever_breaks_a_series_the_log_is_the_same(
     monkeypatch.setattr(Interpreter, "_back_off", lambda self: None)
     run(SCRIPT, its=(kind, seed, 0.15))
     assert rows_of(tmp_path / "in series") == rows_of(tmp_path / "run")
+
+
+def test_steps_before_the_first_loader_are_no_part_of_its_epoch(run, tmp_path):  # noqa: F811
+    run(SCRIPT, its=("warm-up", 0, 0))
+    own = json.loads((tmp_path / "steps.json").read_text())[125:]
+    (row,) = (row for row in oo.read_log(tmp_path / "run") if row["kind"] == "epoch")
+    counted = sum(count for _, count, _, _ in own)
+    assert (row["epoch"], row["global_step"], row["samples_seen"]) == (1, 221, 4000 + counted)
+    assert row["loss"] == pytest.approx(sum(s[0] * s[1] for s in own) / counted, rel=1e-12)
+    assert row["accuracy"] == sum(hits for _, _, hits, _ in own) / counted
+
+
+def test_ctrl_c_while_gradients_are_measured_loses_no_step(run, tmp_path, monkeypatch):  # noqa: F811
+    def interrupted(self, parameters):
+        if self.observers.clock.global_step == 70:
+            raise KeyboardInterrupt
+        return {"": parameters}
+
+    monkeypatch.setattr(oo.Gradients, "divide", interrupted)
+    run(f"try:{textwrap.indent(SCRIPT, ' ')}except KeyboardInterrupt: pass", its=("plain", 0, 0))
+    assert oo.read_log(tmp_path / "run")[-1]["global_step"] == 79
+
+
+def test_a_failure_of_ours_after_a_series_leaves_the_script_alone(run, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(Routine, "_means", lambda self: 1 / 0)
+    status, _, errors = run(SCRIPT, its=("plain", 0, 0))
+    assert status == 0
+    assert "unobserved, after ZeroDivisionError" in errors
 
 
 def test_a_pause_after_a_series_is_no_part_of_its_steps(run, tmp_path, series):  # noqa: F811
