@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -19,6 +21,7 @@ _MAX_LENGTH = 1000
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "update", "setdefault"}
+_SETTINGS_CLASS = re.compile("conf|cfg|arg|param|setting|option|hyper", re.IGNORECASE)
 _CASTS = {"int": int, "float": float}
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop, ast.List, ast.Tuple, ast.Load)
 
@@ -29,27 +32,36 @@ class Constant(NamedTuple):
     statement: ast.stmt
     #: The statements around that one.
     block: list[ast.stmt]
+    #: Whether it is in the body of a class, which has the first name of `place` or makes that.
+    is_attribute: bool = False
 
 
 class Constants:
-    """Those of the module `tree`, by their names. A value in a dict is named `config.lr`."""
+    """Those of the module `tree`, by their names. One in a dict or class is named `config.lr`."""
 
     def __init__(self, tree: ast.Module) -> None:
         self.tree, found = tree, list(_assigned(tree.body))
+        plain = {(each.place[0], each.statement) for each in found}
+        for name, statement, body in _settings_classes(tree):
+            plain.add((name, statement))
+            found += [
+                c._replace(place=(name, *c.place), is_attribute=True) for c in _assigned(body)
+            ]
         counts = Counter(constant.place for constant in found)
-        changed = {*_changed(tree, repeats=False, local=set()), *_overwritten(tree.body, found)}
+        changed = {*_changed(tree, repeats=False, local=set()), *_overwritten(tree.body, plain)}
         self.named = {
             ".".join(map(str, each.place)): each
             for each in found
             if counts[each.place] == 1
-            and not each.place[0].startswith("_")
+            and not any(name.startswith("_") for name in each.place[: 1 + each.is_attribute])
             and changed.isdisjoint(each.place[: n + 1] for n in range(len(each.place)))
         }
 
     def change(self, changes: Changes) -> None:
         """Each new value is assigned right after the old one, on its line, so no line moves."""
         for name in self.named.keys() & changes.texts:
-            (root, *keys), old, statement, block = self.named[name]
+            place, old, statement, block, is_attribute = self.named[name]
+            root, *keys = place[is_attribute:]
             new = changes.take(name, functools.partial(converted, old, name))
             assignment: Any = ast.parse(root + "".join(f"[{key!r}]" for key in keys) + "=0").body[0]
             assignment.value = _expression(new)
@@ -61,11 +73,17 @@ class Constants:
         """What they hold now, nested as in the script."""
         values: dict[str, Any] = {}
         for place in (constant.place for constant in self.named.values()):
-            with suppress(KeyError, TypeError):  # Its line has not run, or it is no dict any more.
-                if _is_plain(value := functools.reduce(dict.__getitem__, place, namespace)):  # type: ignore[arg-type]
+            with suppress(KeyError, AttributeError):  # Its line has not run, or it is replaced.
+                if _is_plain(value := functools.reduce(_part, place, namespace)):
                     parent = functools.reduce(lambda d, k: d.setdefault(k, {}), place[:-1], values)
                     parent[place[-1]] = value
         return values
+
+
+def _part(owner: Any, key: str) -> Any:
+    """This runs none of the script's code."""
+    is_dict = isinstance(owner, dict)
+    return dict.__getitem__(owner, key) if is_dict else inspect.getattr_static(owner, key)
 
 
 def _expression(value: Any) -> ast.expr:
@@ -79,15 +97,35 @@ def _is_plain(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str)
 
 
-def _assigned(block: list[ast.stmt]) -> Iterator[Constant]:
-    for statement in block:
+def _assigned(body: list[ast.stmt]) -> Iterator[Constant]:
+    for statement, block in _statements(body):
         for name, node in _bindings(statement):
             for place, value in _literals((name,), node):
                 yield Constant(place, value, statement, block)
+
+
+def _settings_classes(tree: ast.Module) -> Iterator[tuple[str, ast.stmt, list[ast.stmt]]]:
+    """For each `class Config`: the one name that holds its settings, what binds that, its body."""
+    for each in tree.body:
+        if isinstance(each, ast.ClassDef) and _SETTINGS_CLASS.search(each.name) and not each.bases:
+            nodes = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+            calls = [call for call in nodes if getattr(call.func, "id", None) == each.name]
+            if not calls and not each.decorator_list:  # A library may fill a dataclass.
+                yield each.name, each, each.body
+            for statement, _ in _statements(tree.body):
+                for name, node in _bindings(statement):
+                    if calls == [node] and ast.unparse(node) == f"{each.name}()":
+                        yield name, statement, each.body
+
+
+def _statements(block: list[ast.stmt]) -> Iterator[tuple[ast.stmt, list[ast.stmt]]]:
+    """Those that are in no loop or function, each with its block."""
+    for statement in block:
+        yield statement, block
         if isinstance(statement, ast.If | ast.With | ast.Try):
             for part in (statement, *getattr(statement, "handlers", ())):
-                yield from _assigned(part.body)
-            yield from _assigned(getattr(statement, "orelse", []))
+                yield from _statements(part.body)
+            yield from _statements(getattr(statement, "orelse", []))
 
 
 def _bindings(statement: ast.stmt) -> Iterator[tuple[str, ast.expr]]:
@@ -124,12 +162,11 @@ def _is_constant(node: ast.AST) -> bool:
     return isinstance(node, (ast.Constant, *_ARITHMETIC)) or getattr(node, "id", None) in _CASTS
 
 
-def _overwritten(block: list[ast.stmt], found: list[Constant]) -> Iterator[Place]:
+def _overwritten(block: list[ast.stmt], literal: set[tuple[str, ast.stmt]]) -> Iterator[Place]:
     """The names that always get another value too, which is not made from the literal."""
-    literal = {(each.place[0], each.statement) for each in found}
     for statement in block:
         if isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test):
-            yield from _overwritten(statement.body, found)
+            yield from _overwritten(statement.body, literal)
         for name, node in _bindings(statement):
             reads_itself = any(getattr(part, "id", None) == name for part in ast.walk(node))
             if (name, statement) not in literal and not reads_itself:
@@ -145,10 +182,10 @@ def _changed(node: ast.AST, repeats: bool, local: set[str]) -> Iterator[Place]:
         shared = {name for each in inner if isinstance(each, ast.Global) for name in each.names}
         repeats, local = True, (local | bound) - shared
     target = None
-    if isinstance(node, ast.Name | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+    if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
         target = node
     elif isinstance(node, ast.Attribute) and node.attr in _MUTATORS:
-        target = node.value  # type: ignore[assignment]
+        target = node.value
     if repeats and target and (place := _place_of(target)) and place[0] not in local:
         yield place
     for child in ast.iter_child_nodes(node):
@@ -156,10 +193,13 @@ def _changed(node: ast.AST, repeats: bool, local: set[str]) -> Iterator[Place]:
             yield from _changed(child, repeats or isinstance(node, _LOOPS), local)
 
 
-def _place_of(node: ast.expr) -> Place:
+def _place_of(node: ast.AST) -> Place:
     """As far as the keys are written out."""
     keys: list[Any] = []
-    while isinstance(node, ast.Subscript):
-        key = node.slice.value if isinstance(node.slice, ast.Constant) else None
+    while isinstance(node, ast.Subscript | ast.Attribute):
+        if isinstance(node, ast.Attribute):
+            key: Any = node.attr
+        else:
+            key = node.slice.value if isinstance(node.slice, ast.Constant) else None
         keys, node = [key, *keys] if isinstance(key, str) else [], node.value
     return (node.id, *keys) if isinstance(node, ast.Name) else ()

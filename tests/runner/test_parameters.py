@@ -189,3 +189,36 @@ def test_optimizers_settings_are_recorded_beside_the_parameters(run, command):
     assert [row for row in rows if row[:1] and row[0].startswith(("Adam.", "SGD."))] == [
         ["Adam.lr", "0.0002", "0.0003"]
     ]
+
+
+CLASSES = """
+from dataclasses import dataclass
+class CFG:
+    lr = 0.1
+    doubled = lr * 2
+    epochs = 5
+    steps = 0
+    _private = 1
+CFG.epochs = 2
+@dataclass(frozen=True)
+class TrainConfig:
+    width: int = 16
+@dataclass
+class Args:
+    given: int = 1
+@dataclass
+class Options:
+    parsed: int = 1
+class Colors:
+    red = 31
+for _ in range(2):
+    CFG.steps += 1
+if __name__ == "__main__":
+    config, args = TrainConfig(), Args(given=2)
+    print("loss", CFG.doubled * config.width)
+"""
+
+
+def test_a_class_of_settings_holds_parameters(run):
+    assert run(CLASSES, *sets("CFG.lr=0.25", "config.width=3"))[:2] == (0, "loss 1.5\n")
+    assert info_of()["parameters"] == {"CFG": {"lr": 0.25, "epochs": 2}, "config": {"width": 3}}
