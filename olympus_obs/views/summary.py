@@ -54,9 +54,11 @@ def final_report(
     elapsed = seen.pop("seconds", None)
     seconds = run.seconds or elapsed
     # Counts and their time come from the same row, if the run went on past its last one.
-    took = seconds if run.global_step == history.global_step else elapsed
+    counted = {last[AXIS_KEYS[unit]].global_step for unit in seen}
+    is_whole = counted <= {run.global_step}
+    took = seconds if is_whole else elapsed if counted == {history.global_step} else None
     rates = {unit: count / took for unit, count in seen.items() if count and took}
-    if run.global_step != history.global_step:  # The last row misses the steps after it.
+    if not is_whole:  # The last count misses the steps after it.
         seen = {}
     outcome = RunOutcome(
         name=run.name,

@@ -129,7 +129,7 @@ class Answer(oo.Observer):
     assert main(["show", str(folder)]) == 0
 
 
-def test_sigterm_within_a_series_of_usual_steps_counts_them(tmp_path):
+def test_sigterm_within_a_series_of_usual_steps_counts_them(tmp_path, capsys):
     text = """import signal, torch
 model = torch.nn.Linear(2, 2)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -137,10 +137,13 @@ for _ in range(77):
     optimizer.zero_grad()
     torch.nn.functional.mse_loss(model(torch.randn(4, 2)), torch.ones(4, 2)).backward()
     optimizer.step()
+print("loss: 0.5")
 signal.raise_signal(signal.SIGTERM)
 """
     assert run_apart(tmp_path, text, ours=("--dir", "run")).returncode == -signal.SIGTERM
     assert info_of(tmp_path / "run")["global_step"] == 77
+    main(["show", str(tmp_path / "run")])  # No row has counted the last 7 steps' samples.
+    assert "77 steps in " in capsys.readouterr().out
 
 
 def test_strict_fails_after_a_script_with_a_finding(run):
