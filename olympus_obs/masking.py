@@ -137,7 +137,8 @@ def remember_environment() -> None:
     """From here on, the values of variables such as `WANDB_API_KEY` are masked too."""
     for name in os.environ:
         value = os.environ[name] if _secrecy(name) else ""
-        if is_secret(name, value) and _is_random(value) and not os.path.isabs(value):
+        is_unlike_a_word = _is_random(value) or re.search(r"[A-Za-z].*\d\d", value)
+        if is_secret(name, value) and is_unlike_a_word and not os.path.isabs(value):
             _remember(value)
 
 

@@ -116,7 +116,10 @@ def test_text(text):
 
 def test_a_known_secret_is_masked_where_it_recurs(monkeypatch):
     monkeypatch.setenv("ACME_API_KEY", RANDOM)
+    monkeypatch.setenv("DB_PASSWORD", "summer2024")
+    monkeypatch.setenv("SMTP_PASSWORD", "postgres")
     masking.remember_environment()
+    assert masked_text("postgres with summer2024") == "postgres with ***"
     masked({"password": "correct horse", "secret": "test"})
     assert masked_text(f"x{RANDOM}y, correct horse, test loss") == "x***y, ***, test loss"
 
