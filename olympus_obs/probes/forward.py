@@ -54,8 +54,12 @@ def _follow_calls(undo: ExitStack) -> None:
                 if issubclass(type(module), Module) and "_modules" in vars(module):
                     stream.emit(_called, module, "_orig_mod" in module._modules)
 
+    def remove() -> None:
+        if sys.getprofile() is profile:
+            sys.setprofile(None)
+
     private.never_compile(profile)
-    undo.callback(lambda: sys.setprofile(None) if sys.getprofile() is profile else None)
+    undo.callback(remove)
     sys.setprofile(profile)
 
 
