@@ -137,10 +137,17 @@ class Session(Driver):
             self._notes.append("values cover only the first of the threads that trained.")
             return
         if self.has_begun:
-            self.interpreter.flush()
+            self.connection.call(self.interpreter.flush)
         self.disconnect()
-        self._thread = threading.current_thread()
+        self._thread, earlier = threading.current_thread(), self.interpreter
         self.connect(time.perf_counter)
+        if self.has_begun:  # The run goes on, as when each fold has a thread.
+            self.interpreter.global_step = earlier.global_step
+            self.interpreter.timesheet.seconds = earlier.timesheet.seconds
+            self._waited = earlier.timesheet.seconds["data"]
+            for each in self.obs:
+                if isinstance(each, Gradients):
+                    each.on_enter_loop(self.obs.task)
         if self._health is not None and (not self.has_begun or self._health in self.obs):
             self._health.watch()
         self._begin_if_alone()

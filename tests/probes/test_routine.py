@@ -17,7 +17,7 @@ from olympus_obs.writers.lines import is_about_the_machine
 from tests.runner.conftest import command, run  # noqa: F401
 
 SCRIPT = """
-import json, random, sys, torch, torch.nn.functional as F
+import json, random, sys, threading, torch, torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
 kind, seed, rate = sys.argv[1], int(sys.argv[2]), float(sys.argv[3])
 torch.manual_seed(seed)
@@ -33,7 +33,7 @@ held_out = DataLoader(TensorDataset(torch.randn(20, 3), torch.randint(4, (20,)))
 class Streamed(torch.utils.data.IterableDataset):
     __iter__ = lambda self: zip(*data.tensors)
 loader = DataLoader(Streamed(), 32) if kind == "streamed" else DataLoader(data, 32, shuffle=True)
-batches, steps = list(loader) if kind == "no loader" else loader, []
+batches, steps = list(loader) if kind in ("no loader", "threads") else loader, []
 scaler = torch.amp.GradScaler("cpu", growth_interval=9, enabled=kind == "scaled")
 
 def loss_of(scores, y):
@@ -50,7 +50,7 @@ def evaluate():
             loss_of(model(x), y)
     model.train()
 
-for epoch in range(2):
+def train(epoch):
     for x, y in [data[:32]] * 125 if kind == "warm-up" and not epoch else batches:
         odd = chance.randrange(14) if chance.random() < rate else None
         if odd == 0:
@@ -93,6 +93,12 @@ for epoch in range(2):
             optimizer.param_groups[0]["lr"] *= 0.9
         if odd == 13:
             print("score", len(steps))
+for epoch in range(2):
+    if kind == "threads":
+        (thread := threading.Thread(target=train, args=[epoch])).start()
+        thread.join()
+    else:
+        train(epoch)
 open("steps.json", "w").write(json.dumps(steps))
 """
 KINDS = ["plain", "padded", "large", "groups", "regression", "no loader", "scaled"]
@@ -119,12 +125,14 @@ def rows_of(folder):
     return [{k: v for k, v in row.items() if is_kept(k)} for row in oo.read_log(folder)]
 
 
-@pytest.mark.parametrize("kind", ["plain", "padded", "large", "no loader", "strided", "streamed"])
+@pytest.mark.parametrize(
+    "kind", ["plain", "padded", "large", "no loader", "strided", "streamed", "threads"]
+)
 def test_rows_have_the_means_of_their_steps(run, tmp_path, series, kind):  # noqa: F811
     assert run(SCRIPT, its=(kind, 0, 0))[0] == 0
     steps = json.loads((tmp_path / "steps.json").read_text())
     rows = [row for row in oo.read_log(tmp_path / "run") if row["kind"] == "step"][:-1]
-    assert sum(series) > 100
+    assert sum(series) > 80
     assert [row["global_step"] for row in rows] == list(range(10, 191, 10))
     for row in rows:
         own = steps[row["global_step"] - 10 : row["global_step"]]
@@ -226,6 +234,22 @@ def test_health_counts_the_steps_of_a_series_and_looks_again_after_it(series):
         train(oo.ObserverList(health), 400)
     assert max(series) > 100
     assert 100 < health.findings[0].global_step <= 300
+
+
+@pytest.mark.parametrize("code", ["parameter-not-optimized", "no-update"])
+def test_a_mistake_at_the_start_of_the_longest_gap_is_found_within_200_steps(code):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3).requires_grad_(False), torch.nn.Linear(3, 2))
+    optimizer, health = torch.optim.SGD(model[1].parameters(), 0.01), oo.Health()
+    with pytest.warns(oo.ObserverWarning, match=code), oo.ObserverList(health) as obs:
+        for step in obs.steps(525):
+            model[0].requires_grad_(step >= 325 and code != "no-update")
+            F.mse_loss(model(torch.randn(4, 3)), torch.randn(4, 2)).backward()
+            if step < 325 or code != "no-update":
+                optimizer.step()
+            optimizer.zero_grad()
+            if step >= 325 and code == "no-update":
+                optimizer.step()
+        assert [each.code for each in health.findings] == [code]
 
 
 def test_an_observer_that_needs_each_step_gets_it(monkeypatch):

@@ -76,6 +76,8 @@ class NotOptimized(Rule):
                 if id(leaf) in held:
                     self._trains_weights |= type(leaf) is Parameter
                 elif id(leaf) not in self._settled and not is_loaded(leaf, self.facts.loaded):
+                    if type(leaf) is Parameter and id(leaf) not in self._loose:
+                        self.facts.look_closely(2 * self.period + 2)  # It may have just thawed.
                     self._loose[id(leaf)] = leaf
             self._due = updates + self.period if updates >= self._due else self._due
 

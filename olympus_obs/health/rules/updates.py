@@ -115,6 +115,8 @@ class NoUpdate(Rule):
             self._reads_all, self._sums, self._mover = True, {}, None
             return self._look()
         if keys:
+            if self._mover is not None and not moved:  # The others are read at once.
+                self._due = now.backwards + 1
             self._sums, self._mover, self._judged = own, moved[0] if moved else None, now
             self._ever_moved = self._ever_moved or bool(moved)
             if moved or self._moved is None or (self._ever_moved and own.keys() - before.keys()):
