@@ -15,9 +15,10 @@ import functools
 import json
 import os
 import re
-import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
+
+from .problems import no_warnings
 
 MASK = "***"
 
@@ -443,7 +444,7 @@ def _masked_python(text: str) -> str:
     secret: set[int] = set()
     if _HINT.search(text.lower()):
         try:
-            with warnings.catch_warnings(action="ignore"):  # Python has given them already.
+            with no_warnings():  # Python has given them already.
                 tree = ast.parse(text.removeprefix("\ufeff"))
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             return masked_text(text)

@@ -10,10 +10,10 @@ import sysconfig
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import TextIO
+from typing import Any, TextIO
 
 _PACKAGE = str(Path(__file__).parent)
 _INSTALLED = tuple(
@@ -28,6 +28,18 @@ class ObserverWarning(UserWarning):
     Example:
         warnings.simplefilter("error", oo.ObserverWarning)
     """
+
+
+@contextmanager
+def no_warnings(message: str = "") -> Iterator[None]:
+    """Hides those that begin so. `catch_warnings` would make Python forget which it has shown."""
+    filters: Any = warnings.filters
+    filters.insert(0, ignoring := ("ignore", re.compile(message), Warning, None, 0))
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(ignoring)
 
 
 def is_ours(code: CodeType) -> bool:

@@ -15,7 +15,8 @@ from tests.support import ROOT, python
 
 PACKAGE = ROOT / "olympus_obs"
 ROWS = [
-    {"problems", "registry", "signatures", "masking"},
+    {"problems", "registry", "signatures"},
+    {"masking"},
     {"packing", "models", "accumulators", "runs", "ranks"},
     {"probes", "views"},
     {"losses", "data"},

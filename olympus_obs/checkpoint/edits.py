@@ -8,13 +8,13 @@ that is a function of the step, as a cosine is, takes the value that the new sch
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
 from ..packing import pack
+from ..problems import no_warnings
 from .objects import Objects, without_accelerate
 from .settings import Pairs, flat_settings, schedulers_of
 
@@ -153,7 +153,7 @@ def _stepped_to(scheduler: Any, optimizer: Optimizer, saved: Mapping[str, Any]) 
     twin = copy.deepcopy(scheduler, shared | {id(optimizer.state): {}})
     if (steps := steps_of(saved) - steps_of(scheduler.state_dict())) < 0:
         raise ValueError("its scheduler is past the checkpoint already")
-    with warnings.catch_warnings(action="ignore"):  # The optimizer makes no step in between.
+    with no_warnings():  # The optimizer makes no step in between.
         for _ in range(steps):
             twin.step()
     return twin

@@ -10,7 +10,6 @@ import itertools
 import linecache
 import math
 import re
-import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType
@@ -22,7 +21,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
-from ..problems import code_in_reach, is_installed, user_frames
+from ..problems import code_in_reach, is_installed, no_warnings, user_frames
 
 #: A variable of the loop's function, and then attributes and keys. A function's attributes
 #: include the globals and the closure that it reads.
@@ -395,7 +394,7 @@ def _source_of(code: CodeType) -> ast.Module:
 @functools.lru_cache(16)
 def _parsed(source: str) -> ast.Module:
     try:
-        with warnings.catch_warnings(action="ignore"):  # Python has given them already.
+        with no_warnings():  # Python has given them already.
             return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):  # It has been edited since it was loaded.
         return ast.Module([], [])

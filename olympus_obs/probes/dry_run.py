@@ -12,7 +12,6 @@ import dis
 import enum
 import functools
 import random
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -26,6 +25,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..problems import no_warnings
 from . import private
 from .calls import ModelCall
 from .events import IGNORED
@@ -309,10 +309,7 @@ class DryRun:
                 if in_eval_mode or isinstance(module, private.NORM):
                     module.training = False
                 vars(module)["forward"] = self._noting(module.forward, module)
-            # `catch_warnings` would make Python forget which warnings it has shown.
-            filters: Any = warnings.filters
-            filters.insert(0, ignoring := ("ignore", None, Warning, None, 0))
-            undo.callback(filters.remove, ignoring)
+            undo.enter_context(no_warnings())
             if reachable.may_draw:
                 undo.callback(random.setstate, random.getstate())
                 undo.callback(np.random.set_state, np.random.get_state())

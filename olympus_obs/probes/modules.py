@@ -6,7 +6,6 @@ import functools
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import FrameType
@@ -15,6 +14,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from ..problems import no_warnings
 
 T = TypeVar("T")
 Told = Callable[[nn.Module], object]
@@ -42,8 +43,10 @@ class Shared:
 
 @Shared
 def _forced_eager() -> Iterator[None]:
-    with torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Using `torch.compile.*global hooks")
+    with (
+        torch.compiler.set_stance("force_eager"),
+        no_warnings("Using `torch.compile.*global hooks"),
+    ):
         yield
 
 

@@ -6,6 +6,7 @@ import functools
 import os
 import platform
 import re
+import shutil
 import subprocess
 import sys
 from collections import defaultdict
@@ -123,7 +124,10 @@ def _git(root: Path, files: tuple[tuple[str, str], ...]) -> Git | None:
 
 def _ask_git(root: Path, *arguments: str) -> str | None:
     options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    command = ["git", "--no-optional-locks", "--literal-pathspecs", *arguments]
+    # To search the path itself, `subprocess` makes Python forget which warnings it has shown.
+    if not (git := shutil.which("git")):
+        return None
+    command = [os.path.abspath(git), "--no-optional-locks", "--literal-pathspecs", *arguments]
     try:
         answer = subprocess.check_output(command, cwd=root, timeout=_GIT_SECONDS, **options)
     except (OSError, subprocess.SubprocessError):

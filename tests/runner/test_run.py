@@ -340,3 +340,16 @@ def test_a_sharded_model_gets_a_loss_and_no_gradient_norm(run_here):
     row = oo.read_log("run")[0]
     assert row["loss"] == pytest.approx(float(out)) and "gradient_norm" not in row
     assert "no gradient_norm, since the model is sharded" in err
+
+
+def test_a_warning_that_python_shows_once_is_shown_once(tmp_path):
+    text = """import torch, warnings
+model, key = torch.nn.Linear(2, 2), "a word that masking looks into"
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(3):
+    warnings.warn("mine")
+    optimizer.zero_grad()
+    model(torch.randn(4, 2)).sum().backward()
+    optimizer.step()
+"""
+    assert run_apart(tmp_path, text, ours=("--dir", "run")).stderr.count("UserWarning: mine") == 1
