@@ -33,6 +33,7 @@ from ..probes.events import BackwardStarted, Detail, Number, Rate
 from ..probes.optimizers import settings_of
 from ..probes.patching import MISSING
 from ..probes.subscribing import in_every_thread
+from ..runs.folder import audit_hook
 from ..script.evaluations import Evaluation
 from ..script.listener import Listener
 from ..script.passes import EVALUATING
@@ -46,6 +47,8 @@ from .options import LaunchedRank
 # If the ranks do not all train alike, they give up on each other after this long, and go on.
 _PATIENCE = timedelta(minutes=2)
 _MOST_WAITING, _MOST_OPTIMIZERS = 10_000, 20
+
+private.never_compile(audit_hook)
 
 
 class _SaidHealth(Health):

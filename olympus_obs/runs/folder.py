@@ -257,6 +257,8 @@ _claims: weakref.WeakValueDictionary[Path, RunFolder] = weakref.WeakValueDiction
 _kept: deque[weakref.ref[RunFolder]] = deque()
 #: The folders that a script may write to as well.
 _shared: list[Path] = []
+#: The audit events that make a file, and which of their arguments is its path.
+_WRITES = {"open": 0, "os.mkdir": 0, "os.rename": 1, "os.symlink": 1, "os.link": 1}
 if hasattr(os, "register_at_fork"):  # A forked process is another job.
     os.register_at_fork(after_in_child=_claims.clear)
     os.register_at_fork(after_in_child=_kept.clear)
@@ -280,14 +282,14 @@ def shared_with_script(directory: Path) -> Iterator[None]:
 
 @functools.cache
 def _watch_writes() -> None:
-    def hook(event: str, args: tuple[Any, ...]) -> None:
-        if event in events and _shared:
-            with suppress(OSError, TypeError, ValueError):  # An error here would be the script's.
-                if event != "open" or args[2] & (os.O_WRONLY | os.O_RDWR):
-                    _step_aside(os.fsdecode(args[events[event]]))
+    sys.addaudithook(audit_hook)
 
-    events = {"open": 0, "os.mkdir": 0, "os.rename": 1, "os.symlink": 1, "os.link": 1}
-    sys.addaudithook(hook)
+
+def audit_hook(event: str, args: tuple[Any, ...]) -> None:
+    if event in _WRITES and _shared:
+        with suppress(OSError, TypeError, ValueError):  # An error here would be the script's.
+            if event != "open" or args[2] & (os.O_WRONLY | os.O_RDWR):
+                _step_aside(os.fsdecode(args[_WRITES[event]]))
 
 
 def _step_aside(target: str) -> None:

@@ -353,3 +353,16 @@ for _ in range(3):
     optimizer.step()
 """
     assert run_apart(tmp_path, text, ours=("--dir", "run")).stderr.count("UserWarning: mine") == 1
+
+
+def test_the_watch_on_the_folder_is_no_frame_for_the_compiler(run):
+    text = """from torch._dynamo.convert_frame import input_codes
+@torch.compile(backend="eager")
+def audited(x):
+    sys.audit("an event", x)
+    return x + 1
+audited(torch.ones(1))
+print(*(code().co_name for code in input_codes.seen if code()))
+"""
+    compiled = run(MODEL + text)[1].split()
+    assert "audited" in compiled and "audit_hook" not in compiled
