@@ -15,7 +15,7 @@ from contextlib import suppress
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -34,6 +34,7 @@ _SETTINGS = ("lr", "momentum", "weight_decay", "betas")
 _OF_THE_CLOCK = {"clock", "start_or_resume", "global_step"}
 _REFILLS = ("load_state_dict", "clear", "zero_", "fill_", "copy_", "normal_", "uniform_")
 _STEPPED = Optimizer, LRScheduler, ReduceLROnPlateau, GradScaler
+_OPTIONS = bool, int, float, type(None)
 _MAX_DEPTH, _MAX_CALLS = 5, 200
 
 
@@ -88,6 +89,9 @@ class Flow:
         #: does, as in `step % 5 == 0`, the place ends in "%" and the divisor.
         self._needed: set[Place] = set()
         self._updated: set[Place] = set()
+        #: All that a round assigns, and its variables for an optimizer's parameter groups.
+        self._assigned: set[Place] = set()
+        self._groups: set[str] = set()
         self._depth = self._calls = self._findings = self._conditions = 0
         self._returns: Collection[Any] | None = None
         #: All that a round reads before it has replaced it.
@@ -109,7 +113,10 @@ class Flow:
         if not self.is_known:
             return
         loop = loops[-1 - outer :][0]
-        self._block(loop.body, _in_the_loop)
+        for _ in range(2):  # The first time tells options from what the loop assigns.
+            self._needed, self._updated, self.read, self.run_at_top = set(), set(), set(), []
+            self._calls, self._at_top = 0, False
+            self._block(loop.body, _in_the_loop)
         if isinstance(loop, ast.For):
             self.companion = "" if outer else next(self._companions(loop), "")
             self._kill(loop.target, _in_the_loop)
@@ -185,13 +192,20 @@ class Flow:
             match node:
                 case ast.If(test, inner, orelse) | ast.While(test, inner, orelse):
                     self._conditions += 1
-                    self._block([*inner, *orelse], names)
+                    self._block(orelse, names)
+                    needed, findings = set(self._needed), self._findings
+                    self._block(inner, names)
+                    if self._is_switched_off(test, names):
+                        self._needed &= needed
+                        self._findings = before = findings
                     self._conditions -= 1
                     self.read |= read
                     self._read(test, names, () if self._findings > before else None)
                 case ast.For(target, items, inner):
                     is_pass = self._for_top and "batches(" in ast.unparse(items)
                     self._at_top &= not is_pass
+                    if "param_groups" in ast.unparse(items):
+                        self._groups.update(re.findall(r"\w+", ast.unparse(target)))
                     self._block(inner, names)
                     self._read(items, names, self._kill(target, names))
                     self._at_top |= is_pass
@@ -209,6 +223,8 @@ class Flow:
                 case ast.Expr(ast.Call(ast.Attribute(owner, "append" | "extend"), [value])):
                     self._assign(owner, ast.BinOp(owner, ast.Add(), value), names)
                 case ast.Expr(ast.Call(ast.Attribute(owner, method), given)) if method in _REFILLS:
+                    if (whole := _refilled(owner)) is not owner:
+                        self._kill(whole, names)
                     self._assign(owner, ast.List(given), names)
                 case ast.Delete([target]):
                     self._kill(target, names)
@@ -218,6 +234,28 @@ class Flow:
                     self._kill_bound(node, names)
             for item in getattr(node, "items", ()):
                 self._kill_bound(item, names)
+
+    def _is_switched_off(self, test: ast.expr, names: _Names) -> bool:
+        """Whether the condition hangs on an option that is 0, False or None, or is not known."""
+        match test:
+            case ast.BoolOp(ast.And(), parts):
+                return any(self._is_switched_off(part, names) for part in parts)
+            case ast.Compare(option, [ast.Gt() | ast.IsNot()], [ast.Constant(0 | None)]):
+                test = option
+            case ast.Compare(_, [ast.Lt()], [option]) if self._value(option, names) is not None:
+                test = option
+        place, value = self._place(test, names) or (), self._value(test, names)
+        is_fixed = self._assigned.isdisjoint(place[: end + 1] for end in range(len(place)))
+        return bool(place) and is_fixed and type(value) in _OPTIONS and not value
+
+    def _is_trained_with(self, target: ast.expr, names: _Names) -> bool:
+        """Whether it is an optimizer's setting or a tensor's data, and no record of that name."""
+        match target:
+            case ast.Subscript(holder, ast.Constant(key)) if key in _SETTINGS:
+                return "group" in (text := ast.unparse(holder)) or text in self._groups
+            case ast.Attribute(holder, "data"):
+                return issubclass(type(self._value(holder, names)), Tensor | None)
+        return False
 
     def _assign(self, target: ast.expr, value: ast.expr, names: _Names) -> None:
         parts = getattr(target, "elts", [target])
@@ -229,8 +267,7 @@ class Flow:
         if isinstance(value, ast.Constant) or getattr(value, "elts", None) == []:
             self.set_back |= {place[-1] for place in places}
         wanted = self._kill(target, names)
-        last = getattr(getattr(target, "slice", None), "value", getattr(target, "attr", None))
-        if last in (*_SETTINGS, "data") and not (isinstance(target, ast.Name) or self._at_top):
+        if not self._at_top and self._is_trained_with(target, names):
             wanted, self._findings = (), self._findings + 1
         match value:  # A count that goes on keeps its remainder.
             case ast.BinOp(left, ast.Add(), right) if self._place(left, names) in places and wanted:
@@ -249,6 +286,7 @@ class Flow:
         place = self._place(target, names) or (None,)
         found = {each for each in self._needed if each[: len(place)] == place}
         self._needed -= found
+        self._assigned.add(place)
         self.read = {each for each in self.read if each[: len(place)] != place}
         self._findings += bool(found)
         return () if place in found else [each[len(place) :] for each in found] or None
@@ -296,6 +334,8 @@ class Flow:
                 if not self._at_top and self._steers(node, names):
                     wanted, self._findings = (), self._findings + 1
                 parts[0] = getattr(function, "value", function)
+                fields = {rest[0] for rest in wanted or ()}  # As of `dict(loss=..., step=...)`.
+                parts = [each for each in node.keywords if each.arg in fields] or parts
         for part in parts:
             self._read(part, names, None if wanted is None else ())
         if isinstance(node, ast.Lambda | ast.NamedExpr) or hasattr(node, "generators"):
@@ -376,6 +416,14 @@ def _in_the_loop(name: str) -> Place:
 
 def _spans(node: ast.stmt | ast.expr, line: int) -> bool:
     return node.lineno <= line <= (node.end_lineno or 0)
+
+
+def _refilled(node: ast.expr) -> ast.expr:
+    """The tensor behind `x.data` or `x.resize_(n)`."""
+    match node:
+        case ast.Attribute(owner, "data") | ast.Call(ast.Attribute(owner, _)):
+            return _refilled(owner)
+    return node
 
 
 def _may_restore(value: ast.expr) -> bool:

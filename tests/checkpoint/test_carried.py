@@ -133,6 +133,16 @@ def at_another_pace(obs, job):
             job.train(x)
 
 
+def under_a_condition_that_starts_false(obs, job):
+    last = None
+    for _, x in obs.steps(15, range(5)):
+        if last is not None:
+            for g in job.sgd.param_groups:
+                g["lr"] = last / 100
+        job.train(x)
+        last = x + 1
+
+
 def in_a_tensor(obs, job):
     baseline = torch.zeros(1)
     for _, x in obs.steps(15, range(5)):
@@ -247,6 +257,7 @@ def in_an_object(obs, job):
         (through_the_epochs_function, "'done'"),
         (in_a_dict_that_is_not_saved, "'settings.rate'"),
         (at_another_pace, "'count'"),
+        (under_a_condition_that_starts_false, "'last'"),
         (in_a_tensor, "'baseline'"),
         (in_an_iterator, "'batches'"),
         (in_a_buffer, "'replay'"),
@@ -283,6 +294,49 @@ def for_printing_only(obs, job):
             if batch["seen"] % 100 == 0:
                 print(i, ema_loss)
         job.sgd.param_groups[0]["lr"] = 0.1 / (1 + history[-1])
+
+
+def with_records_that_are_named_like_settings(obs, job):
+    step, history, log = 0, {"lr": []}, SimpleNamespace(data=[])
+    for _, x in obs.steps(15, range(5)):
+        log.data.append(job.train(x))
+        history["lr"].append(job.sgd.param_groups[0]["lr"])
+        step += 1  # noqa: SIM113
+        if step % 5 == 0:
+            row = {}
+            row["lr"] = log.lr = history["lr"][-1]
+
+
+def with_options_that_are_switched_off(obs, job):
+    step, args, profiler = 0, SimpleNamespace(warm_up=0, anneal=False), None
+    for _, x in obs.steps(15, range(5)):
+        step += 1  # noqa: SIM113
+        if step < args.warm_up:
+            job.sgd.param_groups[0]["lr"] = step / args.warm_up
+        else:
+            job.sgd.param_groups[0]["lr"] = 0.05
+        if args.anneal:
+            x = x / step
+        job.train(x)
+        if profiler is not None and step < 10:
+            profiler.step()
+
+
+def with_a_count_beside_the_result(obs, job):
+    step = 0
+    for _, x in obs.steps(15, range(5)):
+        step += 1  # noqa: SIM113
+        batch = SimpleNamespace(x=x, step=step)
+        job.train(batch.x)
+
+
+def with_labels_that_are_refilled(obs, job):
+    label = torch.zeros(1)
+    for _, x in obs.steps(15, range(5)):
+        label.data.resize_(1).fill_(x)
+        job.train(label)
+        label.fill_(1)
+        job.train(label)
 
 
 def from_the_clock(obs, job):
@@ -381,6 +435,10 @@ def from_an_endless_random_stream(obs, job):
     "loop",
     [
         for_printing_only,
+        with_records_that_are_named_like_settings,
+        with_options_that_are_switched_off,
+        with_a_count_beside_the_result,
+        with_labels_that_are_refilled,
         from_the_clock,
         among_the_objects,
         in_step_with_the_saves,
