@@ -75,7 +75,9 @@ def may_be_short(loss: Formula) -> bool:
 
 
 class Accumulation:
-    """That of one optimizer. It remembers the usual factor, by which it knows a short group."""
+    """That of one optimizer. It remembers the usual factor, by which it knows a short group, and a
+    long one that has the last epoch's leftovers.
+    """
 
     def __init__(self) -> None:
         self._usual: set[tuple[str, int, float]] = set()
@@ -149,10 +151,10 @@ class Accumulation:
                 shares = [a * b for a, b in zip(products, counts, strict=True)]
                 by_sample = [a / (size or 1) for a, size in zip(shares, sizes, strict=True)]
                 steady = _steady(way, products, shares, by_sample)
-                is_short = sum(shares) < 1 and bool(steady & self._usual)
+                is_usual = any(place or sum(shares) < 1 for _, place, _ in steady & self._usual)
                 if is_one(sum(shares)) and (summed or len(shares) > 1):
                     self._usual = steady
-                elif not (is_short or (summed and all(map(is_one, shares)))):
+                elif not (is_usual or (summed and all(map(is_one, shares)))):
                     continue
                 own = [before_factors(loss, level) for loss in losses]
                 if summed:

@@ -187,7 +187,7 @@ class Aligner:
         alignment = usual._replace(ignore_index=call.ignored, classes=call.classes)
         self.latest = None if alignment[:3] == Alignment()[:3] else alignment
         # In a batch of samples or pixels, a mask is rather for hard examples than for padding.
-        if excerpt.masks and are_sequences(targets):
+        if excerpt.masks and any(map(are_sequences, (targets, given, given._base))):
             hidden = ~excerpt.masks[-1].reshape(given.shape)
             return alignment._replace(given=given.long().masked_fill(hidden, call.ignored))
         if not are_classes(targets) or (given.is_cpu and call.count == given.numel()):

@@ -18,7 +18,7 @@ from ..probes.events import FUNCTIONS, Formula, LossCall, Number, Term, beside, 
 WEIGHED = "weighed"
 #: Among `Weighed.others`, where terms cannot be told apart: the loss of each batch as a whole.
 BY_BATCH = "by batch"
-_UNTOLD = "untold"
+_UNTOLD, _LOOP = "untold", "loop"
 # More terms of one function come from a loop over positions or samples, and not from heads.
 _MOST_ALIKE, _MOST_HEADS = 3, 12
 
@@ -60,6 +60,8 @@ def loss_of(means: Mapping[str, float | None], path: str = "") -> float | None:
     A name such as "log 0" has the factor of a function, and "log 0/0/" begins the names of its
     first argument. It is None if terms that could not be told apart turn out to weigh differently.
     """
+    if means.get(path + _LOOP) is not None:
+        return means.get(path + BY_BATCH)
     terms, untold = [], []
     for name, mean in means.items():
         own = name.removeprefix(path)
@@ -290,9 +292,9 @@ class Weigher:
             return Weighed(None, weight)
         if not functions and len(apart) == len(means) == 1:
             return Weighed(None, weight)
-        if alike != self._alike and self._alike > _MOST_ALIKE:  # It was a loop after all.
-            others = [(name, 0.0, weight) for name in list(apart)[1:]]
-            return Weighed(value, weight, None, tuple(others))
+        whole = BY_BATCH, value, samples or 1
+        if alike != self._alike > _MOST_ALIKE:  # They were no heads, but a loop over positions.
+            return Weighed(value, weight, None, (whole, (_LOOP, 0.0, 1)))
         # One term may lack its value. It is the rest.
         unknown = [m for m in means if m.value is None and m.name in apart]
         new = {mean.name for mean in means if mean.is_sparse and mean.name.endswith(" 0")}
@@ -300,7 +302,7 @@ class Weigher:
         rest = value - beside(total([*values, *(mean.value for mean in known)] or [0]), value)
         if len(untold := [mean for mean in unknown if mean.is_batched]) > 1:
             functions += [(f"{_UNTOLD} {mean.name}", rest, mean.weight) for mean in untold]
-            functions.append((BY_BATCH, value, samples or 1))
+        functions += [whole] * (len(untold) > 1 or alike > _MOST_ALIKE)
         if unknown:
             known, rest = [*known, unknown[0]._replace(value=rest)], 0.0
         elif len(known) + len(values) == len(terms):  # A mean of nothing is NaN, and spoils none.

@@ -12,6 +12,7 @@ from torch.autograd.function import BackwardCFunction
 
 from ..accumulators.stage import widest_float
 from .compiled import compiled_terms
+from .datasets import row_hashes
 from .events import FUNCTIONS, Formula, Number, Reach, Term, applied, build, is_plain
 from .nodes import PASSING, input_of, kind_of, number_of, operator_name, output_of, saved
 
@@ -33,7 +34,9 @@ _INVERSES: dict[str, Any] = {
 #: Products that may sum items up under a mask, each with the name of its second argument.
 _INNER = {"Dot": "tensor", "Mm": "mat2", "Bmm": "mat2"}
 _NEGATED = {("Neg", 0), ("Rsub", 0), ("Sub", 1)}
-_MOST_TERMS = 32
+#: Layers that a model may begin with, and the place and the name of their input.
+_INPUTS = {"Addmm": (1, "mat1"), "Mm": (0, "self"), "Convolution": (0, "input")}
+_MOST_TERMS, _MOST_ROWS = 32, 1024
 _NEAR = 6  # Nodes between a mask and the loss.
 
 
@@ -126,6 +129,12 @@ def _follow(node: Any) -> tuple[list[_Factor], Any, Term]:
             return factors, None, _masked(mask, term)
         elif kind == "Nansum" and not is_reduced and not node._input_metadata[0].shape:
             return factors, None, Term(None, None, True, divisor=term.divisor, varies=True)
+        elif kind == "LinalgVectorNorm" and not is_reduced and saved(node, "ord") == 1:
+            inner, output = node.next_functions[0]
+            shape = tuple(inner._input_metadata[output].shape)
+            term = term._replace(summed=True, weight=math.prod(shape), shape=shape)
+            term = term._replace(is_product=kind_of(inner) in ("Mul", "MaskedFill", "Where"))
+            break
         elif kind in ("Mean", "Sum"):
             if shape := tuple(node._saved_self_sym_sizes):
                 is_mixed = is_mixed or (is_reduced and term.summed != (kind == "Sum"))
@@ -299,12 +308,24 @@ def reach_of(roots: list[Any]) -> Reach:
     return Reach(leaves, tuple(calls))
 
 
+def rows_fed(roots: list[ref[Tensor]]) -> list[int]:
+    """The hashes of the samples that a graph's first layers have saved."""
+    nodes = _nodes_of([root for each in roots if (root := each()) is not None])
+    first = ((node, *_INPUTS[kind]) for node in nodes if (kind := kind_of(node)) in _INPUTS)
+    inputs = [saved(node, name) for node, at, name in first if node.next_functions[at][0] is None]
+    return [row for each in inputs if each is not None for row in row_hashes(each[:_MOST_ROWS])]
+
+
 def notes_in(roots: list[Tensor], key: str) -> set[Any]:
     """What the nodes of a whole graph have in their metadata under that key."""
+    return {node.metadata[key] for node in _nodes_of(roots) if key in node.metadata}
+
+
+def _nodes_of(roots: list[Tensor]) -> set[Any]:
     open_: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
     seen = set(open_)
     while open_:
         inner = {node for node, _ in open_.pop().next_functions if node is not None} - seen
         seen |= inner
         open_ += inner
-    return {node.metadata[key] for node in seen if key in node.metadata}
+    return seen

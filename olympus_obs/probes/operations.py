@@ -66,6 +66,11 @@ def _is_mask(index: Any) -> bool:
     return any(isinstance(part, Tensor) and part.dtype is torch.bool for part in parts)
 
 
+def _is_l1(args: tuple[Any, ...], kwargs: Any) -> bool:
+    order = args[1] if args[1:] else kwargs.get("p", kwargs.get("ord"))
+    return type(order) in (int, float) and order == 1
+
+
 class Trace(overrides.TorchFunctionMode):
     """Notes the calls of torch's losses, and reads each scalar as a sum of sums and means."""
 
@@ -125,6 +130,8 @@ class Trace(overrides.TorchFunctionMode):
             return self._follow_divisors(name, args, kwargs, result)
         elif name in ("sum", "mean") and args[0] in self._stacks:
             terms = _scaled(self._stacks[args[0]], 1 if name == "sum" else 1 / len(args[0]))
+        elif name.endswith("norm") and _is_l1(args, kwargs) and args[0].ndim:
+            terms = (self._reduced("sum", args[0], result, varies)._replace(call=None),)
         elif (
             name.removeprefix("nan") in ("sum", "mean")
             and args[0].ndim

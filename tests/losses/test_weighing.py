@@ -84,6 +84,8 @@ MEANS = {
         errors(p, t).flatten() @ (t > 0).flatten().to(p) / (t > 0).sum()
     ),
     "by einsum": lambda p, t: torch.einsum("ij,ij->", errors(p, t), (t > 0).to(p)) / (t > 0).sum(),
+    "by a norm": lambda p, t: (errors(p, t) * (t > 0)).norm(1) / (t > 0).sum(),
+    "a norm as a penalty": lambda p, t: IGNORING(p, t) + 0.1 * LOG_VARIANCES.norm(p=1),
     "ragged rows": lambda p, t: torch.cat([*map(torch.masked_select, errors(p, t), t > 0)]).mean(),
     "by a reciprocal": lambda p, t: (errors(p, t) * (t > 0)).sum() * (1 / (t > 0).sum()),
     "without NaNs": lambda p, t: (errors(p, t) + torch.where(t > 0, 0, torch.nan)).nanmean(),
@@ -219,6 +221,31 @@ def test_a_short_group_of_sums_that_are_divided_by_their_own_counts():
     assert obs.value()["loss"] == pytest.approx(IGNORING(SCORES, TOKENS).item())
 
 
+def test_a_group_that_has_the_last_epochs_leftovers():
+    shift = torch.nn.Parameter(torch.zeros(()))
+    optimizer, obs = torch.optim.SGD([shift], lr=0), oo.ObserverList(oo.Loss(), oo.Scalars())
+    with oo.observe(obs):
+        for _ in range(2):
+            for step, (p, t) in enumerate(LOADER, 1):
+                (IGNORING(p + shift, t) / 3).backward()
+                if step % 3 == 0:
+                    optimizer.step()
+                    optimizer.zero_grad()
+    assert obs.value() == {"loss": pytest.approx(IGNORING(SCORES, TOKENS).item()), "lr": 0}
+
+
+def test_a_loop_over_positions_is_not_taken_for_heads_once_its_length_has_changed():
+    def loss_fn(p, t):
+        pairs = zip(p.unbind(1), t.unbind(1), strict=True)
+        return sum(F.cross_entropy(*pair, ignore_index=0) for pair in pairs) / t.shape[1]
+
+    tokens = TOKENS.index_fill(0, torch.tensor([0, 4, 8]), 1)
+    batches = [(SCORES[i : i + 4, :n], tokens[i : i + 4, :n]) for i, n in ((0, 6), (4, 4), (8, 6))]
+    expected = pytest.approx(sum(loss_fn(*batch).item() for batch in batches) / 3)
+    assert observed(loss_fn, batches=batches) == expected
+    assert wrapped(loss_fn, batches=batches) == expected
+
+
 def unreduced(p, t):
     return F.cross_entropy(p.flatten(0, 1), t.flatten(), reduction="none").view(t.shape)
 
@@ -244,6 +271,24 @@ def test_accuracy_leaves_out_the_padding_that_a_mask_hides_from_the_loss(reduce,
             loss_fn(p.requires_grad_(), t).backward()
             obs.record(predictions=p)
     right = (SCORES[:, : 6 - shift].argmax(2) == targets)[targets > 0].double().mean().item()
+    assert (obs.value()["accuracy"], obs.value()["validation_accuracy"]) == (right, right)
+
+
+@pytest.mark.parametrize(
+    "rows", [unreduced, lambda p, t: F.cross_entropy(p.mT, t, reduction="none")]
+)
+def test_accuracy_of_flattened_sequences_leaves_out_what_a_mask_hides(rows):
+    def step(batch):
+        p, t = batch
+        loss = masked(rows(p, t), t > 0)
+        return {"loss": loss, "predictions": p.flatten(0, 1), "targets": t.flatten()}
+
+    obs = oo.ObserverList(oo.Accuracy(), oo.Validation(LOADER, step=step))
+    for _ in obs.epochs(1):
+        for p, t in obs.batches(LOADER):
+            (context := step((p.requires_grad_(), t)))["loss"].backward()
+            obs.record(**context)
+    right = (SCORES.argmax(2) == TOKENS)[TOKENS > 0].double().mean().item()
     assert (obs.value()["accuracy"], obs.value()["validation_accuracy"]) == (right, right)
 
 
