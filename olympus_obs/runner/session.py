@@ -109,7 +109,6 @@ class Session(Driver):
         self._logger = Logger(folder, INTERVAL, by_epoch=False)
         self._values, self._gradients = _ScriptValues(), Gradients(weights=False)
         self._gradients.every(global_step=INTERVAL)
-        self._scalars = Scalars()
         self.has_begun = False
         self._names: set[str] = set()  # Of the losses so far, and "accuracy".
         self._notes: list[str] = []
@@ -167,8 +166,12 @@ class Session(Driver):
         self.connection.set_listeners(self.connection.listeners)
         witness = self.connection.stream.witness
         census = Census() if witness is None else witness.census
-        own: list[Any] = [Loss(), Accuracy(), self._scalars, Speed(), Memory(), self._values]
-        own += [self._logger, self._health, None if self._is_sharded(census) else self._gradients]
+        group = self._group(census)
+        shard = "shard_" * (group is False and _world_size() > 1)
+        self._scalars = Scalars(name=shard[:-1])
+        own: list[Any] = [Loss(name=f"{shard}loss"), Accuracy(name=f"{shard}accuracy")]
+        own += [self._scalars, Speed(), Memory(), self._values, self._logger, self._health]
+        own += [None if self._is_sharded(census) else self._gradients]
         names = {name for each in given for name in each.modes()}
         observers = [
             each for each in own if each is not None and not _is_replaced(each, given, names)
@@ -176,7 +179,6 @@ class Session(Driver):
         observers += [each for each in given if self._health or type(each) is not Health]
         if self._health is not None and self._health not in observers:
             self._health.unwatch()
-        group = self._group(census)
         is_first = not (
             dist.get_rank() if _world_size() > 1 else self._ranks.are_spawned and self._ranks.rank
         )
@@ -402,7 +404,8 @@ class Session(Driver):
         is_evaluated = self._values.evaluated or interpreter.blends
         missing = {
             "loss (no backward pass from one number)": not any("loss" in name for name in names),
-            "accuracy (it takes one cross-entropy on class numbers)": "accuracy" not in names,
+            "accuracy (it takes one unmasked cross-entropy on class numbers)": "accuracy"
+            not in names,
             "optimizer step": not interpreter.rounds.slots,
             "epochs (no pass over a DataLoader feeds training)": interpreter.feed.source is None,
             "evaluation (a loss of torch's own, in eval mode or no_grad)": not is_evaluated,

@@ -256,7 +256,8 @@ def test_ranks_that_the_script_starts_itself_are_not_waited_for(run_here):
         _, err = run_here("fit(model, epochs=1)")
     finally:
         dist.destroy_process_group()
-    assert "values are rank 0's alone" in err and logged("loss")[-1][0] == 13
+    assert "values are rank 0's alone" in err and logged("shard_loss")[-1][0] == 13
+    assert logged("shard_accuracy") and not logged("loss") and not logged("accuracy")
 
 
 def test_under_torchrun(tmp_path):
