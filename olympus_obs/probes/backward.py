@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, cast
 from weakref import ref
 
@@ -24,7 +25,7 @@ from .events import (
     WeightsMoved,
     build,
 )
-from .graph import formula_sent, reach_of
+from .graph import formula_sent, reach_of, rows_fed
 from .optimizers import info_of, rates_of
 from .patching import Function, patch
 from .places import place
@@ -184,7 +185,8 @@ def _started(stream: Stream, roots: Any, gradients: Any, inputs: Any) -> Backwar
     weight, reach = witness.weight(), None
     if attention.closely or weight is None or not weight.requires_grad:
         reach = reach_of([node for each in roots if (node := getattr(each, "grad_fn", None))])
-        reach = Reach(*reach[:2], tuple(ref(each) for each in roots if isinstance(each, Tensor)))
+        weak = [ref(each) for each in roots if isinstance(each, Tensor)]
+        reach = Reach(*reach[:2], tuple(weak), partial(rows_fed, weak))
     if inputs is not None and isinstance(inputs, Tensor | list | tuple):
         if _is_for_an_input([inputs] if isinstance(inputs, Tensor) else inputs, witness.census):
             return None

@@ -148,6 +148,8 @@ class BatchFetched(NamedTuple):
     tensors: tuple[ref[Any], ...] = ()
     #: Beside `rows`: a hash of each sample's label, if it has one that is a single number.
     labels: tuple[int, ...] = ()
+    #: Beside `rows`: a hash of each row of its first tensor alone.
+    inputs: tuple[int, ...] = ()
 
 
 class PassEnded(NamedTuple):
@@ -373,6 +375,8 @@ class Reach(NamedTuple):
     calls: tuple[LossCall, ...] = ()
     #: The tensors that are sent backward.
     roots: tuple[ref[Any], ...] = ()
+    #: Until the pass runs, it gives hashes of the model's input, as in `BatchFetched.inputs`.
+    inputs: Callable[[], list[int]] = list
 
 
 class BackwardStarted(NamedTuple):

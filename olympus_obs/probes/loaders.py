@@ -109,24 +109,22 @@ def _fetched(stream: Stream, iterator: Any, batch: Any, began: float) -> BatchFe
         began, stream.loader_setup = began - stream.loader_setup, 0.0
     indices = progress.asked.popleft() if progress.asked else None
     size, grad_enabled = len(indices) if type(indices) is list else 0, torch.is_grad_enabled()
+    fields = began, ended, grad_enabled, indices
     if size and not (progress.unhashed > 0 or attention.closely or attention.evaluating):
-        return build(
-            BatchFetched, (progress.number, size, began, ended, grad_enabled, indices, (), (), ())
-        )
+        return build(BatchFetched, (progress.number, size, *fields, (), (), (), ()))
     tensors = [each for each in tensors_in(batch) if each.ndim]
     size = size or (tensors[0].shape[0] if tensors else 0)
     rows: tuple[int, ...] = ()
-    labels = rows
+    labels = inputs = rows
     if progress.unhashed > 0:
         by_sample = [each for each in tensors if each.shape[0] == size][:_HASHED_TENSORS]
         columns = list(map(row_hashes, by_sample))
         rows = tuple(map(hash, zip(*filter(None, columns), strict=True)))
         labels = columns[1] if columns[1:] and by_sample[1].numel() == size else ()
+        inputs = columns[0] if columns else ()
         progress.unhashed -= size or _HASHED_ROWS
     weak = tuple(map(ref, tensors))
-    return BatchFetched(
-        progress.number, size, began, ended, grad_enabled, indices, rows, weak, labels
-    )
+    return BatchFetched(progress.number, size, *fields, rows, weak, labels, inputs)
 
 
 def _exhausted(stream: Stream, iterator: Any) -> PassEnded | None:

@@ -174,8 +174,7 @@ class Driver(Listener):
             if step - self._read_at.setdefault(evaluation.name, 0) in range(1, INTERVAL):
                 return
             self._read_at[evaluation.name] = step
-        rounds = self.interpreter.rounds
-        share = evaluation.share(rounds.objective, rounds.functions)
+        share = evaluation.share(self.interpreter.rounds)
         if self.obs.run.shared:
             self._unshared.append((evaluation.name, share))
         else:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..losses.weighing import total
 from ..probes.events import CLASS_LOSSES, LossCalled, Place, Sums
 from .passes import Pass
-from .updates import Objective, Use
+from .updates import Rounds, Use
 
 _MOST_CALLS = 8  # Of one function for one batch.
 
@@ -29,12 +29,13 @@ class _Tally:
         self.last = event.by_sample
         self.rows, self.items = self.rows + event.call.rows, self.items + event.call.items
 
-    def counts(self, use: Use | None) -> bool:
+    def counts(self, use: Use | None, samples: int) -> bool:
         """No graph shows what the loop does with an unreduced result. So that counts only if
-        training takes the function with no mask, and no padding is left for the loop to mask.
+        training takes the function with no mask, and no padding is left for the loop to mask; or
+        if it has one class for each sample, as beneath a focal loss.
         """
         if self.reduction != "none" or use is None:
-            return self.reduction != "none"
+            return self.reduction != "none" or 0 < self.items == samples
         return not use.pads or float(self.sums.count) < self.items
 
     def divisor(self, per: str | None, samples: int) -> float | None:
@@ -108,19 +109,26 @@ class Evaluation:
         tallies = (tally for each in self._tallies.values() for tally in each)
         return not all(isinstance(tally.sums.total, float) for tally in tallies)
 
-    def share(self, objective: Objective, functions: Mapping[str, Use]) -> Share:
+    def share(self, rounds: Rounds) -> Share:
         """It reads the device."""
+        objective, functions = rounds.objective, rounds.functions
+        samples = self._samples if self.pass_ is None or self.goes_on else self.pass_.samples
         found = {
             name: _distinct(known)
             for name, tallies in self._tallies.items()
-            if (known := [t for t in tallies if t.counts(functions.get(name))])
+            if (
+                known := [
+                    t
+                    for t in tallies
+                    if t.counts(functions.get(name), 0 if rounds.masks else samples)
+                ]
+            )
             and len(tallies) <= _MOST_CALLS
         }
         same = CLASS_LOSSES if objective.function in CLASS_LOSSES else (objective.function,)
         is_alone = sum(len(tallies) for name, tallies in found.items() if name in same) == 1
         # For each value: its tally, where its total is among the sums, and any other divisor.
         values: dict[str, tuple[_Tally, int, float | None]] = {}
-        samples = self._samples if self.pass_ is None or self.goes_on else self.pass_.samples
         for name, tallies in found.items():
             for index, tally in enumerate(tallies):
                 divisor = tally.divisor(objective.per, samples)

@@ -265,8 +265,10 @@ class Interpreter:
         else:
             terms = () if loss is None else loss.terms
             passes, size = self._claim(calls or [term.call for term in terms])
-        if leaves is not None:
+        if event.reach is not None:
             self.splits.note_training(passes, self.models.present)
+            if not passes and self.attention.detail:
+                self.splits.note_inputs(event.reach.inputs, self.models.present)
         if feed.passed_over and loss is not None and len(loss.terms) > 1:
             size, feed.passed_over = size + feed.passed_over, 0
         self.backwards, self._is_rewritten = self.backwards + 1, event.rewritten

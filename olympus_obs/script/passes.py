@@ -65,6 +65,7 @@ class Pass:
         #: The sizes of its first batch and its latest, and the hashes of its first rows.
         self.batch_size = self.last_size = 0
         self.rows: list[int] = []
+        self.inputs: list[int] = []
         #: The hashes of those rows' labels, by the samples' indices.
         self.labels: dict[Any, int] = {}
         #: Weak references to its batches' tensors by their own ids, while the loop keeps them all,
@@ -147,6 +148,7 @@ class Feed:
         self.passed_over = self.passed_over + pass_.unused.pop() if is_added else 0
         pass_.unused.append(event.size)
         pass_.rows += event.rows
+        pass_.inputs += event.inputs
         if event.labels and type(indices := event.indices) is list:
             labelled = zip(indices, event.labels, strict=False)
             pass_.labels |= {index: label for index, label in labelled if type(index) is int}

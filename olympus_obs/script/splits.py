@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from .passes import EXHAUSTED, Pass
 
 _MOST_SOURCES = 256  # A script may make a new dataset for each update.
 _MOST_NAMES = 16  # A script may draw a new subset for each evaluation.
+_MOST_INPUTS = 2048
 _LEAST_HITS = 3
 _LEAST_LABELS = 8
 
@@ -71,10 +72,19 @@ def _share_rows(evaluated: list[int], trained: Pass) -> bool:
     return len(once[0] & once[1]) >= max(_LEAST_HITS, expected / 2)
 
 
+def _was_fed(pass_: Pass, first: Pass, fed: set[int]) -> bool:
+    """As `_share_rows`, for training that had no loader, and whose size is therefore unknown."""
+    once = {row for row, n in Counter(first.inputs).items() if n == 1}
+    expected = len(first.inputs) * min(1, len(fed) / max(1, pass_.samples))
+    return len(once & fed) >= max(_LEAST_HITS, expected / 2)
+
+
 class Splits:
     def __init__(self) -> None:
         #: For each source that was trained on: the first pass over it, and the models' numbers.
         self._trained: dict[Source, tuple[Pass, set[int]]] = {}
+        #: By models' numbers: the hashes of the first inputs that they had from no loader.
+        self._fed: dict[frozenset[int], set[int]] = {}
         self._splits: list[_Split] = []
         self._names: dict[Hashable, str] = {}
         #: For each split's name: the models that it has had. The first is a trained one.
@@ -89,12 +99,20 @@ class Splits:
             numbers = self._trained.setdefault(pass_.source, (pass_, set()))[1]
             numbers |= models if len(numbers) < _MOST_SOURCES else set()
 
+    def note_inputs(self, inputs: Callable[[], list[int]], models: frozenset[int]) -> None:
+        if models in self._fed or len(self._fed) < _MOST_NAMES:
+            fed = self._fed.setdefault(models, set())
+            fed.update(inputs() if len(fed) < _MOST_INPUTS else ())
+
     def is_held_out(self, pass_: Pass, models: frozenset[int]) -> bool:
         """By the samples' indices where the dataset is the same, and else by their values.
 
         A model that is not known to have been trained may come from any that was.
         """
         first = next((s.first for s in self._splits if s.first.source == pass_.source), pass_)
+        fed = (rows for numbers, rows in self._fed.items() if numbers & models or not models)
+        if any(_was_fed(pass_, first, rows) for rows in fed):
+            return False
         known = self._trained.values()
         own = [each for each, numbers in known if numbers & models or len(numbers) >= _MOST_SOURCES]
         return not any(

@@ -127,6 +127,8 @@ class Rounds:
         self.objective = Objective()
         #: The functions that training takes with no mask.
         self.functions: dict[str, Use] = {}
+        #: Whether a mask has chosen the items of any term.
+        self.masks = False
         #: Whether a probe has seen a step, and whether weights have moved since the latest pass.
         self.has_stepped = False
         self.moved: WeightsMoved | None = None
@@ -329,6 +331,7 @@ class Rounds:
                 weights[name] = mean.weighed.weight
             weighed, function = Weighed() if self.several else mean.weighed, None
             for term in loss.terms:
+                self.masks |= term.varies
                 if term.call is not None:
                     function = term.call.name
                     is_term = len(loss.terms) > 1 and not term.call.classes

@@ -656,3 +656,35 @@ def test_samples_are_counted_where_the_loop_evaluates_before_it_trains_on_a_batc
                     update(optimizer, loss)
 
     assert observed(train)[1].of("batch_size") == [8, 8, 8, 8, 4] * 2
+
+
+@pytest.mark.parametrize("size", [8, 64])
+@pytest.mark.parametrize("is_convolutional", [False, True])
+def test_rows_that_were_trained_on_with_no_loader_are_not_held_out(size, is_convolutional):
+    first = nn.Unflatten(1, (1, 6)), nn.Conv1d(1, 1, 1), nn.Flatten()
+    model = nn.Sequential(*first * is_convolutional, network())
+
+    def train():
+        epoch(model, sgd(model), [(X[i], Y[i]) for i in torch.randperm(64).split(size)])
+        evaluate(model, DataLoader(TensorDataset(X[:64], Y[:64]), 8))
+        evaluate(model, DataLoader(TensorDataset(X[64:], Y[64:]), 8))
+
+    assert names_of(train) == ["evaluation", "validation"]
+
+
+def test_an_evaluation_by_a_focal_loss_gives_its_accuracy():
+    def focal(scores, y):
+        each = F.cross_entropy(scores, y, reduction="none")
+        return ((1 - (-each).exp()) ** 2 * each).mean()
+
+    def train():
+        epoch(model, sgd(model), loader(seed=1), focal)
+        with torch.no_grad():
+            return [focal(model(x), y) for x, y in DataLoader(WHOLE, 20)]
+
+    model = network()
+    ((_, values),) = observed(train)[1].results
+    assert values == {
+        "validation_cross_entropy": approx(F.cross_entropy(model(X), Y).item()),
+        "validation_accuracy": approx((model(X).argmax(1) == Y).double().mean().item()),
+    }

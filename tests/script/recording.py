@@ -43,7 +43,7 @@ class Recording(Listener):
 
     def evaluated(self, evaluation):
         rounds = self.interpreter.rounds
-        values = means([evaluation.share(rounds.objective, rounds.functions)])
+        values = means([evaluation.share(rounds)])
         self.told.append({f"{evaluation.name}_{name}": each for name, each in values.items()})
 
     def end(self):
