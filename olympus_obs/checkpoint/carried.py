@@ -51,7 +51,7 @@ class Carried:
         #: Of the pass under way: its code, and its counts that go round, with their first values.
         self._cycle: tuple[CodeType, dict[Place, int], list[Any]] | None = None
         self._trained: set[int] = set()
-        self._at_top = ""
+        self._at_top, self._after_pass = "", set[Place]()
         self._companion, self.has_begun = "", False
         self.moved: Moved = {}
         #: That of the checkpoint, until a loop goes on from it.
@@ -117,8 +117,9 @@ class Carried:
         self.watch(observers, flow)
         self._companion, self._at_top = flow.companion, ""
         if observers.clock.has_epochs:
-            variables = variables_of(frame)
-            for place in Flow(frame, outer, top=True).run_at_top:
+            variables, around = variables_of(frame), Flow(frame, outer, top=True)
+            self._after_pass = around.after_pass
+            for place in around.run_at_top:
                 weights = value_at(place, variables).parameters()
                 if any(each.requires_grad and id(each) in self._trained for each in weights):
                     self._at_top = f"what {_label(place)!r} gives at the top of the epoch"
@@ -157,7 +158,7 @@ class Carried:
 
     def _of_epoch(self, frame: FrameType, saved: Mapping[int, Any]) -> tuple[str, dict[Place, int]]:
         """One of the epoch's variables that never comes back to its start, and those that may."""
-        flow, variables, counts = Flow(frame), variables_of(frame), {}
+        flow, variables, counts = Flow(frame, after=self._after_pass), variables_of(frame), {}
         for place, divisor in sorted(flow.carried().items(), key=str):
             is_epochs = place[-1] not in self._of_run | flow.restored and type(place[0]) is str
             is_stepped = hasattr(type(value_at(place, variables)), "step")

@@ -41,6 +41,7 @@ _ORDER = "the new order is in force, so the saved state now goes to other parame
 _PARAMETER = "the new one is in force, except in objects that the checkpoint restores"
 _ANEW = "the new one is in force, and best scores and patience start anew"
 _PHASE = "this run still descends from the old weights"
+_SEED = "the results are still those of the old seed"
 _SOURCE = "the results are still those of the old one"
 
 # A notebook may hand the same objects to a new list, after a loop has moved their settings.
@@ -152,6 +153,7 @@ class ScriptChanges:
                 "start afresh and keep the old files in previous/. To go on with this run, pass "
                 f"may_change={result.refused} or on_change='warn' to the Checkpointer."
             )
+        self._script["seed"] = contents["settings"].get("seed", {})  # Its draws go on.
         states = self._objects.saved_states(contents, ranks.rank)
         edits = Edits(self._objects, result.edits, states)
         self._said = set(result.expected)  # No warning follows an error above.
@@ -198,6 +200,9 @@ class ScriptChanges:
         is_used = any(each in _AS_BUILT for each in self._objects.modules.values())
         layers = {} if is_used else differing(saved.get("layers", {}), script["layers"])
         found |= _noting(_SCRIPT, layers)
+        if ended and not (extended or is_used or others):  # Some scripts draw their seed.
+            seeds = differing(saved.get("seed", {}), script["seed"])
+            found, layers = found | _noting(_SEED, seeds), layers | seeds
         if ended and "source" in saved:
             if was is not None and now is not None and now < was:  # A later loop may go further.
                 allowed["later length"] = [was, math.inf]

@@ -99,7 +99,7 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
             class of optimizer or scheduler, an earlier phase that has been trained further,
             or edited source or settings in a finished run. The
             loop's length, paths and secrets may change, and any other change gets a warning. A
-            finished run also refuses another activation or dropout, and if the list has no
+            finished run also refuses another activation, dropout or seed, and if the list has no
             `parameters`, another value of an option on the command line.
             `"warn"`, `"raise"` and `"ignore"` treat all changes alike.
         keep_every: Saves at multiples of this many updates are never deleted. It does not itself
@@ -355,7 +355,10 @@ class Checkpointer(FolderObserver, Monitor, every={"epoch": 1, "seconds": 900, "
                 make_way(start, self.folder, bool(self.resume))
         self._start = replace(start, contents={})
         if start.path is not None:
+            at_loop = progress_of(self.observers)[1] is not None
             self._restore(start.path, start.contents)
+            if at_loop:
+                self._exactness.check_resume(self.observers)
 
     def _restore(self, path: Path, contents: dict[str, Any]) -> None:
         observers, clock = self.observers, self.observers.clock

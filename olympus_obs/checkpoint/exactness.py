@@ -88,14 +88,26 @@ class Exactness:
             self._deferred = False
             observers.request_safe_point()
 
+    def check_resume(self, observers: Host) -> None:
+        """Where `epochs()` or `steps()` has loaded the checkpoint, and the logs are untouched."""
+        trial = Carried()
+        trial.go_on(self.carried.moved)
+        self._begin(trial, observers, outer=False)
+
     def note_loop(self, observers: Host, outer: bool = False) -> None:
         """As the loop asks `epochs()` or `steps()` for its first item."""
-        with together(observers.ranks, "comparing the loop's variables"):
-            lost = self.carried.begin(observers, *progress_of(observers), outer)
-            if lost and self._refuses and not observers.ranks.rank:
-                raise ValueError(f"{lost} To go on inexactly, pass on_change='warn'.")
-        if lost:
+        if lost := self._begin(self.carried, observers, outer):
             self._warn_once(observers, lost)
+
+    def _begin(self, carried: Carried, observers: Host, outer: bool) -> str:
+        with together(observers.ranks, "comparing the loop's variables"):
+            lost = carried.begin(observers, *progress_of(observers), outer)
+            if lost and self._refuses and not observers.ranks.rank:
+                raise ValueError(
+                    f"{lost} With a new entry in objects, start afresh by resume=False. To go on "
+                    "inexactly, pass on_change='warn'."
+                )
+        return lost
 
     def note_pass(self, observers: Host) -> None:
         """As the loop asks `batches()` for its first batch."""
@@ -124,7 +136,7 @@ class Exactness:
         if resumable and self._counter and clock.has_epochs:
             self._warn_once(
                 observers,
-                f"The loop's batches depend on {self._counter}, which a resume in mid-epoch cannot "
+                f"Training depends on {self._counter}, which a resume in mid-epoch cannot "
                 "restore, so checkpoints are written only between epochs. For more, use "
                 "obs.clock.batch, batches(loader, limit=n), batches(zip(a, b)), "
                 "tqdm(enumerate(obs.batches(loader))), or a dict among the objects.",

@@ -10,7 +10,7 @@ import itertools
 import linecache
 import math
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any, cast
@@ -80,9 +80,12 @@ class Flow:
         frame: A call that is at the head of a loop.
         outer: Whether to take the loop around that one, if there is one.
         top: Whether to pass over the steps that come before an epoch's batches.
+        after: What training depends on once the loop is over.
     """
 
-    def __init__(self, frame: FrameType, outer: bool = False, top: bool = False) -> None:
+    def __init__(
+        self, frame: FrameType, outer: bool = False, top: bool = False, after: Iterable[Place] = ()
+    ) -> None:
         self._code, self._globals = frame.f_code, frame.f_globals
         self._variables = variables_of(frame)
         #: Those whose values before the statement at hand bear on training. If only a remainder
@@ -104,6 +107,8 @@ class Flow:
         self.companion = ""
         #: With `top`: the modules whose results at the top of the epoch its batches train with.
         self.run_at_top: list[Place] = []
+        #: With `top`: what the rest of the epoch needs from its batches, in their function's names.
+        self.after_pass: set[Place] = set()
         self._for_top, self._at_top = top, False
         tree, line = _source_of(frame.f_code), frame.f_lineno
         loops = [
@@ -114,7 +119,7 @@ class Flow:
             return
         loop = loops[-1 - outer :][0]
         for _ in range(2):  # The first time tells options from what the loop assigns.
-            self._needed, self._updated, self.read, self.run_at_top = set(), set(), set(), []
+            self._needed, self._updated, self.read, self.run_at_top = {*after}, set(), set(), []
             self._calls, self._at_top = 0, False
             self._block(loop.body, _in_the_loop)
         if isinstance(loop, ast.For):
@@ -204,6 +209,8 @@ class Flow:
                 case ast.For(target, items, inner):
                     is_pass = self._for_top and "batches(" in ast.unparse(items)
                     self._at_top &= not is_pass
+                    for first, *rest in self._needed if is_pass else ():
+                        self.after_pass.add((first[1] if type(first) is tuple else first, *rest))
                     if "param_groups" in ast.unparse(items):
                         self._groups.update(re.findall(r"\w+", ast.unparse(target)))
                     self._block(inner, names)

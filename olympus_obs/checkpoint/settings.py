@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from ..decisions.monitor import Monitor
@@ -200,6 +201,8 @@ def script_settings(objects: Objects, observers: Host) -> dict[str, Any]:
         **_plain({"parameters": parameters, "decisions": decisions, "validations": sets}),
         "classes": classes_of(objects),
         "layers": layers_of(objects),
+        # A process that sets no seed draws one of 64 bits.
+        "seed": {"torch.initial_seed": seed} if (seed := torch.initial_seed()) < 2**32 else {},
         "functions": rate_functions(objects),
         "order": parameter_order(objects),
     }

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 import olympus_obs as oo
+from tests.checkpoint.test_changes import contents_of
 from tests.jobs import Killed
 
 COUNT = 0
@@ -21,13 +22,14 @@ COUNT = 0
 class Job:
     """It is killed in the batch `kill_at`. With no directory, it is the unbroken reference."""
 
-    def __init__(self, directory=None, kill_at=None, **options):
+    def __init__(self, directory=None, kill_at=None, logs=False, **options):
         torch.manual_seed(0)
         self.model, self.kill_at, self.state = nn.Linear(1, 1), kill_at, {"step": 0}
         self.sgd, self.seen, self.average = torch.optim.SGD(self.model.parameters(), 0.1), 0, []
         objects = {"model": self.model, "sgd": self.sgd, "state": self.state, "avg": self.average}
         saving = [oo.Checkpointer(directory, objects, **options)] if directory else []
-        self.obs = oo.ObserverList(*(each.every(global_step=2, epoch=1) for each in saving))
+        saving = [each.every(global_step=2, epoch=1) for each in saving]
+        self.obs = oo.ObserverList(*saving, *([oo.Logger(directory)] if logs else []))
 
     def train(self, x, rate=None):
         if self.obs.clock.batches + 1 == self.kill_at:
@@ -278,6 +280,19 @@ def test_what_a_resume_would_start_anew_is_named_at_once_and_refused(tmp_path, r
     assert any(re.search(name, str(each.message)) for each in recwarn)
 
 
+@pytest.mark.filterwarnings("ignore:The loop changes")
+@pytest.mark.parametrize("loop", [in_the_loop, in_a_tensor])
+def test_the_refusal_leaves_the_folder_as_it_was(tmp_path, loop):
+    job = Job(tmp_path, 8, logs=True)
+    with pytest.raises(Killed), contextlib.ExitStack() as stack:
+        stack.push(job.obs)
+        loop(job.obs, job)
+    before = contents_of(tmp_path)
+    with pytest.raises(ValueError, match="would start anew"):
+        weights_after(loop, tmp_path, logs=True)
+    assert contents_of(tmp_path) == before
+
+
 def test_the_refusal_can_be_overruled_and_spares_a_finished_run(tmp_path):
     with pytest.warns(oo.ObserverWarning, match="'step'"):
         inexact = weights_after(in_the_loop, tmp_path, [7], on_change="warn")
@@ -477,8 +492,26 @@ def labels_its_data_with_the_model(obs, job):
             job.train(x + 1)
 
 
+def sets_the_rate_by_its_loss(obs, job):
+    def one_epoch():
+        total = 0
+        for x in obs.batches(range(5)):
+            total += job.train(x)
+        return total / 5
+
+    for _ in obs.epochs(3):
+        loss = one_epoch()
+        job.sgd.param_groups[0]["lr"] = 0.1 / (1 + loss)
+
+
 @pytest.mark.parametrize(
-    "loop", [counts_in_a_method, keeps_the_last_batch, labels_its_data_with_the_model]
+    "loop",
+    [
+        counts_in_a_method,
+        keeps_the_last_batch,
+        labels_its_data_with_the_model,
+        sets_the_rate_by_its_loss,
+    ],
 )
 def test_an_epoch_that_cannot_be_resumed_is_saved_at_its_end(tmp_path, loop):
     with pytest.warns(oo.ObserverWarning, match="only between epochs"):

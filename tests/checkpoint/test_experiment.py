@@ -67,6 +67,19 @@ def test_a_trial_that_is_refused_keeps_its_record(tmp_path):
     assert contents_of(tmp_path) == before
 
 
+def test_a_finished_run_is_no_result_of_another_seed(tmp_path):
+    def seeded(seed, epochs, **options):
+        torch.manual_seed(seed) if seed else torch.seed()
+        return train(tmp_path, {"epochs": epochs}, **options)
+
+    assert [seeded(1, 2), seeded(2, 3), seeded(1, 3), seeded(None, 3)] == [[1, 2], [3], [], []]
+    before = contents_of(tmp_path)
+    with pytest.raises(ValueError, match="initial_seed: was 1, is 2"):
+        seeded(2, 3)
+    assert contents_of(tmp_path) == before
+    assert seeded(2, 3, may_change=["torch.initial_seed"]) == []
+
+
 def test_a_branch_may_differ(tmp_path):
     train(tmp_path / "a", {"seed": 0})
     assert train(tmp_path / "b", {"seed": 1, "epochs": 3}, resume=tmp_path / "a") == [3]
