@@ -227,8 +227,11 @@ class Examination(Listener):
     # Backward passes and steps
 
     def _count_step(self, begun: int = 1) -> None:
-        counter = self.facts.clock or self.facts.interpreter
-        self.facts.step = max(1, counter.global_step + begun)
+        facts, clock = self.facts, self.facts.clock
+        step = (clock or facts.interpreter).global_step
+        if clock and clock.has_epochs and not step:  # A list may hear only of epochs.
+            step = facts.updates
+        facts.step = max(1, step + begun)
 
     def backward_started(self, event: events.BackwardStarted, part: Part) -> None:
         facts, reach = self.facts, event.reach

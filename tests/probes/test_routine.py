@@ -252,6 +252,17 @@ def test_a_mistake_at_the_start_of_the_longest_gap_is_found_within_200_steps(cod
         assert [each.code for each in health.findings] == [code]
 
 
+def test_health_counts_steps_itself_in_a_list_that_hears_only_of_epochs():
+    optimizer, health = torch.optim.SGD((model := torch.nn.Linear(3, 2)).parameters()), oo.Health()
+    with pytest.warns(oo.ObserverWarning, match="The loss is nan by step 188"):
+        for _ in oo.ObserverList(health).epochs(1):
+            for step in range(200):
+                optimizer.zero_grad()
+                x = torch.randn(4, 3) * (1 if step < 100 else torch.nan)
+                F.mse_loss(model(x), torch.randn(4, 2)).backward()
+                optimizer.step()
+
+
 def test_an_observer_that_needs_each_step_gets_it(monkeypatch):
     monkeypatch.delattr(Routine, "__init__")
     norms = []
