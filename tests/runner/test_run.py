@@ -356,6 +356,7 @@ for _ in range(3):
     assert run_apart(tmp_path, text, ours=("--dir", "run")).stderr.count("UserWarning: mine") == 1
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
 def test_the_watch_on_the_folder_is_no_frame_for_the_compiler(run):
     text = """from torch._dynamo.convert_frame import input_codes
 @torch.compile(backend="eager")
