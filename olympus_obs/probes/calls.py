@@ -145,7 +145,8 @@ def install(undo: ExitStack) -> None:
 
 def _probe_switch(original: Function, name: str) -> Function:
     def switch(*args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling():
+        # The compiler has its own `no_grad`, and so never reads this for that very class.
+        if (args and args[0] is torch.no_grad) or not is_dynamo_compiling():
             stream = LOCAL.stream
             # Clipping and optimizers switch gradients off too, between backward pass and step.
             if stream.unstepped is None and InferenceBegins in stream.handlers:
