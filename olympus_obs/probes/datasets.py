@@ -145,11 +145,11 @@ def tensors_in(batch: Any, depth: int = _DEPTH) -> Iterator[Tensor]:
         yield from tensors_in(getattr(batch, "__dict__", {}).get("data"), depth - 1)
 
 
-def row_hashes(tensor: Tensor) -> tuple[int, ...]:
+def row_hashes(tensor: Tensor, most: int | None = None) -> tuple[int, ...]:
     """One for each sample, from values all over it. Empty if reading would wait for a device."""
     if not _is_plain(tensor) or not tensor.ndim or not tensor.numel() or tensor.is_complex():
         return ()
-    rows = tensor.detach() if tensor.requires_grad else tensor
+    rows = tensor.detach()[:most]
     rows = rows if rows.ndim == 2 else rows.reshape(rows.shape[0], -1)
     # An odd stride does not fall in step with the columns.
     if (stride := rows.shape[1] // _ROW_VALUES | 1) > 1:

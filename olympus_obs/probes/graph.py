@@ -313,7 +313,7 @@ def rows_fed(roots: list[ref[Tensor]]) -> list[int]:
     nodes = _nodes_of([root for each in roots if (root := each()) is not None])
     first = ((node, *_INPUTS[kind]) for node in nodes if (kind := kind_of(node)) in _INPUTS)
     inputs = [saved(node, name) for node, at, name in first if node.next_functions[at][0] is None]
-    return [row for each in inputs if each is not None for row in row_hashes(each[:_MOST_ROWS])]
+    return [row for each in inputs for row in row_hashes(each, _MOST_ROWS)]
 
 
 def notes_in(roots: list[Tensor], key: str) -> set[Any]:

@@ -408,7 +408,7 @@ class Session(Driver):
             not in names,
             "optimizer step": not interpreter.rounds.slots,
             "epochs (no pass over a DataLoader feeds training)": interpreter.feed.source is None,
-            "evaluation (a loss of torch's own, in eval mode or no_grad)": not is_evaluated,
+            "evaluation (an unmasked loss of torch's, in eval mode or no_grad)": not is_evaluated,
         }
         notes += [f"saw no {what}." for what, is_missing in missing.items() if is_missing]
         if MISSING:

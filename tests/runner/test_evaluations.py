@@ -688,3 +688,11 @@ def test_an_evaluation_by_a_focal_loss_gives_its_accuracy():
         "validation_cross_entropy": approx(F.cross_entropy(model(X), Y).item()),
         "validation_accuracy": approx((model(X).argmax(1) == Y).double().mean().item()),
     }
+
+
+def test_a_sparse_input_with_no_loader_is_trained_on():
+    weight = nn.Parameter(torch.zeros(6, 3))
+    optimizer, obs = torch.optim.SGD([weight], 0.1), oo.ObserverList(oo.Loss())
+    with oo.observe(obs):
+        loss = update(optimizer, F.cross_entropy(torch.mm(X.to_sparse(), weight), Y))
+    assert obs.value()["loss"] == approx(loss)
