@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from olympus_obs.probes.private import has_compiled
 from olympus_obs.probes.stream import LOCAL
 from tests.support import Timer
 
@@ -25,6 +26,15 @@ def no_probe_outlives_its_test():
     yield
     for subscription in LOCAL.stream.subscribers:
         subscription.close()
+
+
+@pytest.fixture(autouse=True)
+def no_compilation_outlives_its_test():
+    """In a program that has compiled something, the probes keep out of modules' calls."""
+    yield
+    if has_compiled():
+        torch._dynamo.reset()
+        torch._dynamo.eval_frame.TorchPatcher.patch.cache_clear()
 
 
 @pytest.fixture

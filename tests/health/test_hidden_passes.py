@@ -63,8 +63,7 @@ def compiled():
         assert watched == bare and bare[1]
         assert codes == [code] * bool(code)
 
-    yield check
-    torch._dynamo.eval_frame.TorchPatcher.patch.cache_clear()
+    return check
 
 
 def classifying(wrap, make=mlp, scored=None, scale=1, sets_eval=True):

@@ -32,7 +32,8 @@ def remote(request, tmp_path):
 def local_files(directory):
     paths = (p for p in directory.rglob("*") if p.is_file() and p.name not in (".lock", ".job"))
     files = {p.relative_to(directory).as_posix(): p.read_bytes() for p in paths}
-    return {name: data for name, data in files.items() if not name.startswith("source/tests/")}
+    imported = "source/tests/", "source/docs/"  # By whichever tests have run before.
+    return {name: data for name, data in files.items() if not name.startswith(imported)}
 
 
 def lay_out(directory, identity="one", **files):
