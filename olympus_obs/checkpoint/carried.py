@@ -199,6 +199,8 @@ def _is_saved(place: Place, variables: dict[str, Any], saved: Mapping[int, Any])
     *holders, value = (value_at(place[: end + 1], variables) for end in range(len(place)))
     if id(value) in saved and not isinstance(value, int | float):
         return True
+    if holders and id(getattr(holders[-1], "__dict__", {})) in saved:  # As `vars(args)`.
+        return True
     if not holders or id(holder := holders[-1]) not in saved:
         return None if any(id(each) in saved for each in holders) else False
     if issubclass(type(holder), nn.Module):

@@ -12,6 +12,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from operator import eq, gt, ne
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any, cast
 
@@ -34,7 +35,15 @@ _SETTINGS = ("lr", "momentum", "weight_decay", "betas")
 _OF_THE_CLOCK = {"clock", "start_or_resume", "global_step"}
 _REFILLS = ("load_state_dict", "clear", "zero_", "fill_", "copy_", "normal_", "uniform_")
 _STEPPED = Optimizer, LRScheduler, ReduceLROnPlateau, GradScaler
-_OPTIONS = bool, int, float, type(None)
+_CONVERTS = {"to", "cuda", "cpu", "train", "eval", "float", "half", "long", "type", "data"}
+_CONVERTS |= {"detach", "view", "resize_", "resize_as_"}
+_OPTIONS = bool, int, float, str, type(None)
+_COMPARISONS: dict[type, Any] = {ast.Eq: eq, ast.Is: eq, ast.NotEq: ne, ast.IsNot: ne, ast.Gt: gt}
+_WRAPPERS = {
+    "DataParallel": "module",
+    "DistributedDataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+}
 _MAX_DEPTH, _MAX_CALLS = 5, 200
 
 
@@ -118,6 +127,7 @@ class Flow:
         if not self.is_known:
             return
         loop = loops[-1 - outer :][0]
+        self._kill(getattr(loop, "target", ast.Tuple([])), _in_the_loop)
         for _ in range(2):  # The first time tells options from what the loop assigns.
             self._needed, self._updated, self.read, self.run_at_top = {*after}, set(), set(), []
             self._calls, self._at_top = 0, False
@@ -192,20 +202,26 @@ class Flow:
         return value_at(place, self._variables) if place else getattr(node, "value", None)
 
     def _block(self, body: list[ast.stmt], names: _Names) -> None:
+        at_end = self._so_far()
         for node in reversed(body):
             before, read = self._findings, set(self.read)
             match node:
                 case ast.If(test, inner, orelse) | ast.While(test, inner, orelse):
                     self._conditions += 1
-                    self._block(orelse, names)
-                    needed, findings = set(self._needed), self._findings
-                    self._block(inner, names)
-                    if self._is_switched_off(test, names):
-                        self._needed &= needed
-                        self._findings = before = findings
+                    if (outcome := self._outcome(test, names)) is None:
+                        self._block([*inner, *orelse], names)
+                    else:
+                        taken, ruled_out = (inner, orelse) if outcome else (orelse, inner)
+                        if taken and isinstance(taken[-1], ast.Return | ast.Continue):
+                            self._forget_since(*at_end)
+                        self._block(taken, names)
+                        so_far = self._so_far()
+                        self._block(ruled_out, names)
+                        self._forget_since(*so_far)
                     self._conditions -= 1
                     self.read |= read
-                    self._read(test, names, () if self._findings > before else None)
+                    steers = outcome is None and self._findings > before
+                    self._read(test, names, () if steers else None)
                 case ast.For(target, items, inner):
                     is_pass = self._for_top and "batches(" in ast.unparse(items)
                     self._at_top &= not is_pass
@@ -230,7 +246,7 @@ class Flow:
                 case ast.Expr(ast.Call(ast.Attribute(owner, "append" | "extend"), [value])):
                     self._assign(owner, ast.BinOp(owner, ast.Add(), value), names)
                 case ast.Expr(ast.Call(ast.Attribute(owner, method), given)) if method in _REFILLS:
-                    if (whole := _refilled(owner)) is not owner:
+                    if (whole := _behind(owner)) is not owner:
                         self._kill(whole, names)
                     self._assign(owner, ast.List(given), names)
                 case ast.Delete([target]):
@@ -242,18 +258,36 @@ class Flow:
             for item in getattr(node, "items", ()):
                 self._kill_bound(item, names)
 
-    def _is_switched_off(self, test: ast.expr, names: _Names) -> bool:
-        """Whether the condition hangs on an option that is 0, False or None, or is not known."""
+    def _so_far(self) -> tuple[set[Place], set[Place], int]:
+        return set(self._needed), set(self._updated), self._findings
+
+    def _forget_since(self, needed: set[Place], updated: set[Place], findings: int) -> None:
+        """For code that an option rules out. What it replaces stays so, in case that it runs."""
+        self._needed, self._updated, self._findings = self._needed & needed, updated, findings
+
+    def _outcome(self, test: ast.expr, names: _Names) -> bool | None:
+        """That of a condition on the script's options. One that cannot be read counts as off."""
         match test:
+            case ast.UnaryOp(ast.Not(), inner):
+                return None if (outcome := self._outcome(inner, names)) is None else not outcome
             case ast.BoolOp(ast.And(), parts):
-                return any(self._is_switched_off(part, names) for part in parts)
-            case ast.Compare(option, [ast.Gt() | ast.IsNot()], [ast.Constant(0 | None)]):
-                test = option
-            case ast.Compare(_, [ast.Lt()], [option]) if self._value(option, names) is not None:
-                test = option
-        place, value = self._place(test, names) or (), self._value(test, names)
+                return False if False in (self._outcome(part, names) for part in parts) else None
+            case ast.Compare(_, [ast.Lt()], [limit]) if self._is_option(limit, names):
+                return False if self._value(limit, names) == 0 else None
+            case ast.Compare(option, [op], [ast.Constant(0 | None | str() as other)]) if (
+                type(op) in _COMPARISONS
+            ):
+                if self._is_option(option, names):
+                    with suppress(TypeError):
+                        return bool(_COMPARISONS[type(op)](self._value(option, names), other))
+                    return False
+        return bool(self._value(test, names)) if self._is_option(test, names) else None
+
+    def _is_option(self, node: ast.expr, names: _Names) -> bool:
+        place = self._place(node, names) or ()
         is_fixed = self._assigned.isdisjoint(place[: end + 1] for end in range(len(place)))
-        return bool(place) and is_fixed and type(value) in _OPTIONS and not value
+        is_fixed = is_fixed and _OF_THE_CLOCK.isdisjoint(place)
+        return bool(place) and is_fixed and type(self._value(node, names)) in _OPTIONS
 
     def _is_trained_with(self, target: ast.expr, names: _Names) -> bool:
         """Whether it is an optimizer's setting or a tensor's data, and no record of that name."""
@@ -267,10 +301,11 @@ class Flow:
     def _assign(self, target: ast.expr, value: ast.expr, names: _Names) -> None:
         parts = getattr(target, "elts", [target])
         places = {place for part in parts if (place := self._place(part, names))}
-        if not (isinstance(value, ast.Call) and _called(value) in ("to", "cuda", "train", "float")):
-            # What is set only under a condition, and not from its last value, may be a cache.
-            own = {self._place(node, names) for node in ast.walk(value)}
-            self._updated |= places & own if self._conditions else places
+        if self._place(_behind(value), names) in places:
+            return
+        # What is set only under a condition, and not from its last value, may be a cache.
+        own = {self._place(node, names) for node in ast.walk(value)}
+        self._updated |= places & own if self._conditions else places
         if isinstance(value, ast.Constant) or getattr(value, "elts", None) == []:
             self.set_back |= {place[-1] for place in places}
         wanted = self._kill(target, names)
@@ -321,6 +356,8 @@ class Flow:
                 for key, item in zip(keys or itertools.count(), items, strict=False):
                     self._read(item, names, () if any(w[0] == key for w in wanted) else None)
                 return
+            case ast.IfExp(test, one, other) if (outcome := self._outcome(test, names)) is not None:
+                parts = [one if outcome else other]
             case ast.BinOp(left, ast.Mod(), right) if wanted is not None:
                 count = left.left if isinstance(left, ast.BinOp) else left
                 divisor, place = self._value(right, names), self._place(count, names)
@@ -367,14 +404,16 @@ class Flow:
             # A scheduler that is told the epoch needs no state.
             if not (given and issubclass(kind, LRScheduler)) or issubclass(kind, ReduceLROnPlateau):
                 self._advance(node, names)
-        return bool(stepped) or (not given and self._value(owner, names) is None)
+        is_unknown = not given and self._value(owner, names) is None
+        return bool(stepped or (is_unknown and re.search("opt|sched", ast.unparse(owner))))
 
     def _follow(self, call: ast.Call, names: _Names, wanted: Collection[Place] | None) -> bool:
         """Goes through the body of the function that is called, if that is the user's."""
         place = self._place(call.func, names)
         if place is None or self._depth >= _MAX_DEPTH or self._calls >= _MAX_CALLS:
             return False
-        function = value_at(place, self._variables)
+        while key := _WRAPPERS.get(type(function := value_at(place, self._variables)).__name__):
+            place = (*place, key)
         if not issubclass(type(function), FunctionType | MethodType | type):
             place = (*place, "forward" if issubclass(type(function), nn.Module) else "__call__")
             function = value_at(place, self._variables)
@@ -425,11 +464,13 @@ def _spans(node: ast.stmt | ast.expr, line: int) -> bool:
     return node.lineno <= line <= (node.end_lineno or 0)
 
 
-def _refilled(node: ast.expr) -> ast.expr:
-    """The tensor behind `x.data` or `x.resize_(n)`."""
+def _behind(node: ast.expr) -> ast.expr:
+    """The `x` in `x.data.resize_(n)` or `torch.as_tensor(x).to(device)`."""
     match node:
-        case ast.Attribute(owner, "data") | ast.Call(ast.Attribute(owner, _)):
-            return _refilled(owner)
+        case ast.Call(_, [inner, *_]) if _called(node) in ("as_tensor", "tensor", "Variable"):
+            return _behind(inner)
+        case ast.Call(ast.Attribute(inner, name)) | ast.Attribute(inner, name) if name in _CONVERTS:
+            return _behind(inner)
     return node
 
 

@@ -119,10 +119,11 @@ def through_the_epochs_function(obs, job):
 
 def in_a_dict_that_is_not_saved(obs, job):
     settings = {"rate": 0.1}
-    for _ in obs.epochs(3):
+    for epoch in obs.epochs(3):
         for x in obs.batches(range(5)):
             job.train(x, settings["rate"])
-        settings["rate"] /= 2
+        if epoch > 0 and obs.clock.global_step > 0:
+            settings["rate"] /= 2
 
 
 def at_another_pace(obs, job):
@@ -143,6 +144,16 @@ def under_a_condition_that_starts_false(obs, job):
                 g["lr"] = last / 100
         job.train(x)
         last = x + 1
+
+
+def in_the_branch_that_an_option_picks(obs, job, flat=False):
+    for _, x in obs.steps(15, range(5)):
+        job.seen += 1
+        if flat:  # noqa: SIM108
+            y = x
+        else:
+            y = x / job.seen
+        job.train(y)
 
 
 def in_a_tensor(obs, job):
@@ -260,6 +271,7 @@ def in_an_object(obs, job):
         (in_a_dict_that_is_not_saved, "'settings.rate'"),
         (at_another_pace, "'count'"),
         (under_a_condition_that_starts_false, "'last'"),
+        (in_the_branch_that_an_option_picks, "'job.seen'"),
         (in_a_tensor, "'baseline'"),
         (in_an_iterator, "'batches'"),
         (in_a_buffer, "'replay'"),
@@ -323,16 +335,22 @@ def with_records_that_are_named_like_settings(obs, job):
 
 
 def with_options_that_are_switched_off(obs, job):
-    step, args, profiler = 0, SimpleNamespace(warm_up=0, anneal=False), None
+    step, args, profiler = 0, SimpleNamespace(warm_up=0, anneal=False, policy="flat"), None
+
+    def weight(step):
+        if not args.anneal:
+            return 1
+        return step
+
     for _, x in obs.steps(15, range(5)):
         step += 1  # noqa: SIM113
         if step < args.warm_up:
             job.sgd.param_groups[0]["lr"] = step / args.warm_up
         else:
             job.sgd.param_groups[0]["lr"] = 0.05
-        if args.anneal:
+        if args.policy == "poly":
             x = x / step
-        job.train(x)
+        job.train(x * weight(step) * (step if args.anneal else 1))
         if profiler is not None and step < 10:
             profiler.step()
 
@@ -352,6 +370,22 @@ def with_labels_that_are_refilled(obs, job):
         job.train(label)
         label.fill_(1)
         job.train(label)
+
+
+def with_conversions_and_a_wrapped_module(obs, job):
+    class Printing(nn.Module):
+        def forward(self, x, step):
+            print(step)
+            return x
+
+    step, table, wrapped = 0, [1.0, 2.0, 3.0, 4.0, 5.0], nn.DataParallel(Printing())
+    for _ in obs.epochs(3):
+        if job.model(torch.ones(1)) < 9:
+            job.model = job.model.cpu().train()
+        for x in obs.batches(range(5)):
+            step += 1
+            table = torch.as_tensor(table).to("cpu")
+            job.train(wrapped(table[x], step))
 
 
 def from_the_clock(obs, job):
@@ -454,6 +488,7 @@ def from_an_endless_random_stream(obs, job):
         with_options_that_are_switched_off,
         with_a_count_beside_the_result,
         with_labels_that_are_refilled,
+        with_conversions_and_a_wrapped_module,
         from_the_clock,
         among_the_objects,
         in_step_with_the_saves,
@@ -468,6 +503,18 @@ def from_an_endless_random_stream(obs, job):
 def test_a_sound_loop_resumes_exactly_and_in_silence(tmp_path, loop):
     with warnings.catch_warnings(action="error"):
         assert weights_after(loop, tmp_path, [4, 7, 13]) == weights_after(loop)
+
+
+def test_an_object_is_saved_through_its_vars(tmp_path):
+    args = SimpleNamespace(step=0)
+    job = Job()
+    objects = {"model": job.model, "sgd": job.sgd, "args": vars(args)}
+    obs = oo.ObserverList(saving := oo.Checkpointer(tmp_path, objects))
+    with warnings.catch_warnings(action="error"):
+        for _ in obs.steps(3):
+            args.step += 1
+            job.train(args.step)
+    assert torch.load(saving.latest_path)["objects"]["args"] == {"step": 3}
 
 
 def counts_in_a_method(obs, job):
