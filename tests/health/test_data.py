@@ -415,4 +415,23 @@ def a_slow_start():
     train(model := mlp(), drawn(X, Y, 340), sgd(model, 0.001))
 
 
+@cases.twins("not-learning")
+def a_short_run_that_learns_only_after_the_first_close_look(bug):
+    optimizer = sgd(model := mlp(), 1e-6)
+    train(model, drawn(X, Y, 70), optimizer)
+    optimizer.param_groups[0]["lr"] = 1e-6 if bug else 0.1
+    train(model, drawn(X, Y, 70), optimizer)
+
+
+@cases.twins("not-learning")
+def a_loss_that_is_still_on_its_way_down_to_a_blind_guess(bug):
+    train(model := mlp(outputs=50), drawn(X, Y, 110), sgd(model, 1e-6 if bug else 0.005))
+
+
+@cases.sound
+def a_short_run_that_has_learned_only_how_frequent_each_word_is():
+    words = torch.multinomial(1 / torch.arange(1.0, 21) ** 1.5, 4000, replacement=True)
+    train(nn.Linear(1, 20), drawn(torch.ones(4000, 1), words, 110, 64))
+
+
 test_loops = cases.test()

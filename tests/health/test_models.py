@@ -113,6 +113,16 @@ def a_bidirectional_language_model(bug):
 
 
 @cases.twins("future-leak")
+def a_language_model_whose_weights_are_updated_by_hand(bug):
+    model = recurrent(bidirectional=bug)
+    for x, y in next_tokens(TOKENS):
+        model.zero_grad()
+        token_loss()(model(x), y).backward()
+        for weight in model.parameters():
+            weight.data.add_(weight.grad, alpha=-0.1)
+
+
+@cases.twins("future-leak")
 def a_mask_that_is_one_too_wide_with_the_loss_inside(bug):
     def forward(self, tokens, targets):
         hidden = self.embed(tokens)

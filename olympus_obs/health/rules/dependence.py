@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...probes.dry_run import DryRun, Sequenced
+from ...probes.events import BackwardEnded
 from ...probes.nodes import kind_of
 from ..records import BackwardPass, ForwardPass, SeenLoss
 from ..rule import Rule
@@ -44,7 +45,11 @@ class _Trying(Rule):
             self._threshold = _threshold(forward.call.model)
             self._is_compiled = forward.call.is_compiled
 
-    def step_ended(self, optimizer: Optimizer) -> None:
+    def backward_ended(self, event: BackwardEnded) -> None:
+        if not self.facts.steps:  # The loop updates its weights by hand.
+            self.step_ended(None)
+
+    def step_ended(self, optimizer: Optimizer | None) -> None:
         run, self._run = self._run, None
         if run is not None:
             self.stop()

@@ -209,6 +209,11 @@ class NotLearning(Rule):
 
     code = "not-learning"
     share, epochs, updates, updates_in_a_long_run = 0.99, 4, 100, 2000
+    #: With no epochs, a short run has no late look, so a loss that stands still is followed so far.
+    updates_followed = 300
+    #: A loss this much below its start has not had its chance in a short run if it is as much above
+    #: a blind guess, or if the labels are like words, whose frequencies a model learns first.
+    margin = 1.02
     #: A model may learn labels by heart that say nothing, and so come down to this share, while
     #: its held-out loss stays that of a blind guess.
     share_by_heart = 0.88
@@ -316,8 +321,10 @@ class NotLearning(Rule):
         if total < 10 * len(shares) or max(shares) > self.largest_share:
             return
         updates, epochs = facts.updates - self._first[0], facts.epochs - self._first[1]
-        late = [each for each in guesses if each.update >= guesses[-1].update - updates // 3]
-        loss, accuracy = _means(late if len(late) >= 8 else guesses[-8:])
+        if not (recent := sum(each.update >= facts.updates - updates // 3 for each in guesses)):
+            return
+        late = max(recent, 8)
+        loss, accuracy = _means(guesses[-late:])
         self._has_learned |= loss < 0.8 * entropy
         is_even = entropy >= 0.95 * math.log(len(shares))
         if accuracy > max(shares) + self.gain * (1 - max(shares)):
@@ -325,13 +332,20 @@ class NotLearning(Rule):
         if (facts.has_epochs and epochs < self.epochs) or (self._is_weighted and not is_even):
             return
         blind = entropy * (1 if self._has_few_classes else 0.98)  # It may be a little lucky.
-        is_by_heart = self._held_out and _means(self._held_out)[0] >= max(loss, blind)
+        # The entropy of uneven labels, such as words, is not that of the held-out ones.
+        held_out = _means(self._held_out)[0] if self._held_out and is_even else 0.0
+        is_by_heart = held_out >= max(loss, blind)
         share = 0.995 if not at_end else self.share_by_heart if is_by_heart else self.share
-        least = self.updates if at_end else self.updates_in_a_long_run
+        if not at_end and not facts.has_epochs and updates < self.updates_followed:
+            facts.look_closely(17)  # Until it is next judged.
+        is_slow = loss > entropy * self.margin or not (is_even or self._has_few_classes)
+        is_falling = is_slow and _means(guesses[:8])[0] > loss * self.margin
+        least = self.updates if at_end and not is_falling else self.updates_in_a_long_run
         if updates >= least and loss >= share * entropy:
+            also = f" ({held_out:.3g} on held-out data)" * is_by_heart
             self.report(
-                f"After {updates} updates the loss{self._line} is {loss:.3g}, and a blind guess at "
-                f"these labels gets {entropy:.3g}. Check that inputs and labels still belong "
-                "together, that the weights do not all start equal, and that the learning rate is "
-                "neither far too high nor far too low."
+                f"After {updates} updates the loss{self._line} is {loss:.3g}{also}, and a blind "
+                f"guess at these labels gets {entropy:.3g}. Check that inputs and labels still "
+                "belong together, that the weights do not all start equal, and that the learning "
+                "rate is neither far too high nor far too low."
             )
