@@ -74,7 +74,7 @@ def test_between_close_looks_no_loss_is_read_and_a_late_mistake_is_found():
             self.steps.append(self.facts.updates)
 
     optimizer = sgd(model := mlp(), 0.001)
-    health = oo.Health(rules=[Counting], ignore=["data-bound"])
+    health = oo.Health(rules=[Counting], ignore=["data-bound", "not-learning"])
     obs = oo.ObserverList(health)
     with pytest.warns(oo.ObserverWarning, match="gradients-not-cleared"), obs:
         for step, (x, y) in enumerate(obs.batches(drawn(X, Y, 400))):

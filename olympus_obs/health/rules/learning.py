@@ -209,8 +209,8 @@ class NotLearning(Rule):
 
     code = "not-learning"
     share, epochs, updates, updates_in_a_long_run = 0.99, 4, 100, 2000
-    #: With no epochs, a short run has no late look, so a loss that stands still is followed so far.
-    updates_followed = 300
+    #: With no epochs, a short run has no late look, so a loss near a blind guess is followed.
+    share_followed, updates_followed = 0.95, 300
     #: A loss this much below its start has not had its chance in a short run if it is as much above
     #: a blind guess, or if the labels are like words, whose frequencies a model learns first.
     margin = 1.02
@@ -321,10 +321,10 @@ class NotLearning(Rule):
         if total < 10 * len(shares) or max(shares) > self.largest_share:
             return
         updates, epochs = facts.updates - self._first[0], facts.epochs - self._first[1]
-        if not (recent := sum(each.update >= facts.updates - updates // 3 for each in guesses)):
+        since = self._first[0] + updates - updates // 3
+        if not (late := [each for each in guesses if each.update >= since]):
             return
-        late = max(recent, 8)
-        loss, accuracy = _means(guesses[-late:])
+        loss, accuracy = _means(late if len(late) >= 8 else guesses[-8:])
         self._has_learned |= loss < 0.8 * entropy
         is_even = entropy >= 0.95 * math.log(len(shares))
         if accuracy > max(shares) + self.gain * (1 - max(shares)):
@@ -336,7 +336,8 @@ class NotLearning(Rule):
         held_out = _means(self._held_out)[0] if self._held_out and is_even else 0.0
         is_by_heart = held_out >= max(loss, blind)
         share = 0.995 if not at_end else self.share_by_heart if is_by_heart else self.share
-        if not at_end and not facts.has_epochs and updates < self.updates_followed:
+        is_near = loss > self.share_followed * entropy
+        if is_near and not at_end and not facts.has_epochs and updates < self.updates_followed:
             facts.look_closely(17)  # Until it is next judged.
         is_slow = loss > entropy * self.margin or not (is_even or self._has_few_classes)
         is_falling = is_slow and _means(guesses[:8])[0] > loss * self.margin
