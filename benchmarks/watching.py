@@ -6,6 +6,7 @@ python benchmarks/watching.py [step] [calls] [start] [flat] [memory] [peak] [par
 import argparse
 import compileall
 import contextlib
+import ctypes
 import io
 import itertools
 import multiprocessing
@@ -35,6 +36,7 @@ from olympus_obs.cli.main import main as olympus_obs
 FORK = multiprocessing.get_context("fork")
 BLOCK = 140  # Steps. It holds about one close look, and 14 log rows.
 LONG = 5600  # The batches of a long epoch.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 KINDS = "plain", "printing", "clipped", "scaled", "accumulated", "two terms"
 SCRIPT = """
 import torch
@@ -284,6 +286,9 @@ def main():
     parser.add_argument("--quick", action="store_true", help="only check that it runs")
     options = parser.parse_args()
     prepare()
+    # By chance, glibc hands a process's large tensors back at each step, which costs it up to 10%.
+    for parameter in M_TRIM_THRESHOLD, M_MMAP_THRESHOLD:
+        ctypes.CDLL(None).mallopt(parameter, 2**25)
     for name in options.parts or parts:
         print(tabulate(*parts[name](options.quick), floatfmt=".3f"), end="\n\n", flush=True)
 

@@ -33,6 +33,8 @@ from .alignment import Aligner, Alignment, Excerpt, are_classes, count_targets, 
 from .weighing import Weighed, before_factors, or_its_call, per, total
 
 _KEPT = 64  # Calls and backward passes of one batch.
+# Rows of a large vocabulary take megabytes, so only the latest calls keep theirs.
+_WITH_ROWS, _MANY_CLASSES = 3, 4096
 _AS_GIVEN = Weighed()
 _FEW_TARGETS = 512  # Up to so many, a list costs less than any operator of torch's.
 
@@ -113,6 +115,9 @@ class TrackedLosses:
         value = None if result.ndim else number_of(result)
         term = Term(call, 1.0, call.reduction == "sum", call.weight, value=value)
         self._calls.append((Formula(value, (), (term,)), excerpt))
+        if len(self._calls) > _WITH_ROWS and call.classes > _MANY_CLASSES:
+            formula, earlier = self._calls[-_WITH_ROWS - 1]
+            self._calls[-_WITH_ROWS - 1] = formula, earlier and earlier._replace(rows=None)
         if not self._has_begun and len(self._calls) == _KEPT:  # Another list's loop is running.
             self.stop()
 

@@ -88,6 +88,7 @@ class Driver(Listener):
         self._phases_before = dict(sheet.seconds)
         self._waited, self._idle = sheet.seconds["data"], sheet.idle
         self.send(obs.start_train)
+        obs.run.batch.losses.stop()  # Each update comes with its weight, so it need keep nothing.
         self._owes_sharing = self._is_shared = obs.run.shared
 
     def send(self, event: Callable[..., object], *args: Any, **kwargs: Any) -> None:

@@ -1,5 +1,6 @@
 """A recorded loss counts as over all samples at once, and the metrics line up as it did."""
 
+import gc
 import sys
 
 import pytest
@@ -178,6 +179,18 @@ def test_weighing_a_plain_mean_takes_one_call_a_step():
             sys.setprofile(lambda f, event, _: event == "call" and calls.append(f.f_code))
     sys.setprofile(None)
     assert len([code for code in calls if "/losses/" in code.co_filename]) <= 4
+
+
+@pytest.mark.parametrize(("is_observed", "most"), [(False, 3), (True, 0)])
+def test_micro_batches_leave_few_rows_of_a_large_vocabulary_behind(is_observed, most):
+    shift, obs = torch.nn.Parameter(torch.zeros(5003)), oo.ObserverList(oo.Loss(), oo.Accuracy())
+    with oo.observe(obs) if is_observed else obs:
+        for _ in range(10):
+            F.cross_entropy(torch.randn(32, 5003) + shift, torch.arange(32)).backward()
+        tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor]
+        assert sum(each.shape[1:] == (5003,) for each in tensors) == most
+        if not is_observed:
+            obs.end_batch(1, None, {"loss": 1.0, "predictions": SCORES[:, 0], "targets": FIRST[1]})
 
 
 def test_weighing_waits_for_no_device(device_waits):
