@@ -28,7 +28,8 @@ groups = [{"params": layer.parameters(), "lr": 0.01 * n} for n, layer in enumera
 optimizer = torch.optim.SGD(groups if kind == "groups" else model.parameters(), 0.05)
 if kind == "fused":
     kind, optimizer = "scaled", torch.optim.SGD(model.parameters(), 0.05, fused=True)
-data = TensorDataset(torch.randn(32 * 95 + 3, 3), torch.randint(4, (32 * 95 + 3,)))
+inputs = torch.randn(32 * 95 + 3, 3) * 2
+data = TensorDataset(inputs, (inputs[:, 0] > 0) + 2 * (inputs[:, 1] > 0))
 held_out = DataLoader(TensorDataset(torch.randn(20, 3), torch.randint(4, (20,))), 8)
 class Streamed(torch.utils.data.IterableDataset):
     __iter__ = lambda self: zip(*data.tensors)
