@@ -138,7 +138,9 @@ def test_rows_have_the_means_of_their_steps(run, tmp_path, series, kind):  # noq
     for row in rows:
         own = steps[row["global_step"] - 10 : row["global_step"]]
         counted = sum(count for _, count, _, _ in own)
-        assert row["loss"] == pytest.approx(sum(s[0] * s[1] for s in own) / counted, rel=1e-12)
+        assert row["loss"] == pytest.approx(
+            sum(s[0] * s[1] for s in own if s[1]) / counted, rel=1e-12
+        )
         assert row["accuracy"] == sum(hits for _, _, hits, _ in own) / counted
         assert row["gradient_norm"] == pytest.approx(own[-1][3], rel=1e-4)
 
@@ -166,7 +168,7 @@ def test_steps_before_the_first_loader_are_no_part_of_its_epoch(run, tmp_path): 
     (row,) = (row for row in oo.read_log(tmp_path / "run") if row["kind"] == "epoch")
     counted = sum(count for _, count, _, _ in own)
     assert (row["epoch"], row["global_step"], row["samples_seen"]) == (1, 221, 4000 + counted)
-    assert row["loss"] == pytest.approx(sum(s[0] * s[1] for s in own) / counted, rel=1e-12)
+    assert row["loss"] == pytest.approx(sum(s[0] * s[1] for s in own if s[1]) / counted, rel=1e-12)
     assert row["accuracy"] == sum(hits for _, _, hits, _ in own) / counted
 
 
