@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Self
+from typing import Any
 
 from ..accumulators.accumulator import Accumulator
 from ..accumulators.scalars import Total
@@ -24,15 +24,6 @@ class Laps(Accumulator):
         #: `updating` is the seconds of those updates, with their micro-batches in earlier laps.
         self.seconds = self.data = self.updating = 0.0
         self.tokens = Total()
-
-    def merge(self, other: Self) -> None:
-        self.batches += other.batches
-        self.samples += other.samples
-        self.updates += other.updates
-        self.seconds += other.seconds
-        self.data += other.data
-        self.updating += other.updating
-        self.tokens.merge(other.tokens)
 
 
 @dataclass(slots=True)

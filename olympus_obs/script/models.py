@@ -61,8 +61,7 @@ class Models:
 
     def note_training(self, weights: Weights) -> None:
         if weights != self._latest:
-            alive = self._known.items()
-            self._known = {i: each for i, each in alive if each[1] is None or each[1]() is not None}
+            self._known = {i: each for i, each in self._known.items() if _is_alive(each[1])}
             self.present = self.numbers_of(weights) or frozenset([next(self._numbers)])
             first, self._latest = min(self.present), weights
             self._known = {i: (first, held) for i, held in weights.items()} | self._known
