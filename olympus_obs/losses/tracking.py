@@ -127,22 +127,23 @@ class TrackedLosses:
             self.stop()
 
     def is_mean_of_samples(self, loss: Tensor, targets: Any) -> bool:
-        """The usual case of `weighed`, tuned: a CPU scalar that weighs the batch's size."""
+        """The usual case of `weighed`, tuned: a CPU scalar that weighs the batch's size.
+
+        `targets` may be bytes, one for each sample's class.
+        """
         node: Any = loss.grad_fn
         if self.may_align or self._unseen or type(node) is not self._node:
             return False
         try:
             if (ignored := self._ignored) is None:
                 return loss.is_cpu and not loss.ndim and getattr(targets, "ndim", 0) < 2
-            return (
-                node._saved_weight is None
-                and node._saved_reduction == 1
-                and loss.is_cpu
-                and len(shape := targets.shape) == 1
-                and shape[0] <= _FEW_TARGETS
-                and ignored not in targets.tolist()
-            )
-        except (AttributeError, RuntimeError):  # No tensor; or weights, which are freed by now.
+            if node._saved_weight is not None or node._saved_reduction != 1 or not loss.is_cpu:
+                return False
+            if type(targets) is bytes:
+                return not 0 <= ignored < 256 or ignored not in targets
+            (rows,) = targets.shape
+            return rows <= _FEW_TARGETS and ignored not in targets.tolist()
+        except (AttributeError, ValueError, RuntimeError):  # No row of targets; or freed weights.
             return False
 
     def weighed(self, context: Any, targets: Any, size: int) -> Weighed:

@@ -123,6 +123,12 @@ class Accuracy(
         kind = HitsByClass if self.average == "macro" else Hits
         return (HitsAndShares if self.soft_targets else kind)(self.ignore_index)
 
+    def on_plan_series(self, task: Any) -> int:
+        keys, class_dim, ignore_index, _ = self._pairing
+        is_plain = self.top_k == 1 and not self.soft_targets and keys == KEYS
+        counts_all = class_dim in (None, 1, -1) and (ignore_index is None or ignore_index < 0)
+        return super().on_plan_series(task) if is_plain and counts_all else 1
+
     def update(self, summary: Any, batch: Batch) -> bool | None:
         pairing = self._pairing
         if self.soft_targets and (pair := pair_of(batch, pairing)).is_elementwise():

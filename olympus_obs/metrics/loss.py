@@ -88,6 +88,8 @@ class Loss(MergeableMetric[MeanOfTerms]):
     def empty(self) -> MeanOfTerms:
         return MeanOfTerms()
 
+    on_plan_series = MergeableMetric.on_plan_series
+
     def update(self, summary: MeanOfTerms, batch: Batch) -> bool | None:
         context, losses = batch.context, batch.losses
         loss = context.get("loss")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 import weakref
 from collections.abc import Mapping
@@ -212,7 +213,19 @@ class MergeableMetric(
             return {f"{name}_{k}" if name else k: v for k, v in result.items() if v is not None}
         return {} if result is None else {name: result}
 
+    def on_plan_series(self, task: Any) -> int:
+        return 1 if self.__series.span else sys.maxsize
+
+    def _catch_up(self) -> None:
+        if self.__batch.held:
+            self.observers.wait_for_device()
+
+    def __getstate__(self) -> object:
+        self._catch_up()
+        return super().__getstate__()
+
     def value(self) -> dict[str, Any]:
+        self._catch_up()
         return self.__values(self.__series.current())
 
     def on_read_interval(self, task: Any, reader: str) -> dict[str, Any]:
@@ -225,6 +238,7 @@ class MergeableMetric(
         return {self.__name: self.__mode} if self.__mode else {}
 
     def state_dict(self) -> dict[str, Any]:
+        self._catch_up()
         state = super().state_dict()
         for own, usual in _SAVED_AS.items():
             if usual not in state:
@@ -232,6 +246,7 @@ class MergeableMetric(
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._catch_up()
         state = dict(state_dict)
         for own, usual in _SAVED_AS.items():
             if own not in state and usual in state:
@@ -253,5 +268,6 @@ def value_name(observer: Observer) -> str | None:
 
 def series_of(metric: MergeableMetric[A]) -> Series[A]:
     """The summaries of `metric`: `current()` gives its window's, and `clear()` empties them."""
+    metric._catch_up()
     series: Series[A] = getattr(metric.state, "own series")
     return series

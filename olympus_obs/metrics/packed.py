@@ -6,7 +6,6 @@ than the arithmetic of a small batch. A test holds this path to `labels.any_labe
 
 from __future__ import annotations
 
-import sys
 from typing import Any, Self
 
 import numpy as np
@@ -16,23 +15,22 @@ from torch import Tensor
 from ..accumulators.accumulator import Counter
 from ..losses.alignment import Alignment
 from ..losses.weighing import WEIGHED
-from ..observers.batch import Batch
+from ..observers.batch import Batch, Observed
+from ..probes.copying import FEW_SCORES, LOW_BYTES, copier_for
 from ..probes.events import IGNORED
-from ..probes.private import memory
 from .options import KEYS
 from .shapes import Pairing
 
-_SMALL = 4096  # Scores in a batch, up to which the arg-max waits too.
 _FULL = 2**16  # Bytes.
-_LOW_BYTES = slice(0 if sys.byteorder == "little" else 7, None, 8)  # Of 64-bit numbers.
-_CLASSES = [bytes(range(classes)) for classes in range(257)]
 _FLOAT, _WHOLE, _UNSIGNED = np.dtype(np.float32), np.dtype(np.int64), np.dtype(np.uint64)
 
 
 def packed_labels(batch: Batch, pairing: Pairing) -> tuple[Any, tuple[int, bool]] | None:
     """For CPU scores `(N, C)` whose targets `(N,)` are all classes and all count; else None."""
     keys, class_dim, ignore_index, _ = pairing
-    scores, targets = (context := batch.context).get("predictions"), batch.targets
+    if type(context := batch.context) is Observed and context.labels:
+        return context.labels, (context.labels[2], True)
+    scores, targets = context.get("predictions"), batch.targets
     if not (type(scores) is type(targets) is Tensor and scores.is_cpu and keys == KEYS):
         return None
     if ignore_index is not None and ignore_index >= 0:
@@ -43,15 +41,13 @@ def packed_labels(batch: Batch, pairing: Pairing) -> tuple[Any, tuple[int, bool]
     if class_dim not in (None, 1, -1):
         return None
     try:
-        count, classes = scores.shape
+        count, classes = shape = scores.shape
+        if copier := copier_for(shape):
+            scores = scores if scores.is_contiguous() else scores.data.contiguous()
+            if small := copier.copy(scores, targets):
+                return small, (classes, True)
         if classes < 2 or scores.dtype is not torch.float32:
             return None
-        if count * classes <= _SMALL and classes <= 256 and targets.is_cpu and targets.ndim == 1:
-            scores = scores if scores.is_contiguous() else scores.data.contiguous()
-            labels, address = bytearray(targets.tolist()), scores.data_ptr()
-            if len(labels) != count or labels.translate(None, _CLASSES[classes]) or not address:
-                return None
-            return (memory(4 * count * classes)(address).raw, labels, classes), (classes, True)
         scores, targets = scores.data.numpy(), targets.numpy()
         if targets.dtype is not _WHOLE or targets.shape != (count,):
             return None
@@ -110,7 +106,7 @@ class LabelCounter(Counter):
         self._predictions, self._targets = bytearray(), bytearray()
         if classes > 0:
             scores = np.ndarray((len(targets), classes), _FLOAT, predictions)
-            self.count_bytes(scores.argmax(1).tobytes()[_LOW_BYTES], targets, classes)
+            self.count_bytes(scores.argmax(1).tobytes()[LOW_BYTES], targets, classes)
         else:
             rows = np.frombuffer(predictions + targets, _WHOLE).reshape(2, -1)
             self.count(rows.T, (-classes, True))
@@ -125,7 +121,7 @@ class LabelCounter(Counter):
         super().flush()
 
     def merge(self, other: Self) -> None:
-        if len(other._predictions) > _SMALL:
+        if len(other._predictions) > FEW_SCORES:
             other._unpack()  # Or each read would take this arg-max again.
         super().merge(other)
         if other._targets:

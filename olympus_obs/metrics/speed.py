@@ -88,6 +88,8 @@ class Speed(MergeableMetric[Laps]):
     def empty(self) -> Laps:
         return Laps()
 
+    on_plan_series = MergeableMetric.on_plan_series
+
     def on_join_list(self, task: Any) -> None:
         super().on_join_list(task)
         self._watch, self._clock = self.observers.run.timing, self.observers.clock
@@ -149,11 +151,11 @@ class Speed(MergeableMetric[Laps]):
         position = clock.earlier_batches + clock.batch
         batches, mark.batches = position - mark.batches, position
         copies = batches  # Only under a schedule does a batch stand for all since the last.
-        if type(batch.context) is Observed and batch.context.length > 1:
-            batches, copies = batch.context.length, 1
+        now, data, step = watch.began - watch.paused, watch.data, clock.global_step
+        if type(context := batch.context) is Observed and (context.length > 1 or context.ended):
+            batches, copies, (now, data) = context.length, 1, context.ended or (now, data)
         elif batches != 1 and not schedule_of(self).throttled:
             batches = copies = 1
-        now, data, step = watch.began - watch.paused, watch.data, clock.global_step
         seconds, updates = now - mark.time, step - mark.updates
         summary.seconds += seconds
         self.state.this_epoch += seconds

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..accumulators.stage import Number, snapshots
 from ..losses.tracking import TrackedLosses
 from ..losses.weighing import WEIGHED, Weighed
+from ..probes.copying import Labels
 from ..problems import warn
 from .clock import Clock
 
@@ -40,12 +41,16 @@ class Leftover(dict[str, Any]):
 
 
 class Observed(Leftover):
-    """What was seen of an update from outside the loop. Any key may be absent."""
+    """What was noted of an update, in place of the loop's own results. Any key may be absent."""
 
-    #: It may stand for several updates. Its loss is the last one's, and these are the others',
+    #: It may stand for a series of updates. Its loss is the last one's, and these are the others',
     #: each with its weight.
     length = 1
     earlier: Sequence[tuple[Number, Number]] = ()
+    #: Of a series that was held: the scores and targets of all its samples; and the stopwatch's
+    #: `began - paused` and `data` at its end.
+    labels: Labels | None = None
+    ended: tuple[float, float] | None = None
 
 
 #: The context of a batch that was given none.
@@ -96,6 +101,7 @@ class Batch:
         "classes_first",
         "clock",
         "context",
+        "held",
         "input",
         "losses",
         "shared",
@@ -116,6 +122,8 @@ class Batch:
         #: The keys of scores that were seen to have their classes in the second dimension.
         self.classes_first: set[Any] = set()
         self.losses = TrackedLosses()
+        #: The batches that have ended, and are to be sent as one series.
+        self.held: list[Any] = []
         self._warned = False
 
     def open(self, input: Any, context: Any, targets: Any, size: int, tokens: Any) -> None:

@@ -10,6 +10,8 @@ from typing import Any
 
 from ..probes.stream import IN_HOOKS
 from ..problems import warn
+from .batch import Batch
+from .held import HeldBatches
 from .members import Member, Members, own_hook
 from .observer import Observer
 from .schedule import FREQUENCIES, unit_of
@@ -35,13 +37,15 @@ def should_run(observer: Observer, name: str, step: int | None) -> bool:
 
 
 class Dispatcher:
-    def __init__(self, members: Members, watch: Stopwatch, task: Any) -> None:
+    def __init__(self, members: Members, watch: Stopwatch, batch: Batch, task: Any) -> None:
         self.members = members
         self.watch = watch
         self.task = task
+        self._batch, self.held = batch, HeldBatches(batch.held)
         self.replan()
 
     def replan(self) -> None:
+        self.send_held()
         self.members.reorder()
         self._hooks: dict[str, list[Call]] = {}
         #: By the number of batch events already sent: the calls for a batch whose number is no
@@ -50,6 +54,8 @@ class Dispatcher:
         self._after_batch: list[tuple[int, int, Call]] = []
         self.stride = _NEVER
         self.starts_batches = True
+        #: The `on_plan_series` of all that each batch goes to, if all have one.
+        self._planners: list[Callable[[Any], int]] = []
 
     def plan_batches(self) -> None:
         self.starts_batches = bool(self.hooks("start_batch"))
@@ -63,6 +69,34 @@ class Dispatcher:
             for sent in range(len(BATCH_EVENTS))
         ]
         self.stride = math.gcd(*(every for _, every, _ in self._after_batch if every > 1)) or _NEVER
+        observers = [member.observer for _, member, _ in self.usual[0]]
+        # What a subclass does with a batch, its base cannot know.
+        if not self.starts_batches and all("on_plan_series" in vars(type(o)) for o in observers):
+            self._planners = [observer.on_plan_series for observer in observers]
+
+    def longest_series(self, batches: int) -> int:
+        """How many batches may be sent as one, after so many of this epoch."""
+        longest = self.stride - batches % self.stride - 1 if self._planners else 0
+        for planner in self._planners:
+            longest = min(longest, planner(self.task))
+        return longest
+
+    def send_held(self) -> None:
+        """It comes before any other event, and before any value or state is read."""
+        held, batch, watch = self.held, self._batch, self.watch
+        with held.lock:
+            if held.is_being_sent or not held.batches:
+                return
+            try:
+                held.is_being_sent, context, ended = True, held.joined(), watch.now
+                batch.open(None, context, None, context["batch_size"], None)
+                self.run(held.calls, (self.task, batch.clock.batch, None, context))
+                watch.now += ended - watch.began  # For the pace, which counts no batch since then.
+                for _, member, _ in held.calls:
+                    member.calls += context.length - 1
+            finally:
+                held.batches.clear()
+                held.is_being_sent, batch.context, batch.shared = False, None, {}
 
     def due_after_batch(self, step: int, sent: int, triggered: Collection[Member]) -> list[Call]:
         calls = []
@@ -123,6 +157,8 @@ class Dispatcher:
             for hook, _, _ in calls:
                 hook(*args)
             return
+        if self.held.batches:
+            self.send_held()
         timer = watch.clock.timer
         watch.began = watch.now = began = timer()
         try:

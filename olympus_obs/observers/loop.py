@@ -64,6 +64,7 @@ class Loop:
 
     def reset(self) -> None:
         """Makes the list as it was before its first run."""
+        self._dispatcher.send_held()
         for reset in self._resets:
             reset()
         self.forget_open_batch()
@@ -159,6 +160,8 @@ class Loop:
         it goes on in that body.
         """
         state, dispatcher, recording = self._state, self._dispatcher, self.recording
+        if self._batch.held:
+            dispatcher.send_held()
         if outer is not None:
             context, self._data_seconds = recording.context, None
             if context is None:

@@ -394,6 +394,15 @@ class Observer:
         """Like `value`, over the batches of `task` since `reader` last asked, if it can."""
         return self.value()
 
+    def on_plan_series(self, task: Any) -> int:
+        """How many of the next batches of `task` one call of `on_end_batch` may stand for.
+
+        That call has no `input`. Its `context` has their number as `length`, all their samples
+        as `batch_size`, and the last one's `loss`. A subclass that does not define this itself
+        gets each batch.
+        """
+        return 1
+
     def modes(self) -> dict[str, str]:
         """For each value that has a better direction: `"min"` or `"max"`."""
         return {}

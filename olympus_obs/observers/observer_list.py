@@ -25,6 +25,7 @@ from .building import build_list
 from .clock import Clock
 from .dispatcher import Dispatcher, should_run
 from .exchange import Exchange
+from .holding import Holder
 from .host import Link
 from .iteration import Range
 from .lifecycle import Lifecycle
@@ -109,7 +110,7 @@ class ObserverList:
         )
         # The bus.
         self._members = members = Members()
-        self._dispatcher = dispatcher = Dispatcher(members, watch, task)
+        self._dispatcher = dispatcher = Dispatcher(members, watch, view.batch, task)
         self._values = values = Values(dispatcher, measurements)
         triggers = Triggers(members, clock)
         exchange = Exchange(ranks, state, measurements, members, triggers, sync_every)
@@ -120,7 +121,7 @@ class ObserverList:
         self._loop = loop = Loop(life, triggers, resets)
         # The wrappers.
         self._body = Body(loop)
-        self._wrappers = Wrappers(loop, self._body, position)
+        self._wrappers = Wrappers(loop, self._body, Holder(loop, triggers), position)
         self._link: Link | None = Link(self)
         for observer in observers:
             self.append(observer)
@@ -137,6 +138,7 @@ class ObserverList:
         """A model may hold its list, and be copied or pickled with it. The copy must not write
         to this run's files, so once those are open it gets the values and no observers.
         """
+        self._dispatcher.send_held()
         has_run = self._state.phase != "new" or self._state.trials
         if not has_run or not any(member.traits.holds_resources for member in self._members):
             return vars(self)
@@ -172,6 +174,7 @@ class ObserverList:
         A repeated class gets `Loss_2` and so on, and a repeated explicit key raises.
         """
         check_observer(m)
+        self._dispatcher.send_held()
         key = self._members.free_key(m, key)
         link = self._link or Link(self)
         link.attach(m)
@@ -442,6 +445,7 @@ class ObserverList:
 
     def costs(self) -> dict[str, dict[str, float]]:
         """`seconds` and `calls` for each observer's key."""
+        self._dispatcher.send_held()
         return self._members.state_dict()
 
     def report_costs(
@@ -481,6 +485,7 @@ class ObserverList:
         If there are any and `strict` is true, it raises.
         """
         check_flags("load_state_dict()", strict=strict)
+        self._dispatcher.send_held()
         differences = self._saving.load_state_dict(state_dict, strict)
         self._loop.forget_open_batch()
         return differences
@@ -517,7 +522,10 @@ class ObserverList:
         self._state.request_safe_point()
 
     def wait_for_device(self, *, read: bool = False) -> None:
-        """Lets queued steps finish, on their own time. `read` brings the sums to the host too."""
+        """Sends any held batches, and lets the steps that a device has queued finish.
+
+        The wait is those steps' time. `read` brings the sums to the host too.
+        """
         self._values.wait_for_device(read)
 
     def call_as_hook(self, observer: Observer, function: Callable[[], object]) -> None:

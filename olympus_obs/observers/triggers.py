@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -77,6 +78,15 @@ class Triggers:
         """The first update at which a `global_step` trigger may be due."""
         step = self._clock.global_step
         return min([step + every - step % every for every, _ in self._stepped] or [step + 10**6])
+
+    def quiet_for(self) -> tuple[int, float]:
+        """For how many more updates, and seconds, it is sure that none will be due."""
+        clock, seconds = self._clock, math.inf
+        for each in self.measured:
+            if each.unit != "seconds":
+                return 0, 0.0
+            seconds = min(seconds, (each.memory // each.period + 1) * each.period - clock.seconds)
+        return self.next_step() - clock.global_step - 1, seconds
 
     def due_by_step(self) -> list[Member]:
         step = self._clock.global_step

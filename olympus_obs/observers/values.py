@@ -51,6 +51,8 @@ class Values:
 
     def wait_for_device(self, read: bool) -> None:
         watch = self._dispatcher.watch
+        if self._dispatcher.held.batches:
+            self._dispatcher.send_held()
         if watch.device is not None:
             states = [watch.clock, *(m.observer.state for m in self._members)] if read else []
             if waited := watch.drain(states):

@@ -12,6 +12,7 @@ from ..data.loaders import description_of, length_of
 from ..data.position import LoaderPosition
 from ..problems import say, warn
 from .body import Body, MicroBatches
+from .holding import Holder
 from .iteration import Batches, SizedBatches, is_break
 from .loop import Loop
 from .machine import BATCH, EPOCH, OUTSIDE
@@ -27,8 +28,8 @@ class Wrappers:
     # A wrapper may be closed as the interpreter exits, when modules are being taken apart.
     _is_exiting = staticmethod(sys.is_finalizing)
 
-    def __init__(self, loop: Loop, body: Body, position: LoaderPosition) -> None:
-        self._loop, self._body, self._position = loop, body, position
+    def __init__(self, loop: Loop, body: Body, holder: Holder, position: LoaderPosition) -> None:
+        self._loop, self._body, self._holder, self._position = loop, body, holder, position
         self._lifecycle = life = loop.lifecycle
         self._state, self._clock, self._ranks = life.state, life.state.clock, life.exchange.ranks
         self._dispatcher, self._watch = life.dispatcher, life.dispatcher.watch
@@ -181,9 +182,11 @@ class Wrappers:
             return
         loop, body, dispatcher = self._loop, self._body, self._dispatcher
         watch, timer, updates = self._watch, clock.timer, body.updates
+        holder = self._holder
         asked: float | None = None  # Since when the loop waits for the loader, if it does.
         try:
             state.start_pass()
+            holder.rest()
             dispatcher.send("start_pass")
             inputs, asked = self._open_pass(loader, clock.epoch, limit)
             for input in inputs:
@@ -207,7 +210,9 @@ class Wrappers:
                 if accumulates and updates.none_stepped:
                     body.assume_no_update()
                 if state.steady and state.batch_sent and not body.closed:  # Likewise.
-                    loop.end_batch(state.batch_number, None, None, outer)
+                    is_early = accumulates or clock.batch < holder.rests_until
+                    if is_early or not holder.hold(input, outer):
+                        loop.end_batch(state.batch_number, None, None, outer)
                 else:
                     body.finish(outer)
                 if not state.steady and (state.halted or not state.running):

@@ -268,6 +268,11 @@ class Logger(
 
     # The rows
 
+    def on_plan_series(self, task: Any) -> int:
+        clock = self._clock
+        count = clock.batch if self.by_epoch and clock.has_epochs else clock.global_step
+        return 1 if self._customs or self._throttled else self.interval - count % self.interval
+
     def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
         clock = self._clock
         if self._customs:

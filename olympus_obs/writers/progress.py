@@ -139,6 +139,9 @@ class Progress(Observer, every={"batch": 1, "epoch": 1}):
         if self.observers.ranks.rank:
             self._next = math.inf
 
+    def on_plan_series(self, task: Any) -> int:
+        return 1 if self._throttled else sys.maxsize
+
     def on_end_batch(self, task: Any, step: int, input: Any = None, context: Any = None) -> None:
         if self._watch.now >= self._next or self._throttled:
             self._show()

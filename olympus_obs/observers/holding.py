@@ -1,0 +1,102 @@
+"""Which batches of `batches()` are held, so that a series of them is sent as one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from ..probes.copying import Copier, copier_for
+from .batch import describe
+from .loop import Loop
+from .machine import BATCH, START
+from .triggers import Triggers
+
+#: A series has at most so many batches, and its last one ends within so many seconds.
+_LONGEST, _SECONDS = 32, 0.1
+#: A shorter series costs more than it saves. After one, `_REST` batches are sent as they end.
+_SHORTEST, _REST = 3, 16
+_KEYS = frozenset({"loss", "predictions", "targets"})
+
+
+class Holder:
+    """A usual batch is one whole update, and is like an earlier one that the observers took.
+
+    It records a CPU loss that is a plain mean of its samples, and at most a few scores of classes
+    beside that. Nothing is due at its end but the hooks of observers that take a series.
+    """
+
+    def __init__(self, loop: Loop, triggers: Triggers) -> None:
+        life = self._lifecycle = loop.lifecycle
+        self._state, self._clock, self._recording = life.state, life.state.clock, loop.recording
+        self._dispatcher, self._watch = life.dispatcher, life.dispatcher.watch
+        self._triggers, self._held = triggers, life.dispatcher.held
+        self._losses, self._ranks = life.view.batch.losses, life.exchange.ranks
+        #: Of the latest series: the batches that it has, and may have, and the time to end it.
+        self._length = self._most = 0
+        self._deadline = 0.0
+        self._keys: tuple[str, ...] = ()
+        self._copier: Copier | None = None
+        #: No batch is held before the epoch has had so many.
+        self.rests_until = 0
+
+    def rest(self) -> None:
+        self._length, self.rests_until = _SHORTEST, self._clock.batch + _REST
+
+    def hold(self, input: Any, outer: int) -> bool:
+        """Ends the batch whose body is over, in the body of `outer`; or else gives false."""
+        state, held, recording = self._state, self._held, self._recording
+        context, scalars, labels = recording.context, recording.scalars, None
+        if not (held.batches or self._plan(context or {})) or state.unsettled:
+            return False
+        if len(scalars) != 1 or not context or tuple(context) != self._keys:
+            return False
+        if self._copier is None:
+            targets, size, _, _ = describe(input, context)
+        else:
+            is_pair = type(input) is list and len(input) == 2 and len(context) == 2
+            targets = input[1] if is_pair else describe(input, context)[0]
+            if (labels := self._copier.copy(context["predictions"], targets)) is None:
+                return False
+            size = len(targets := labels[1])
+        key, loss, number = scalars[0]
+        if key != "loss" or type(loss) is not Tensor or type(size) is not int:
+            return False
+        is_mean = self._losses.is_mean_of_samples(loss, targets)
+        if not is_mean or (now := self._clock.timer()) >= self._deadline:
+            return False
+        recording.input, recording.context, recording.scalars = None, None, []
+        with held.lock:
+            watch = self._watch
+            watch.now, held.ended = now, (now - watch.paused, watch.data)
+            state.finish_batch(size, None, True, outer)
+            held.batches.append((number, size, labels))
+            self._length += 1
+            if self._length < self._most:
+                return True
+            self._dispatcher.send_held()
+        if state.unsettled:
+            self._lifecycle.settle(BATCH)
+        return True
+
+    def _plan(self, context: dict[str, Any]) -> bool:
+        """Whether a series may begin with the batch that has recorded this."""
+        dispatcher, watch, held = self._dispatcher, self._watch, self._held
+        if self._length < _SHORTEST:
+            self.rest()
+            return False
+        self._length = 0
+        if watch.device or self._ranks.size > 1 or not _KEYS.issuperset(keys := tuple(context)):
+            return False
+        scores = context.get("predictions")
+        copier = copier_for(scores.shape) if type(scores) is Tensor else None
+        if copier is None and "predictions" in keys:
+            return False
+        form = dispatcher.usual[START], keys, copier
+        if form != (held.calls, self._keys, self._copier):
+            held.calls, self._keys, self._copier = form
+            return False  # What an observer refuses, it has to refuse at once.
+        updates, seconds = self._triggers.quiet_for()
+        self._most = min(_LONGEST, updates, dispatcher.longest_series(self._clock.batch))
+        self._deadline = watch.now + min(_SECONDS, seconds)
+        return self._most > 1
