@@ -35,6 +35,7 @@ from olympus_obs.cli.main import main as olympus_obs
 
 FORK = multiprocessing.get_context("fork")
 BLOCK = 140  # Steps. It holds about one close look, and 14 log rows.
+AFTER_A_PAUSE = 20  # Steps that are not timed: `run` has taken the others' turns for a slow step.
 LONG = 5600  # The batches of a long epoch.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 KINDS = "plain", "printing", "clipped", "scaled", "accumulated", "two terms"
@@ -127,6 +128,7 @@ def serve(contender, shape, pipe):
     def work(wrap):
         seconds_a_step(loop := training(**shape, wrap=wrap), BLOCK)
         while pipe.recv():
+            seconds_a_step(loop, AFTER_A_PAUSE)
             pipe.send(seconds_a_step(loop, BLOCK))
 
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):

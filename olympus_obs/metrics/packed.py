@@ -16,7 +16,7 @@ from ..accumulators.accumulator import Counter
 from ..losses.alignment import Alignment
 from ..losses.weighing import WEIGHED
 from ..observers.batch import Batch, Observed
-from ..probes.copying import FEW_SCORES, LOW_BYTES, copier_for
+from ..probes.copying import FEW_SCORES, LOW_BYTES, as_labels, copier_of_labels
 from ..probes.events import IGNORED
 from .options import KEYS
 from .shapes import Pairing
@@ -42,9 +42,9 @@ def packed_labels(batch: Batch, pairing: Pairing) -> tuple[Any, tuple[int, bool]
         return None
     try:
         count, classes = shape = scores.shape
-        if copier := copier_for(shape):
+        if copier := copier_of_labels(shape):
             scores = scores if scores.is_contiguous() else scores.data.contiguous()
-            if small := copier.copy(scores, targets):
+            if small := as_labels(copier.copy(scores, targets), classes):
                 return small, (classes, True)
         if classes < 2 or scores.dtype is not torch.float32:
             return None

@@ -47,9 +47,9 @@ class Observed(Leftover):
     #: each with its weight.
     length = 1
     earlier: Sequence[tuple[Number, Number]] = ()
-    #: Of a series that was held: the scores and targets of all its samples; and the stopwatch's
-    #: `began - paused` and `data` at its end.
+    #: A series may have these in place of `predictions` and `targets`.
     labels: Labels | None = None
+    #: Of a series that was held: the stopwatch's `began - paused` and `data` at its end.
     ended: tuple[float, float] | None = None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..probes.copying import Copier, copier_for
+from ..probes.copying import Copier, as_labels, copier_of_labels
 from .batch import describe
 from .loop import Loop
 from .machine import BATCH, START
@@ -51,12 +51,13 @@ class Holder:
             return False
         if len(scalars) != 1 or not context or tuple(context) != self._keys:
             return False
-        if self._copier is None:
+        if (copier := self._copier) is None:
             targets, size, _, _ = describe(input, context)
         else:
             is_pair = type(input) is list and len(input) == 2 and len(context) == 2
             targets = input[1] if is_pair else describe(input, context)[0]
-            if (labels := self._copier.copy(context["predictions"], targets)) is None:
+            labels = as_labels(copier.copy(context["predictions"], targets), copier.classes)
+            if labels is None:
                 return False
             size = len(targets := labels[1])
         key, loss, number = scalars[0]
@@ -89,7 +90,7 @@ class Holder:
         if watch.device or self._ranks.size > 1 or not _KEYS.issuperset(keys := tuple(context)):
             return False
         scores = context.get("predictions")
-        copier = copier_for(scores.shape) if type(scores) is Tensor else None
+        copier = copier_of_labels(scores.shape) if type(scores) is Tensor else None
         if copier is None and "predictions" in keys:
             return False
         form = dispatcher.usual[START], keys, copier

@@ -9,38 +9,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .private import memory
+from .private import memory, never_compile
 
 #: Scores in a batch, up to which a copy costs less than an arg-max.
 FEW_SCORES = 4096
 LOW_BYTES = slice(0 if sys.byteorder == "little" else 7, None, 8)  # Of 64-bit numbers.
-_FLOAT, _WHOLE = torch.float32, torch.int64
+_CLASSES = [bytes(range(classes)) for classes in range(257)]
+_WHOLE = torch.int64
 
 #: The bytes of 32-bit scores `(N, C)`, a byte for each target, and `C`.
 Labels = tuple[bytes, bytes, int]
 
 
 class Copier:
-    """For scores of one shape."""
+    """For scores `(N, C)` of one shape and type, and their 64-bit targets `(N,)`."""
 
-    __slots__ = ("_classes", "_known", "_rows", "_scores_at", "_shape", "_targets_at", "_zeros")
+    __slots__ = ("_rows", "_scores_at", "_shape", "_targets_at", "classes", "dtype")
 
-    def __init__(self, rows: int, classes: int) -> None:
-        self._shape, self._rows, self._classes = (rows, classes), (rows,), classes
-        self._scores_at, self._targets_at = memory(4 * rows * classes), memory(8 * rows)
-        self._known, self._zeros = bytes(range(classes)), 7 * rows
+    def __init__(self, rows: int, classes: int, dtype: torch.dtype) -> None:
+        self._shape, self._rows, self.classes, self.dtype = (rows, classes), (rows,), classes, dtype
+        self._scores_at = memory(dtype.itemsize * rows * classes)
+        self._targets_at = memory(8 * rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Copier, self._shape
+        return Copier, (*self._shape, self.dtype)
 
-    def copy(self, scores: Any, targets: Any) -> Labels | None:
-        """None for any other kind of batch, or if a target is no class."""
+    def copy(self, scores: Any, targets: Any) -> tuple[bytes, bytes] | None:
+        """None for any other kind of batch."""
         try:
-            if not (
+            if (
                 type(scores) is type(targets) is Tensor
                 and scores.shape == self._shape
                 and targets.shape == self._rows
-                and scores.dtype is _FLOAT
+                and scores.dtype is self.dtype
                 and targets.dtype is _WHOLE
                 and scores.is_cpu
                 and targets.is_cpu
@@ -49,17 +50,28 @@ class Copier:
                 and (of_scores := scores.data_ptr())
                 and (of_targets := targets.data_ptr())
             ):
-                return None
+                return self._scores_at(of_scores).raw, self._targets_at(of_targets).raw
         except RuntimeError:  # It is sparse or nested.
-            return None
-        labels = (wide := self._targets_at(of_targets).raw)[LOW_BYTES]
-        if wide.count(0) != self._zeros + labels.count(0) or labels.translate(None, self._known):
-            return None
-        return self._scores_at(of_scores).raw, labels, self._classes
+            pass
+        return None
+
+
+def as_labels(copied: tuple[bytes, bytes] | None, classes: int) -> Labels | None:
+    """For a copy of 32-bit scores of up to 256 classes. None if a target is no class."""
+    if copied is None:
+        return None
+    scores, wide = copied
+    labels = wide[LOW_BYTES]
+    if wide.count(0) != 7 * len(labels) + labels.count(0):
+        return None
+    return None if labels.translate(None, _CLASSES[classes]) else (scores, labels, classes)
 
 
 @functools.lru_cache(256)
-def copier_for(shape: tuple[int, ...]) -> Copier | None:
-    """None unless `shape` is that of a few scores of classes."""
+def copier_of_labels(shape: tuple[int, ...]) -> Copier | None:
+    """None unless `shape` is that of a few scores, whose copies `as_labels` can take."""
     is_small = len(shape) == 2 and 2 <= shape[1] <= 256 and 0 < shape[0] * shape[1] <= FEW_SCORES
-    return Copier(*shape) if is_small else None
+    return Copier(shape[0], shape[1], torch.float32) if is_small else None
+
+
+never_compile(Copier.__init__, Copier.copy)

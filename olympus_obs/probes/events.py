@@ -464,7 +464,8 @@ class Repeated(NamedTuple):
     sizes: list[int]
     #: If losses are read: the `value`, `weight` and `samples` of each step's term.
     means: list[tuple[Number, Number, int]]
-    #: Together, these have the predictions and targets of all the steps.
+    #: Together, these have the predictions and targets of all the steps. The predictions of a
+    #: single one may be `copying.Labels`.
     terms: list[Term]
     #: Those of the last step.
     rates: tuple[Rate, ...]

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from . import events
+from .copying import Copier, as_labels
 from .datasets import tensors_in
 from .events import CLASS_LOSSES, Formula, Number, OptimizerInfo, Rate, Repeated, Term, build
 from .graph import NOTE
@@ -62,6 +63,7 @@ class Routine:
         self._scores_after = _BETWEEN if self._pass is None else _FETCHED
         self._sends_after = self._scores_after if self._term is None else _SCORED
         self._rates: tuple[Rate, ...] = ()
+        self._copier: Copier | None = None
         # Of the step under way: its batch's size, its loss, and the times of its stages.
         self._stage = self._size = 0
         self._loss: Any = None
@@ -102,20 +104,14 @@ class Routine:
             return False
         if not type(scores) is type(targets) is Tensor:
             return False
-        if (
-            kernel.name in CLASS_LOSSES
-            and args[2] is None
-            and scores.is_cpu
-            and 0 < (size := scores.nbytes) <= _FEW_BYTES
-            and (shape := scores.shape)[1:] == self._classes
-            and targets.dtype is torch.long
-            and scores.is_contiguous()
-            and targets.is_contiguous()
-        ):
-            given = memory(size)(scores.data_ptr()).raw
-            wanted = memory(8 * shape[0])(targets.data_ptr()).raw
-            form = kernel, scores.dtype, shape[1], args[2:]
-            self._loss = build(_Copied, (result.item(), given, wanted, form))
+        copier, copied = self._copier, None
+        if kernel.name in CLASS_LOSSES and args[2] is None:
+            copied = copier and copier.copy(scores, targets)
+            if not copied and (copier := self._copier_for(scores)):
+                copied = copier.copy(scores, targets)
+        if copier and copied:
+            form = kernel, copier.dtype, copier.classes, args[2:]
+            self._loss = build(_Copied, (result.item(), *copied, form))
         elif CUDA["_initialized"] and torch.cuda.is_current_stream_capturing():
             return False
         else:
@@ -134,6 +130,13 @@ class Routine:
         self._metadata = node.metadata  # The dict does not keep its node alive.
         self._stage, self._scored = _SCORED, stream.timer()
         return True
+
+    def _copier_for(self, scores: Tensor) -> Copier | None:
+        is_small = scores.is_cpu and 0 < scores.nbytes <= _FEW_BYTES
+        if is_small and (shape := scores.shape)[1:] == self._classes:
+            self._copier = Copier(shape[0], shape[1], scores.dtype)
+            return self._copier
+        return None
 
     def scaled(self, loss: Any, scaled: Tensor) -> None:
         """A `GradScaler` has multiplied `loss`, so it is the product that will be sent backward."""
@@ -230,15 +233,28 @@ class Routine:
 
     def _means(self) -> tuple[list[tuple[Number, Number, int]], list[Term]]:
         losses, first = self._losses, self._losses[0]
-        if all(type(each) is _Copied and each.form == first.form for each in losses):
-            whole: Any = self._joined(losses)
-            if whole.weight == whole.call.rows:  # No target was left out.
-                has_samples = bool(whole.samples)
-                counts = [len(each.targets) // 8 for each in losses]
-                means = [(e.value, n, n * has_samples) for e, n in zip(losses, counts, strict=True)]
-                return means, [whole]
+        if {*map(type, losses)} == {_Copied}:
+            values, given, wanted, forms = zip(*losses, strict=True)
+            if forms.count(first.form) == len(forms):
+                whole: Any = self._packed(given, wanted, first.form) or self._joined(losses)
+                counts = [len(each) // 8 for each in wanted]
+                if whole.weight == sum(counts):  # No target was left out.
+                    samples = counts if whole.samples else [0] * len(counts)
+                    return list(zip(values, counts, samples, strict=True)), [whole]
         terms = [each if type(each) is Term else self._joined([each]) for each in losses]
         return [(term.value, term.weight, term.samples) for term in terms], terms
+
+    def _packed(self, given: Any, wanted: Any, form: tuple[Any, ...]) -> Term | None:
+        """The usual case of `_joined`, with no operator of torch's. It has no `call`."""
+        _, dtype, classes, (_, _, ignored, *_) = form
+        usual: Term = self._term
+        if dtype is not torch.float32 or not 2 <= classes <= 256 or usual.has_tokens:
+            return None
+        labels = as_labels((b"".join(given), b"".join(wanted)), classes)
+        if labels is None or (0 <= ignored < classes and ignored in labels[1]):
+            return None
+        rows = len(labels[1])
+        return Term(None, 1.0, False, rows, labels, labels[1], False, usual.samples and rows)
 
     def _joined(self, calls: list[_Copied]) -> Term:
         """As if one call had had all their rows, and the first one's value."""

@@ -131,7 +131,9 @@ class Driver(Listener):
         context.weight, context.weighed = update.weight, update.weighed
         context.weights = update.weights
         context.update(update.rates)
-        if terms := update.classified:
+        if (terms := update.classified) and type(terms[0].predictions) is tuple:
+            context.labels = terms[0].predictions
+        elif terms:
             joined = (terms[0].predictions, terms[0].targets) if not terms[1:] else _joined(terms)
             context["predictions"], context["targets"] = joined
             if terms[0].has_tokens:
