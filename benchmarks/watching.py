@@ -135,37 +135,45 @@ def serve(contender, shape, pipe):
         contender(work)
 
 
-def compare(rounds, names=CONTENDERS, **shape):
-    """The bare seconds a step, and each contender's ratio to that.
-
-    The probes are global, so each has a process. They take turns, a block of steps each,
-    and a ratio is the median over those rounds.
-    """
+def take_turns(turns, names, shape):
+    """The probes are global, so each contender has a process. A turn is a block of steps."""
     pipes, seconds = {}, {name: [] for name in names}
     for name in names:
         pipes[name], theirs = FORK.Pipe()
         FORK.Process(target=serve, args=(CONTENDERS[name], shape, theirs)).start()
-    for _, (name, pipe) in itertools.product(range(rounds), pipes.items()):
+    for _, (name, pipe) in itertools.product(range(turns), pipes.items()):
         pipe.send(True)
         seconds[name].append(pipe.recv())
     for pipe in pipes.values():
         pipe.send(False)
     for process in multiprocessing.active_children():
         process.join()
+    return seconds
+
+
+def compare(turns, names=CONTENDERS, starts=1, **shape):
+    """The bare seconds a step, and each contender's ratio to that: the median over all turns.
+
+    Where a process's memory lies makes it up to 1% faster or slower, so they start several times.
+    """
+    found = [take_turns(turns, names, shape) for _ in range(starts)]
+    seconds = {name: [turn for each in found for turn in each[name]] for name in names}
     bare = seconds["bare"]
     ratios = {name: statistics.median(map(truediv, own, bare)) for name, own in seconds.items()}
     return statistics.median(bare), ratios
 
 
 def step(quick):
-    def seconds_at(width):
+    def miss(width):
         loop = training(width, batches=80)
-        return min(seconds_a_step(loop, 20) for _ in range(4))
+        return min(seconds_a_step(loop, 20) for _ in range(1 if quick else 4)) - 0.005
 
-    width = next(width for width in itertools.count(512, 32) if seconds_at(width) >= 0.0048)
+    width = next(width for width in itertools.count(512, 32) if miss(width) >= 0)
+    width = min(width - 32, width - 16, width, key=lambda width: abs(miss(width)))
     rows, targets = [], {"Health": "1.02", "run": "1.05"}
+    turns, starts = (2, 1) if quick else (5, 10)
     for kind, names in {"plain": CONTENDERS, "printing": ("bare", "run")}.items():
-        bare, ratios = compare(2 if quick else 30, names, width=width, kind=kind)
+        bare, ratios = compare(turns, names, starts, width=width, kind=kind)
         rows += [
             (kind, n, bare * ratio * 1e3, ratio, targets.get(n)) for n, ratio in ratios.items()
         ]
