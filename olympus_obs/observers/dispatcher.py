@@ -153,12 +153,12 @@ class Dispatcher:
 
     def run(self, calls: list[Call], args: tuple[Any, ...]) -> None:
         watch = self.watch
+        if self.held.batches:
+            self.send_held()
         if watch in IN_HOOKS:  # Sent from within a hook, whose time this is.
             for hook, _, _ in calls:
                 hook(*args)
             return
-        if self.held.batches:
-            self.send_held()
         timer = watch.clock.timer
         watch.began = watch.now = began = timer()
         try:

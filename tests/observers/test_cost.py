@@ -1,9 +1,11 @@
 """The Python calls that the usual observers add to a step. Unlike a time, they have no noise."""
 
 import io
+import itertools
 import sys
 from collections import Counter
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -38,16 +40,21 @@ def calls_a_step(loop):
     return Counter({name: number / STEPS for name, number in calls.items()})
 
 
-def through_the_wrappers(step, folder):
-    metrics = oo.Loss(), oo.Accuracy(), oo.Speed()
-    obs = oo.ObserverList(*metrics, oo.Progress(file=io.StringIO()), oo.Logger(folder))
+class EachLoss(oo.Loss):
+    """As a subclass it takes no series, so each batch is sent alone."""
+
+
+def through_the_wrappers(step, folder, loss):
+    metrics, timer = (loss(), oo.Accuracy(), oo.Speed()), itertools.count(0, 1e-5).__next__
+    obs = oo.ObserverList(*metrics, oo.Progress(file=io.StringIO()), oo.Logger(folder), timer=timer)
     for _ in obs.epochs(1):
         for _ in obs.batches(BATCHES):
             loss, logits = step()
             obs.record(loss=loss, predictions=logits)
 
 
-def test_the_usual_observers_add_at_most_35_calls(tmp_path):
+@pytest.mark.parametrize(("loss", "most"), [(oo.Loss, 27), (EachLoss, 35)])
+def test_the_usual_observers_add_few_calls(tmp_path, loss, most):
     bare = calls_a_step(lambda step: [step() for _ in BATCHES])
-    added = calls_a_step(lambda step: through_the_wrappers(step, tmp_path)) - bare
-    assert added.total() <= 35, added.most_common(30)
+    added = calls_a_step(lambda step: through_the_wrappers(step, tmp_path, loss)) - bare
+    assert added.total() <= most, added.most_common(30)
