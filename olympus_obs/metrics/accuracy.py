@@ -124,10 +124,8 @@ class Accuracy(
         return (HitsAndShares if self.soft_targets else kind)(self.ignore_index)
 
     def on_plan_series(self, task: Any) -> int:
-        keys, class_dim, ignore_index, _ = self._pairing
-        is_plain = self.top_k == 1 and not self.soft_targets and keys == KEYS
-        counts_all = class_dim in (None, 1, -1) and (ignore_index is None or ignore_index < 0)
-        return super().on_plan_series(task) if is_plain and counts_all else 1
+        joins = self._pairing.class_dim in (None, 1, -1)  # Batches are joined along the first.
+        return super().on_plan_series(task) if joins else 1
 
     def update(self, summary: Any, batch: Batch) -> bool | None:
         pairing = self._pairing

@@ -15,7 +15,7 @@ from ..accumulators.scalars import Mean
 from ..accumulators.series import Window
 from ..accumulators.stage import on_host, widest_float
 from ..losses.weighing import BY_BATCH, WEIGHED, loss_of
-from ..observers.batch import Batch, Observed
+from ..observers.batch import Batch, Joined, Observed
 from .labels import check_classes
 from .mergeable import MergeableMetric
 from .next_token import IGNORED
@@ -92,6 +92,10 @@ class Loss(MergeableMetric[MeanOfTerms]):
 
     def update(self, summary: MeanOfTerms, batch: Batch) -> bool | None:
         context, losses = batch.context, batch.losses
+        if type(context) is Joined:  # One by one, so that no last bit depends on the series.
+            for own, size in zip(context.losses, context.sizes, strict=True):
+                summary.add(own, size)
+            return None
         loss = context.get("loss")
         if type(context) is dict:
             is_usual = type(loss) is Tensor and batch.tokens is None and WEIGHED not in context

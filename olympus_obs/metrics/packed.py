@@ -15,25 +15,26 @@ from torch import Tensor
 from ..accumulators.accumulator import Counter
 from ..losses.alignment import Alignment
 from ..losses.weighing import WEIGHED
-from ..observers.batch import Batch, Observed
+from ..observers.batch import Batch, Joined, Observed
 from ..probes.copying import FEW_SCORES, LOW_BYTES, as_labels, copier_of_labels
 from ..probes.events import IGNORED
 from .options import KEYS
 from .shapes import Pairing
 
 _FULL = 2**16  # Bytes.
+_SERIES = (Joined, Observed)
 _FLOAT, _WHOLE, _UNSIGNED = np.dtype(np.float32), np.dtype(np.int64), np.dtype(np.uint64)
 
 
 def packed_labels(batch: Batch, pairing: Pairing) -> tuple[Any, tuple[int, bool]] | None:
     """For CPU scores `(N, C)` whose targets `(N,)` are all classes and all count; else None."""
     keys, class_dim, ignore_index, _ = pairing
-    if type(context := batch.context) is Observed and context.labels:
-        return context.labels, (context.labels[2], True)
-    scores, targets = context.get("predictions"), batch.targets
-    if not (type(scores) is type(targets) is Tensor and scores.is_cpu and keys == KEYS):
+    if keys != KEYS or (ignore_index is not None and ignore_index >= 0):
         return None
-    if ignore_index is not None and ignore_index >= 0:
+    if type(context := batch.context) in _SERIES and (labels := context.labels):
+        return (labels, (labels[2], True)) if class_dim in (None, 1, -1) else None
+    scores, targets = context.get("predictions"), batch.targets
+    if not (type(scores) is type(targets) is Tensor and scores.is_cpu):
         return None
     if (batch.losses.may_align or WEIGHED in context) and (seen := batch.weighed().alignment):
         is_asked = ignore_index == IGNORED and class_dim in (None, -1)

@@ -9,7 +9,7 @@ from typing import Any
 from ..accumulators.accumulator import Accumulator
 from ..accumulators.scalars import Total
 from ..accumulators.series import Window
-from ..observers.batch import Batch, Leftover, Observed
+from ..observers.batch import Batch, Joined, Leftover, Observed
 from ..observers.observer import schedule_of
 from ..observers.view import Measurement
 from .mergeable import MergeableMetric, series_of
@@ -152,8 +152,10 @@ class Speed(MergeableMetric[Laps]):
         batches, mark.batches = position - mark.batches, position
         copies = batches  # Only under a schedule does a batch stand for all since the last.
         now, data, step = watch.began - watch.paused, watch.data, clock.global_step
-        if type(context := batch.context) is Observed and (context.length > 1 or context.ended):
-            batches, copies, (now, data) = context.length, 1, context.ended or (now, data)
+        if type(context := batch.context) is Joined:
+            batches, copies, (now, data) = len(context.sizes), 1, context.lap_end
+        elif type(context) is Observed and context.length > 1:
+            batches, copies = context.length, 1
         elif batches != 1 and not schedule_of(self).throttled:
             batches = copies = 1
         seconds, updates = now - mark.time, step - mark.updates

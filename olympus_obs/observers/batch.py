@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from ..accumulators.stage import Number, snapshots
 from ..losses.tracking import TrackedLosses
 from ..losses.weighing import WEIGHED, Weighed
-from ..probes.copying import Labels
+from ..probes.copying import Labels, tensors_of
 from ..problems import warn
 from .clock import Clock
 
@@ -41,7 +41,7 @@ class Leftover(dict[str, Any]):
 
 
 class Observed(Leftover):
-    """What was noted of an update, in place of the loop's own results. Any key may be absent."""
+    """What was seen of an update from outside the loop. Any key may be absent."""
 
     #: It may stand for a series of updates. Its loss is the last one's, and these are the others',
     #: each with its weight.
@@ -49,8 +49,29 @@ class Observed(Leftover):
     earlier: Sequence[tuple[Number, Number]] = ()
     #: A series may have these in place of `predictions` and `targets`.
     labels: Labels | None = None
-    #: Of a series that was held: the stopwatch's `began - paused` and `data` at its end.
-    ended: tuple[float, float] | None = None
+
+
+class Joined(dict[str, Any]):
+    """Batches that were held, as one. Its predictions and targets are made when asked for."""
+
+    #: Each batch's own.
+    losses: Sequence[float]
+    sizes: Sequence[int]
+    #: The stopwatch's `began - paused` and `data` when the last one ended.
+    lap_end: tuple[float, float]
+    labels: Labels | None = None
+
+    def __missing__(self, key: str) -> Tensor:
+        if self.labels is None or key not in self:
+            raise KeyError(key)
+        self["predictions"], self["targets"] = tensors_of(self.labels)
+        return cast(Tensor, self[key])
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.keys() or (self.labels is not None and key in ("predictions", "targets"))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
 
 
 #: The context of a batch that was given none.
@@ -158,15 +179,18 @@ class Batch:
         return found.detach() if isinstance(found, Tensor) else found
 
     def __contains__(self, key: str) -> bool:
-        return (self.targets if key == "targets" else self.context.get(key)) is not None
+        return self._found(key) is not None
 
     def get(self, key: str, default: Any = None) -> Any:
         """`batch[key]`, or `default` if the batch has no such item."""
         return self[key] if key in self else default  # noqa: SIM401
 
+    def _found(self, key: str) -> Any:
+        is_known = key == "targets" and self.targets is not None
+        return self.targets if is_known else self.context.get(key)
+
     def _item(self, key: str) -> Any:
-        found = self.targets if key == "targets" else self.context.get(key)
-        if found is not None:
+        if (found := self._found(key)) is not None:
             return found
         fix = f"Pass it to end_batch() or record({key}=...)."
         if key == "targets" and _named_targets(self.input) is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import cache, partial
 from threading import get_ident
 from typing import Any
@@ -46,6 +46,7 @@ class Dispatcher:
 
     def replan(self) -> None:
         self.send_held()
+        self.held.calls = []
         self.members.reorder()
         self._hooks: dict[str, list[Call]] = {}
         #: By the number of batch events already sent: the calls for a batch whose number is no
@@ -82,20 +83,24 @@ class Dispatcher:
         return longest
 
     def send_held(self) -> None:
-        """It comes before any other event, and before any value or state is read."""
+        """It comes before any other event, and before any value or state is read.
+
+        If Ctrl-C or an error cuts it short, the next call goes on with the hooks that are left.
+        """
         held, batch, watch = self.held, self._batch, self.watch
         with held.lock:
             if held.is_being_sent or not held.batches:
                 return
             try:
-                held.is_being_sent, context, ended = True, held.joined(), watch.now
+                held.is_being_sent = True  # First, since a signal handler may read a value.
+                context, ended = held.close(), watch.now
                 batch.open(None, context, None, context["batch_size"], None)
-                self.run(held.calls, (self.task, batch.clock.batch, None, context))
+                self.run(held.unsent or (), (self.task, batch.clock.batch, None, context))
+                held.unsent, held.batches[:] = None, ()
                 watch.now += ended - watch.began  # For the pace, which counts no batch since then.
                 for _, member, _ in held.calls:
-                    member.calls += context.length - 1
+                    member.calls += len(context.sizes) - 1
             finally:
-                held.batches.clear()
                 held.is_being_sent, batch.context, batch.shared = False, None, {}
 
     def due_after_batch(self, step: int, sent: int, triggered: Collection[Member]) -> list[Call]:
@@ -151,7 +156,7 @@ class Dispatcher:
         if errors:
             raise errors[0]
 
-    def run(self, calls: list[Call], args: tuple[Any, ...]) -> None:
+    def run(self, calls: Iterable[Call], args: tuple[Any, ...]) -> None:
         watch = self.watch
         if self.held.batches:
             self.send_held()

@@ -32,16 +32,16 @@ class Holder:
         self._dispatcher, self._watch = life.dispatcher, life.dispatcher.watch
         self._triggers, self._held = triggers, life.dispatcher.held
         self._losses, self._ranks = life.view.batch.losses, life.exchange.ranks
-        #: Of the latest series: the batches that it has, and may have, and the time to end it.
-        self._length = self._most = 0
-        self._deadline = 0.0
+        #: The batches that the latest series has, or None after a rest; and that it may have.
+        self._length: Any = None
+        self._most = 0
         self._keys: tuple[str, ...] = ()
         self._copier: Copier | None = None
         #: No batch is held before the epoch has had so many.
         self.rests_until = 0
 
     def rest(self) -> None:
-        self._length, self.rests_until = _SHORTEST, self._clock.batch + _REST
+        self._length, self.rests_until = None, self._clock.batch + _REST
 
     def hold(self, input: Any, outer: int) -> bool:
         """Ends the batch whose body is over, in the body of `outer`; or else gives false."""
@@ -51,25 +51,25 @@ class Holder:
             return False
         if len(scalars) != 1 or not context or tuple(context) != self._keys:
             return False
-        if (copier := self._copier) is None:
-            targets, size, _, _ = describe(input, context)
+        if (copier := self._copier) and type(input) is list and len(input) == len(context) == 2:
+            targets, size = input[1], copier.rows  # As `describe` has it, or else the copy fails.
         else:
-            is_pair = type(input) is list and len(input) == 2 and len(context) == 2
-            targets = input[1] if is_pair else describe(input, context)[0]
+            targets, size, _, _ = describe(input, context)
+        if copier:
             labels = as_labels(copier.copy(context["predictions"], targets), copier.classes)
-            if labels is None:
+            if labels is None or size != copier.rows:
                 return False
-            size = len(targets := labels[1])
+            targets = labels[1]
         key, loss, number = scalars[0]
-        if key != "loss" or type(loss) is not Tensor or type(size) is not int:
+        if key != "loss" or type(loss) is not Tensor or type(size) is not int or not size:
             return False
         is_mean = self._losses.is_mean_of_samples(loss, targets)
-        if not is_mean or (now := self._clock.timer()) >= self._deadline:
+        if not is_mean or (now := self._clock.timer()) >= held.deadline:
             return False
         recording.input, recording.context, recording.scalars = None, None, []
         with held.lock:
             watch = self._watch
-            watch.now, held.ended = now, (now - watch.paused, watch.data)
+            watch.now, held.lap_end = now, (now - watch.paused, watch.data)
             state.finish_batch(size, None, True, outer)
             held.batches.append((number, size, labels))
             self._length += 1
@@ -83,7 +83,7 @@ class Holder:
     def _plan(self, context: dict[str, Any]) -> bool:
         """Whether a series may begin with the batch that has recorded this."""
         dispatcher, watch, held = self._dispatcher, self._watch, self._held
-        if self._length < _SHORTEST:
+        if self._length is not None and self._length < _SHORTEST:
             self.rest()
             return False
         self._length = 0
@@ -99,5 +99,5 @@ class Holder:
             return False  # What an observer refuses, it has to refuse at once.
         updates, seconds = self._triggers.quiet_for()
         self._most = min(_LONGEST, updates, dispatcher.longest_series(self._clock.batch))
-        self._deadline = watch.now + min(_SECONDS, seconds)
+        held.deadline = watch.now + min(_SECONDS, seconds)
         return self._most > 1

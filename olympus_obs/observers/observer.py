@@ -397,9 +397,11 @@ class Observer:
     def on_plan_series(self, task: Any) -> int:
         """How many of the next batches of `task` one call of `on_end_batch` may stand for.
 
-        That call has no `input`. Its `context` has their number as `length`, all their samples
-        as `batch_size`, and the last one's `loss`. A subclass that does not define this itself
-        gets each batch.
+        Beside a `Loss`, `batches()` may then join quick, small CPU batches into one, which has the
+        last one's `step` and no `input`. Its `context` has their `batch_size`, their mean `loss`,
+        and any `predictions` and `targets`. The list sends it before it reads any value; where an
+        observer that is no `MergeableMetric` is read directly, call `wait_for_device()` first.
+        A subclass that does not define this hook itself gets each batch.
         """
         return 1
 

@@ -24,10 +24,11 @@ Labels = tuple[bytes, bytes, int]
 class Copier:
     """For scores `(N, C)` of one shape and type, and their 64-bit targets `(N,)`."""
 
-    __slots__ = ("_rows", "_scores_at", "_shape", "_targets_at", "classes", "dtype")
+    __slots__ = ("_column", "_scores_at", "_shape", "_targets_at", "classes", "dtype", "rows")
 
     def __init__(self, rows: int, classes: int, dtype: torch.dtype) -> None:
-        self._shape, self._rows, self.classes, self.dtype = (rows, classes), (rows,), classes, dtype
+        self.rows, self.classes, self.dtype = rows, classes, dtype
+        self._shape, self._column = (rows, classes), (rows,)
         self._scores_at = memory(dtype.itemsize * rows * classes)
         self._targets_at = memory(8 * rows)
 
@@ -40,7 +41,7 @@ class Copier:
             if (
                 type(scores) is type(targets) is Tensor
                 and scores.shape == self._shape
-                and targets.shape == self._rows
+                and targets.shape == self._column
                 and scores.dtype is self.dtype
                 and targets.dtype is _WHOLE
                 and scores.is_cpu
@@ -65,6 +66,11 @@ def as_labels(copied: tuple[bytes, bytes] | None, classes: int) -> Labels | None
     if wide.count(0) != 7 * len(labels) + labels.count(0):
         return None
     return None if labels.translate(None, _CLASSES[classes]) else (scores, labels, classes)
+
+
+def tensors_of(labels: Labels) -> tuple[Tensor, Tensor]:
+    scores = torch.frombuffer(bytearray(labels[0]), dtype=torch.float32)
+    return scores.view(-1, labels[2]), torch.tensor(list(labels[1]), device="cpu")
 
 
 @functools.lru_cache(256)

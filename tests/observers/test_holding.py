@@ -1,8 +1,11 @@
 """Usual batches go to the observers in series, and nothing that can be read shows it."""
 
 import copy
+import gc
 import io
 import pickle
+import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -13,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import olympus_obs as oo
-from olympus_obs.extend import series_of
+from olympus_obs.extend import Mean, MergeableMetric, series_of
 from tests.support import Timer
 
 STEPS = 90
@@ -26,13 +29,14 @@ class Lengths(oo.Observer, every={"batch": 1}):
     """Notes how many batches each call stood for. With `most=1` its list holds none."""
 
     def __init__(self, most):
-        self.most, self.lengths = most, []
+        self.most, self.lengths, self.seen = most, [], 0
 
     def on_plan_series(self, task):
         return self.most
 
     def on_end_batch(self, task, step, input=None, context=None):
-        self.lengths.append(getattr(context, "length", 1))
+        self.lengths.append((batches := self.observers.clock.batches) - self.seen)
+        self.seen = batches
 
 
 def loader(time):
@@ -163,13 +167,88 @@ class OwnLoss(oo.Loss):
     [
         lambda: OwnLoss(name="own"),
         lambda: oo.Loss(name="recent", window=5),
-        lambda: oo.Accuracy(top_k=2),
-        lambda: oo.Accuracy(ignore_index=0, name="others"),
         lambda: oo.Callback(on_end_batch=lambda *args: None),
     ],
 )
 def test_no_batch_is_held_from_an_observer_that_needs_each(tmp_path, make):
     assert set(both_ways(tmp_path, {}, lambda: [make()])[2]) == {1}
+
+
+class Margin(MergeableMetric):
+    """A user's metric that takes series, and reads them as it does any batch."""
+
+    on_plan_series = MergeableMetric.on_plan_series
+
+    def empty(self):
+        return Mean()
+
+    def update(self, summary, batch):
+        own = batch["predictions"].gather(1, batch["targets"][:, None])
+        summary.add(own.double() - batch.number("loss"))
+
+    def compute(self, summary):
+        return summary.result()
+
+
+def test_a_metric_finds_all_the_samples_of_a_series_in_its_batch(tmp_path):
+    def extra():
+        return [Margin("margin"), oo.Accuracy(top_k=2), oo.Accuracy(ignore_index=0, name="others")]
+
+    alone, held, lengths = both_ways(tmp_path, {}, extra)
+    assert held[0][0] == pytest.approx(alone[0][0], rel=1e-12)
+    assert 10 in lengths
+
+
+def feed(obs, batches, unpack=lambda batch: batch):
+    for batch in obs.batches(batches):
+        scores, targets = unpack(batch)
+        logits = scores.clone().requires_grad_() * 2
+        obs.record(loss=F.cross_entropy(logits, targets), predictions=logits)
+
+
+@pytest.mark.filterwarnings("ignore:A batch counts as")
+def test_a_batch_whose_size_is_in_doubt_counts_alike_each_time():
+    obs = oo.ObserverList(oo.Loss(), oo.Accuracy(), timer=Timer())
+    batches = [{"id": y[:2], "x": x, "labels": y} for x, y in loader(Timer())]
+    feed(obs, batches, lambda batch: (batch["x"], batch["labels"]))
+    assert obs.clock.samples == 2 * STEPS
+
+
+def test_a_dropped_list_frees_its_model_at_once():
+    obs = oo.ObserverList(oo.Loss(), oo.Accuracy(), task=torch.nn.Identity(), timer=Timer())
+    model = weakref.ref(obs.task)
+    feed(obs, loader(Timer()))
+    gc.disable()
+    try:
+        del obs
+        assert model() is None
+    finally:
+        gc.enable()
+
+
+def interrupt(obs):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("handler", [oo.ObserverList.value, interrupt])
+@pytest.mark.parametrize("place", ["HeldBatches.close", "Batch.open", "Speed.update"])
+def test_a_signal_while_a_series_is_sent_leaves_each_batch_counted_once(handler, place):
+    def signal(frame, event, _):
+        if event == "call" and frame.f_code.co_qualname == place and obs.run.batch.held:
+            sys.setprofile(None)
+            ended.append(obs.clock.batch)
+            handler(obs)
+
+    obs, ended = oo.ObserverList(oo.Speed(), oo.Loss(), oo.Accuracy(), timer=Timer()), []
+    sys.setprofile(signal)
+    with suppress(KeyboardInterrupt):
+        feed(obs, loader(Timer()))
+    sys.setprofile(None)
+    assert len(ended) == 1
+    count = obs.clock.batch
+    scores, targets = 2 * SCORES[:count].flatten(0, 1), TARGETS[:count].flatten()
+    assert obs.value()["loss"] == pytest.approx(F.cross_entropy(scores, targets).item())
+    assert obs.value()["accuracy"] == (scores.argmax(1) == targets).sum().item() / len(targets)
 
 
 def run_until_refused(results):
