@@ -55,7 +55,7 @@ def build_parser(only_run: bool = False) -> ArgumentParser:
 
 def _run(arguments: Sequence[str] | None) -> object:
     arguments = sys.argv[1:] if arguments is None else arguments
-    parser = build_parser(only_run="run" in arguments[:1])
+    parser = build_parser(only_run=not {"run", "rerun"}.isdisjoint(arguments[:1]))
     options = parser.parse_args(arguments)
     if "action" not in options:
         parser.print_help()

@@ -9,6 +9,7 @@ import platform
 import re
 import sys
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -16,12 +17,12 @@ from types import ModuleType
 from typing import Any
 
 from ..masking import MASK, is_masked, masked_source
+from ..runs.columns import is_number
 from ..runs.folder import ROWS_FILE, SOURCE_FOLDER, own_file
-from ..runs.formatting import format_value
+from ..runs.formatting import format_value, printable
 from ..runs.info import amend_info, changes_between, flat_parameters, read_info
 from ..runs.origin import installed_packages
 from ..runs.rows import iter_rows
-from ..views.differences import package_changes
 from ..writers import replay
 from .constants import Constants
 from .launch import Launch
@@ -170,7 +171,8 @@ class Rerun:
 
     def _changed_packages(self) -> list[str]:
         old, now = self._origin.get("packages") or {}, installed_packages()
-        return package_changes(old, {name: now.get(name, "not installed") for name in old})
+        changes = ((name, was, now.get(name, "not installed")) for name, was in old.items())
+        return [printable(f"{name} {a} -> {b}") for name, a, b in changes if a != b]
 
     # The verdict
 
@@ -186,20 +188,31 @@ class Rerun:
         verdict, step, found = replay.compare_logs(stored, rows, modes, tolerance)
         steps = [info.get("global_step") or 0 for info in (self._info, new)]
         what = ""
-        if found is not None:
-            was, now = (format_value(found.name, value) for value in (found.old, found.new))
-            what = f"{found.name} was {was} and is {now}"
+        if found is not None and verdict == replay.DIFFERS:
+            what = _change_of(*found)
         elif steps[1] < steps[0] or (steps[1] > steps[0] and self._info["status"] == "complete"):
             verdict, step = replay.DIFFERS, min(steps) + 1
             what = f"it took {steps[0]} steps and takes {steps[1]}"
+        elif found is not None:
+            ends = (_last(found.name, each) for each in (self._old, folder))
+            what = f"the last {_change_of(found.name, *ends)}"
+            # Under a warm-up, another setting begins with as small a difference as rounding does.
+            if any(all(map(is_number, pair)) for pair in self._other_settings(new).values()):
+                verdict = replay.DIFFERS
         result: dict[str, Any] = {"of": str(self._old), "verdict": verdict}
         if verdict == replay.DIFFERS:
             result |= {"global_step": step, "cause": self._cause(new)}
             remark(f"differs from step {step} on: {what}. {result['cause']}")
         else:
-            remark(_VERDICTS[verdict])
+            remark(_VERDICTS[verdict].format(step=step, what=what))
         amend_info(folder, new.get("id"), {"rerun": result})
         return int(verdict == replay.DIFFERS)
+
+    def _other_settings(self, new: dict[str, Any]) -> dict[str, list[Any]]:
+        changes = changes_between(self._info["parameters"], new["parameters"])
+        if self._info.get("optimizers"):  # Older runs have none.
+            changes |= changes_between(self._info["optimizers"], new.get("optimizers") or {})
+        return changes
 
     def _cause(self, new: dict[str, Any]) -> str:
         causes = list(self._causes(new))
@@ -219,7 +232,7 @@ class Rerun:
         for name, (uses, seeding) in _GENERATORS.items():
             if re.search(uses, text) and not re.search(f"{seeding}|set_seed|seed_everything", text):
                 yield f"no seed for {name}"
-        for name, (was, now) in changes_between(old["parameters"], new["parameters"]).items():
+        for name, (was, now) in self._other_settings(new).items():
             if name != "command" and self._folder.name not in str(now):
                 yield f"{name} was {was} and is {now}"
         yield from (
@@ -234,9 +247,18 @@ class Rerun:
 
 _VERDICTS = {
     replay.EQUAL: "equal: every logged number repeats.",
-    replay.CLOSE: "close: the logs part by rounding alone.",
+    replay.CLOSE: "close: at step {step} the logs part by as little as rounding does, and {what}.",
     replay.UNCHECKED: "unchecked: no number is in both logs.",
 }
+
+
+def _change_of(name: str, was: Any, now: Any) -> str:
+    return f"{name} was {format_value(name, was)} and is {format_value(name, now)}"
+
+
+def _last(name: str, folder: Path) -> Any:
+    rows = (row for row in iter_rows(own_file(folder, ROWS_FILE)) if name in row)
+    return deque(rows, maxlen=1)[0][name]
 
 
 def _folder_beside(old: Path) -> Path:

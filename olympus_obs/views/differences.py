@@ -40,11 +40,6 @@ class DiffSection(NamedTuple):
         return bool(self.lines or (self.table and self.table.rows))
 
 
-def package_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """Such as "torch 2.6.0 -> 2.7.0", for two runs' `origin["packages"]`."""
-    return [printable(f"{name} {a} -> {b}") for name, a, b in _changes(old, new, _NOT_IMPORTED)]
-
-
 def _changes(
     old: Mapping[str, Any], new: Mapping[str, Any], missing: str
 ) -> Iterator[tuple[str, Any, Any]]:
@@ -118,7 +113,8 @@ def _parameters(a: Run, b: Run) -> DiffSection:
         [Cell(name), *(parameter_cell(run.parameters.get(name, "not set")) for run in (a, b))]
         for name in names
     ]
-    if not names and not a.parameters:
+    is_known = all("launch" in run.info for run in (a, b))  # `run` has looked, and found none.
+    if not names and not a.parameters and not is_known:
         return DiffSection("parameters", lacking=[a.label, b.label])
     return DiffSection("parameters", Table(["parameter", a.label, b.label], rows))
 

@@ -8,6 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ..runs.modes import mode_by_name
 from ..runs.rows import POSITION_KEYS, PROGRESS_KEYS, Row
 
 UNCHECKED, EQUAL, CLOSE, DIFFERS = "unchecked", "equal", "close", "differs"
@@ -19,14 +20,17 @@ _NEAR_ZERO = 1e-7
 # The names that people give to timings and memory, which no two runs share.
 _ABOUT_THE_MACHINE = re.compile(
     r"(?<![a-z])((wall|run)?times?|timestamp|sec(ond)?s?|ms|minutes|hours|elapsed|duration|wall"
-    r"|clock|latency|dt|eta|speed|throughput|[fist]ps|mfu|[gt]?flops|util(ization)?|mem(ory)?"
+    r"|(wall)?clock|latency|dt|eta|speed|throughput|[fist]ps|mfu|[gt]?flops|util(ization)?|mem(ory)?"
     r"|v?ram|rss|bytes|[kmg]i?b|pid)(?![a-z])|[_/]s$",
     re.IGNORECASE,
 )
 
 
 def is_repeatable(name: str) -> bool:
-    return not _ABOUT_THE_MACHINE.search(re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name))
+    """A name that ends in a metric, as `speed_mae` does, is a result whatever it is of."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name)
+    last = re.split(r"[\W_]", name.lower())[-1]
+    return not _ABOUT_THE_MACHINE.search(name) or (last != "cost" and bool(mode_by_name(last)))
 
 
 class Position(NamedTuple):
@@ -70,7 +74,7 @@ class Replay:
 
     def __init__(self, rewound: Iterable[Row], start: Position, modes: Mapping[str, str]) -> None:
         self.verdict = UNCHECKED
-        #: What made the verdict "differs".
+        #: What made the verdict "differs" or "close".
         self.difference: Difference | None = None
         self._start, self._counted = start, {n for n, mode in modes.items() if mode == "max"}
         self._old_places, self._new_places = _Places(), _Places()
@@ -91,7 +95,7 @@ class Replay:
             far = [p for p in far if p.name not in self._counted and not isinstance(p.new, list)]
         if pairs:
             self.verdict = DIFFERS if far else CLOSE if unequal else EQUAL
-            self.difference = far[0] if far else None
+            self.difference = next(iter(far or unequal), None)
 
     def _pairs(self, row: Row) -> Iterator[Difference]:
         while (old := self._next) is not None and old["global_step"] <= row["global_step"]:

@@ -12,7 +12,7 @@ from ..problems import warn
 from ..runs.info import jsonable
 from ..runs.rows import Row
 from .logbook import Logbook
-from .replay import TOLERANCE, TOLERANCE_ON_ACCELERATOR, Position, Replay, is_repeatable
+from .replay import DIFFERS, TOLERANCE, TOLERANCE_ON_ACCELERATOR, Position, Replay, is_repeatable
 
 
 class Resume:
@@ -55,7 +55,7 @@ class Resume:
         replay.check(row, left_out, TOLERANCE if on_cpu else TOLERANCE_ON_ACCELERATOR)
         if replay.verdict != before:
             self._store(observers)
-        if replay.difference is not None:
+        if replay.difference is not None and replay.verdict == DIFFERS:
             warn(self._complaint(row["global_step"], *replay.difference))
         return not replay.is_over(observers.clock.global_step)
 

@@ -7,6 +7,7 @@ import pytest
 
 import olympus_obs as oo
 from tests.runner.records import info_of, logged, output_of
+from tests.support import python
 
 TRAINING = """
 import argparse, json, pathlib, torch
@@ -116,3 +117,44 @@ def test_what_cannot_run_again_gets_one_line(run, command):
         status, _, err = command("rerun", *words)
         assert (status, err.count("\n")) == (2, 1) and says in err
     assert "only command that runs stored code" in " ".join(command("rerun", "-h")[1].split())
+
+
+WARMED_UP = """
+import torch
+torch.manual_seed(0)
+decay, noise = map(float, open("numbers.txt").read().split())
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.AdamW(model.parameters(), weight_decay=decay)
+for step in range(40):
+    optimizer.param_groups[0]["lr"] = 1e-6 if step < 10 else 0.1
+    optimizer.zero_grad()
+    torch.nn.functional.mse_loss(model(torch.randn(4, 2)), torch.ones(4, 1) + noise).backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("numbers", "verdict", "says"),
+    [
+        ("2 0", "differs", "AdamW.weight_decay was 0.01 and is 2.0"),
+        ("0.01 1e-6", "close", "at step 10 the logs part"),
+    ],
+)
+def test_a_small_first_difference_is_rounding_only_under_the_same_settings(
+    run, command, numbers, verdict, says
+):
+    Path("numbers.txt").write_text("0.01 0")
+    run(WARMED_UP)
+    Path("numbers.txt").write_text(numbers)
+    status, _, err = command("rerun", "run", "--dir", "again")
+    assert (status, info_of("again")["rerun"]["verdict"]) == (verdict == "differs", verdict)
+    was, now = (logged("loss", folder)[-1][1] for folder in ("run", "again"))
+    assert says in err and f"the last loss was {was:#.4g} and is {now:#.4g}" in err
+
+
+def test_a_rerun_imports_no_package_that_the_run_did_not(tmp_path):
+    (tmp_path / "train.py").write_text("print('loss: 0.5')")
+    python("-m", "olympus_obs", "run", "--dir", "run", "train.py", cwd=tmp_path)
+    python("-m", "olympus_obs", "rerun", "run", "--dir", "again", cwd=tmp_path)
+    found = python("-m", "olympus_obs", "diff", "run", "again", cwd=tmp_path).stdout
+    assert "The same: parameters, origin, packages, source, results." in found

@@ -3,7 +3,6 @@ import subprocess
 
 import pytest
 
-from olympus_obs.views.differences import package_changes
 from tests.views.readers import Page, cells
 from tests.views.sample_runs import describe
 
@@ -95,8 +94,3 @@ def test_the_page_has_each_variant_of_the_code_once(cli, pair, runs, tmp_path):
     assert "b, c, against a" in page.texts
     assert page.texts.count("+LR = 0.2  # <b>") == 1
     assert any(["torch", "2.6.0", "2.7.0"] in table for table in page.tables)
-
-
-def test_package_changes():
-    found = package_changes({"torch": "2.6", "a": "1", "b": "1"}, {"torch": "2.7", "a": "1"})
-    assert found == ["torch 2.6 -> 2.7", "b 1 -> not imported"]

@@ -108,7 +108,9 @@ def test_what_a_clock_decides_is_left_aside(tmp_path, timer, timed, expected):
 
 def test_names_of_timings_and_memory_are_known():
     machine = "step_time eta gpu_mem wallTime tokens_per_sec it/s load_ms peak_GiB elapsed mfu"
+    machine += " wallclock time_cost loss_time"
     others = "loss beta theta timestep mse rms items member sentiment lr bleu/test steps"
+    others += " test_speed_mae memory_loss test/time_series_mse"
     assert list(filter(is_repeatable, f"{machine} {others}".split())) == others.split()
 
 
