@@ -41,6 +41,7 @@ class Constants:
 
     def __init__(self, tree: ast.Module) -> None:
         self.tree, found = tree, list(_assigned(tree.body))
+        self._set: dict[str, Any] = {}
         plain = {(each.place[0], each.statement) for each in found}
         for name, statement, body in _settings_classes(tree):
             plain.add((name, statement))
@@ -62,12 +63,22 @@ class Constants:
         for name in self.named.keys() & changes.texts:
             place, old, statement, block, is_attribute = self.named[name]
             root, *keys = place[is_attribute:]
-            new = changes.take(name, functools.partial(converted, old, name))
+            new = self._set[name] = changes.take(name, functools.partial(converted, old, name))
             assignment: Any = ast.parse(root + "".join(f"[{key!r}]" for key in keys) + "=0").body[0]
             assignment.value = _expression(new)
             for node in ast.walk(assignment):
                 ast.copy_location(node, statement)
             block.insert(block.index(statement) + 1, assignment)
+
+    def replaced(self, namespace: Mapping[str, Any]) -> Iterator[str]:
+        """The names whose new values the script has replaced, with others not made from them."""
+        for name, new in self._set.items():
+            place = self.named[name].place
+            with suppress(KeyError, AttributeError):
+                now: Any = functools.reduce(_part, place, namespace)
+                is_other = _is_plain(now) and type(now) is not list and repr(now) != repr(new)
+                if is_other and not any(_derives(node, place) for node in ast.walk(self.tree)):
+                    yield name
 
     def values(self, namespace: Mapping[str, Any]) -> dict[str, Any]:
         """What they hold now, nested as in the script."""
@@ -191,6 +202,15 @@ def _changed(node: ast.AST, repeats: bool, local: set[str]) -> Iterator[Place]:
     for child in ast.iter_child_nodes(node):
         if not (isinstance(node, ast.comprehension) and child is node.target):
             yield from _changed(child, repeats or isinstance(node, _LOOPS), local)
+
+
+def _derives(node: ast.AST, place: Place) -> bool:
+    """Whether it assigns to `place` what it makes of that, as `lr *= 2` or `n = min(n, 9)` do."""
+    if not isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) or node.value is None:
+        return False
+    targets = ast.walk(ast.Tuple(getattr(node, "targets", None) or [node.target]))  # type: ignore[union-attr]
+    reads = isinstance(node, ast.AugAssign) or place in map(_place_of, ast.walk(node.value))
+    return reads and place in map(_place_of, targets)
 
 
 def _place_of(node: ast.AST) -> Place:

@@ -109,7 +109,7 @@ class Job:
 
     def _begin(self) -> dict[str, Any]:
         """Gives the parameters, as training begins."""
-        self._parameters.check()
+        self._parameters.check_for_training()
         if self._options.changes and self._session and self._session.has_unobserved_ranks():
             refuse(
                 "--set cannot reach the ranks that this script starts itself. Start them with "

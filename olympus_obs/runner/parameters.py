@@ -41,6 +41,10 @@ class ScriptParameters:
         """Then a `--set` that has named nothing so far may still be right."""
         return not self.is_parsed() and bool(re.search(b"parse|hydra|_args", self._script.source))
 
+    def check_for_training(self) -> None:
+        self.check()
+        self._script.refuse_lost_changes()
+
     def check(self) -> None:
         """Refuses a `--set` that names nothing."""
         if not self.changes.taken >= self.changes.texts.keys():

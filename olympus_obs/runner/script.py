@@ -115,6 +115,10 @@ class Script:
     def constants(self) -> dict[str, Any]:
         return self._constants.values(self._fields)
 
+    def refuse_lost_changes(self) -> None:
+        if names := ", ".join(self._constants.replaced(self._fields)):
+            refuse(f"--set {names} has no effect: the script assigns it again before it trains.")
+
 
 class _StoredModules:
     """Imports stored copies. Each keeps its `__file__`, and so finds the data beside it."""

@@ -222,3 +222,19 @@ if __name__ == "__main__":
 def test_a_class_of_settings_holds_parameters(run):
     assert run(CLASSES, *sets("CFG.lr=0.25", "config.width=3"))[:2] == (0, "loss 1.5\n")
     assert info_of()["parameters"] == {"CFG": {"lr": 0.25, "epochs": 2}, "config": {"width": 3}}
+
+
+@pytest.mark.parametrize(
+    ("line", "is_lost"),
+    [
+        ("if config['kind'] == 'sgd': config['lr'] = 0.05", True),
+        ("config.update(lr=0.05)", True),
+        ("if config['kind'] == 'adam': config['lr'] = 0.05", False),
+        ("config['lr'] *= 2", False),
+        ("config['lr'] = min(config['lr'], 0.05)", False),
+    ],
+)
+def test_a_value_that_the_script_replaces_before_it_trains_is_refused(run, line, is_lost):
+    text = f"{MODEL}config = {{'lr': 0.1, 'kind': 'sgd'}}\n{line}\nfit(model, epochs=1)"
+    status, _, err = run(text, "--set", "config.lr=0.3")
+    assert (status != 0, "--set config.lr has no effect" in err) == (is_lost, is_lost)
