@@ -106,6 +106,14 @@ _REWRITES = [
         (rf"\b({_SPLIT})/({_SPLIT}) (\w+){_PAIR}", r"\1 \3: \4, \2 \3: \5"),
         (rf"\b(\w+) \(?({_SPLIT}|[DG])/({_SPLIT}|[DG])\)?{_PAIR}", r"\1_\2: \4, \1_\3: \5"),
         (rf"\b(loss)/(acc\w*){_PAIR}", r"\1: \3, \2: \4"),
+        (
+            rf"\b(\w+): ({_SPLIT})[:=]? ?({_N})%?[,;]? ({_SPLIT})[:=]? ?({_N})",
+            r"\2 \1: \3, \4 \1: \5",
+        ),
+        (
+            rf"\b(\w+): ({_N})%? on ({_SPLIT}),? (?:and )?({_N})%? on ({_SPLIT})\b",
+            r"\3 \1: \2, \5 \1: \4",
+        ),
         # Sentences.
         (r" \((\w+ )+\w+\)", ""),
         (
@@ -228,7 +236,7 @@ def _candidates(shape: str, counts: bool) -> Iterator[_Field | None]:
         if kind == "setting":
             yield None
         if kind not in ("metric", "other") or (
-            fraction and (kind != "metric" or "/" in before[-12:])
+            fraction and (kind != "metric" or "/" in before[-12:] or words[-1] == "loss")
         ):
             continue
         if not named["sign"] and len(words) > 1 and not is_at_k and not _ends_a_name(words):

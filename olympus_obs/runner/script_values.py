@@ -14,6 +14,8 @@ from .printed import MAX_LINE, SPLITS, snake_case, values_in
 
 MAX_NAMES = 500
 _SHOWN_LENGTH = 200
+_BEST = re.compile(r"(?i)\W*+(new |the )?best\b")
+_HEADING = re.compile(rf"(?i)\W*+(?!tr)({'|'.join(SPLITS)})( set| results?| metrics)?[^\w.]*+")
 
 
 def scalar_patterns(scalars: Mapping[str, str]) -> dict[str, re.Pattern[str]]:
@@ -62,7 +64,9 @@ class ScriptValues:
         self._seen: set[str] = set()
         self._drawn: dict[str, str] = {}
         self._is_evaluating = is_evaluating
-        self._outside_evaluations: set[str] = set()
+        self._of_training: set[str] = set()
+        #: The held-out split that the last line without indentation has named, if that is all.
+        self._heading = ""
         self._is_full = False
 
     def read(self, line: str, is_redraw: bool) -> None:
@@ -81,18 +85,23 @@ class ScriptValues:
             if drawn.items() <= self._drawn.items():
                 return
             self._drawn |= drawn if len(self._drawn) < MAX_NAMES else {}
+        if not line[:1].isspace():
+            heading = None if values else _HEADING.fullmatch(line)
+            self._heading = heading[1].lower() if heading else ""
         if not values:
             return
-        if is_evaluating := self._is_evaluating():
-            values = {self._in_evaluation(name): value for name, value in values.items()}
-        elif len(self._outside_evaluations) < MAX_NAMES:
-            self._outside_evaluations.update(values)
+        is_evaluating = self._is_evaluating()
+        if source := "best" if _BEST.match(line) else "evaluation" * is_evaluating or self._heading:
+            values = {self._apart(name, source): value for name, value in values.items()}
+        elif len(self._of_training) < MAX_NAMES:
+            self._of_training.update(values)
         self._give(values, line, is_evaluating and is_redraw)
 
-    def _in_evaluation(self, name: str) -> str:
-        """Training's bar and a test's often both say `loss`, which are two values."""
-        is_shared = name in self._outside_evaluations and SPLITS.isdisjoint(name.split("_"))
-        return f"evaluation_{name}" if is_shared and name not in self._patterns else name
+    def _apart(self, name: str, source: str) -> str:
+        """Training, a test and a line on the best epoch may all say `loss`, for three values."""
+        tells = not ({source} if source == "best" else SPLITS).isdisjoint(name.split("_"))
+        is_shared = name in self._of_training and not tells and name not in self._patterns
+        return f"{source}_{name}" if is_shared else name
 
     def take_tracked(self, tagged: dict[str, float]) -> None:
         tags = {name: tag for tag in tagged if (name := _name_of(tag))}

@@ -6,11 +6,14 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
+from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 
 from ..problems import is_ours
 from .patching import after_import, wrapped
+from .printed import SPLITS, snake_case
+from .script_values import MAX_NAMES
 
 _SUMMARY_WRITER = {
     "SummaryWriter.add_scalar": ("self", "tag", "scalar_value"),
@@ -29,20 +32,34 @@ Take = Callable[[dict[str, float]], None]
 
 def follow_trackers(stack: ExitStack, take: Take) -> None:
     """Until `stack` is closed, `take` gets the numbers of each call by their tags."""
+    first_splits: dict[str, str] = {}
+
+    def take_apart(numbers: dict[str, float], split: str) -> None:
+        """TensorBoard shows `loss` in `runs/train` and `loss` in `runs/val` as two curves."""
+        for tag in numbers if len(first_splits) < MAX_NAMES else ():
+            first_splits.setdefault(tag, split)
+        shared = {tag for tag in numbers if split and first_splits.get(tag, split) != split}
+        take({f"{split}/{tag}" if tag in shared else tag: n for tag, n in numbers.items()})
 
     def patch(functions: Mapping[str, tuple[str, ...]], module: ModuleType) -> None:
         for path, parameters in functions.items():
             *classes, name = path.split(".")
             with suppress(AttributeError):  # It is a file of the user's with such a name.
                 owner = functools.reduce(getattr, classes, module)
-                stack.enter_context(wrapped(owner, name, functools.partial(_log, take, parameters)))
+                log = functools.partial(_log, take_apart, parameters)
+                stack.enter_context(wrapped(owner, name, log))
 
     for module, functions in _LOGGING.items():
         stack.enter_context(after_import(module, functools.partial(patch, functions)))
 
 
 def _log(
-    take: Take, names: tuple[str, ...], log: Callable[..., Any], /, *args: Any, **kwargs: Any
+    take: Callable[[dict[str, float], str], None],
+    names: tuple[str, ...],
+    log: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     given = dict(zip(names, args, strict=False)) | kwargs
     if names[-1] not in given or is_ours(sys._getframe(2).f_code):  # It is a Logger's writer.
@@ -55,8 +72,15 @@ def _log(
     tags = [str(given.get(name)) for name in names[:-1] if name != "self"]
     numbers = dict(_numbers(tags, value))
     result = log(*args, **kwargs)
-    take(numbers)
+    take(numbers, _split_of(given.get("self")))
     return result
+
+
+def _split_of(writer: Any) -> str:
+    """The one that a `SummaryWriter`'s folder is named for."""
+    fields = getattr(writer, "__dict__", {})
+    folder = PurePath(str(fields.get("log_dir") or fields.get("logdir") or ""))
+    return next((word for word in snake_case(folder.name).split("_") if word in SPLITS), "")
 
 
 def _is_tensor(value: Any) -> bool:

@@ -256,3 +256,19 @@ for epoch in range(3):
     assert sorted(logged("script_loss")) == sorted(trained + [(end, 0.5) for end in ends] * summary)
     assert logged("script_evaluation_loss") == [(end, -1) for end in ends]
     assert logged("script_acc") == [(end, 1) for end in ends]
+
+
+def test_a_name_that_a_held_out_split_or_the_best_epoch_repeats_is_another_value(run):
+    run(
+        "for n in (1, 2):\n"
+        "    print(f'Train\\n  acc: 0.{n}5\\n-- Val --\\n  acc: 0.{n}\\n  f1: 0.5')\n"
+        "print('Testing...\\n  acc: 0.35\\nBest epoch 1 with acc 0.15\\nBest f1: 0.5')"
+    )
+    found = {name: [value for _, value in logged(name)] for name in info_of()["script_lines"]}
+    assert found == {
+        "script_acc": [0.15, 0.25, 0.35],
+        "script_val_acc": [0.1, 0.2],
+        "script_f1": [0.5, 0.5],
+        "script_best_acc": [0.15],
+        "script_best_f1": [0.5],
+    }

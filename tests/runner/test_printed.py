@@ -10,6 +10,8 @@ from olympus_obs.runner.printed import MAX_LINE, snake_case, values_in
 # Each line is followed by "=>" and its values.
 LINES = """
 Step 1,200 | loss 1,234.56 => loss=1234.56
+Loss: train 0.31, val 0.52 => train_loss=0.31 val_loss=0.52
+Accuracy: 0.91 on train, 0.85 on test => train_accuracy=0.91 test_accuracy=0.85
 Epoch: 3, Loss: .4312 => loss=0.4312
 Epoch 3 - loss - 0.41 => loss=0.41
 Epoch 3: loss -> 0.41 => loss=0.41
@@ -167,6 +169,7 @@ Train split: 1,003,854 characters
 Train: 45000, Val: 5000
 Training complete in 1m 24s
 Best epoch: 3
+Computing loss 20/100
 Epoch 3/10
 Epoch 3 took 12.5 seconds
 Class 3 accuracy: 0.9

@@ -61,5 +61,17 @@ def test_a_value_on_a_device_is_fetched_once_for_the_tracker_and_for_us():
             return self.as_subclass(torch.Tensor)
 
     data = {"loss": torch.tensor(0.5).as_subclass(Elsewhere)}
-    got = _log(taken.append, ("data",), lambda data: data["loss"], data)
+    got = _log(lambda numbers, _: taken.append(numbers), ("data",), lambda data: data["loss"], data)
     assert (type(got), len(fetches), taken) == (torch.Tensor, 1, [{"loss": 0.5}])
+
+
+@pytest.mark.parametrize("module", ["torch.utils.tensorboard", "tensorboardX"])
+def test_writers_in_the_folders_of_two_splits_give_two_values(run, module):
+    run(
+        f"from {module} import SummaryWriter\n"
+        "with SummaryWriter('board/train') as a, SummaryWriter('board/val') as b:\n"
+        "    for n in (1, 2):\n"
+        "        a.add_scalar('loss', n), b.add_scalar('loss', 10 * n), b.add_scalar('f1', n)\n"
+    )
+    found = {name: [value for _, value in logged(name)] for name in info_of()["script_lines"]}
+    assert found == {"script_loss": [1, 2], "script_val_loss": [10, 20], "script_f1": [1, 2]}
