@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from operator import sub
 from pathlib import Path
 
 import contenders
@@ -151,9 +152,12 @@ def main():
     with counting_calls() as count:
         calls = {name: per_step(count, loop, data, args.epochs) for name, loop in loops.items()}
     bare_best, rows = min(times["bare loop"]), []
+    added = {
+        name: statistics.median(map(sub, own, times["bare loop"])) for name, own in times.items()
+    }
     for name, own in times.items():
         ratios = [a / b for a, b in zip(own, times["bare loop"], strict=True)]
-        to_by_hand = (min(own) - bare_best) / (min(times["by hand"]) - bare_best)
+        to_by_hand = added[name] / added["by hand"]
         row = min(own) * 1e6, min(own) / bare_best, *statistics.quantiles(ratios)
         rows.append((name, *row, to_by_hand, calls[name] - calls["bare loop"]))
     headers = "loop", "best us", "ratio", "by round: lower quartile", "median", "upper quartile"

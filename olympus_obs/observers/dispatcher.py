@@ -79,7 +79,8 @@ class Dispatcher:
         """How many batches may be sent as one, after so many of this epoch."""
         longest = self.stride - batches % self.stride - 1 if self._planners else 0
         for planner in self._planners:
-            longest = min(longest, planner(self.task))
+            if (most := planner(self.task)) < longest:
+                longest = most
         return longest
 
     def send_held(self) -> None:

@@ -82,22 +82,29 @@ class Holder:
 
     def _plan(self, context: dict[str, Any]) -> bool:
         """Whether a series may begin with the batch that has recorded this."""
-        dispatcher, watch, held = self._dispatcher, self._watch, self._held
-        if self._length is not None and self._length < _SHORTEST:
+        held, length, self._length = self._held, self._length, 0
+        if length is not None and length < _SHORTEST:
             self.rest()
             return False
-        self._length = 0
-        if watch.device or self._ranks.size > 1 or not _KEYS.issuperset(keys := tuple(context)):
+        if (length is None or not held.calls) and not self._is_like_the_last(context):
             return False
-        scores = context.get("predictions")
-        copier = copier_of_labels(scores.shape) if type(scores) is Tensor else None
-        if copier is None and "predictions" in keys:
-            return False
-        form = dispatcher.usual[START], keys, copier
-        if form != (held.calls, self._keys, self._copier):
-            held.calls, self._keys, self._copier = form
-            return False  # What an observer refuses, it has to refuse at once.
         updates, seconds = self._triggers.quiet_for()
-        self._most = min(_LONGEST, updates, dispatcher.longest_series(self._clock.batch))
-        held.deadline = watch.now + min(_SECONDS, seconds)
+        self._most = min(_LONGEST, updates, self._dispatcher.longest_series(self._clock.batch))
+        held.deadline = self._watch.now + min(_SECONDS, seconds)
         return self._most > 1
+
+    def _is_like_the_last(self, context: dict[str, Any]) -> bool:
+        """A batch of a new form is sent alone, so that an observer can refuse it at once."""
+        if self._watch.device or self._ranks.size > 1 or not _KEYS.issuperset(context):
+            return False
+        scores, held = context.get("predictions"), self._held
+        copier = copier_of_labels(scores.shape) if type(scores) is Tensor else None
+        if copier is None and "predictions" in context:
+            return False
+        last = held.calls, self._keys, self._copier
+        held.calls, self._keys, self._copier = form = (
+            self._dispatcher.usual[START],
+            tuple(context),
+            copier,
+        )
+        return form == last

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -86,7 +87,7 @@ class Triggers:
             if each.unit != "seconds":
                 return 0, 0.0
             seconds = min(seconds, (each.memory // each.period + 1) * each.period - clock.seconds)
-        return self.next_step() - clock.global_step - 1, seconds
+        return self.next_step() - clock.global_step - 1 if self._stepped else sys.maxsize, seconds
 
     def due_by_step(self) -> list[Member]:
         step = self._clock.global_step
