@@ -44,8 +44,8 @@ def packed_labels(batch: Batch, pairing: Pairing) -> tuple[Any, tuple[int, bool]
     try:
         count, classes = shape = scores.shape
         if copier := copier_of_labels(shape):
-            scores = scores if scores.is_contiguous() else scores.data.contiguous()
-            if small := as_labels(copier.copy(scores, targets), classes):
+            copied = copier.copy(scores, targets) or copier.copy(scores.data.contiguous(), targets)
+            if small := as_labels(copied, classes):
                 return small, (classes, True)
         if classes < 2 or scores.dtype is not torch.float32:
             return None

@@ -62,10 +62,11 @@ def as_labels(copied: tuple[bytes, bytes] | None, classes: int) -> Labels | None
     if copied is None:
         return None
     scores, wide = copied
-    labels = wide[LOW_BYTES]
-    if wide.count(0) != 7 * len(labels) + labels.count(0):
+    widened = bytearray(len(wide))
+    widened[LOW_BYTES] = labels = wide[LOW_BYTES]
+    if widened != wide or labels.translate(None, _CLASSES[classes]):
         return None
-    return None if labels.translate(None, _CLASSES[classes]) else (scores, labels, classes)
+    return scores, labels, classes
 
 
 def tensors_of(labels: Labels) -> tuple[Tensor, Tensor]:
