@@ -16,6 +16,7 @@ from ..accumulators.series import Window
 from ..accumulators.stage import on_host, widest_float
 from ..losses.weighing import BY_BATCH, WEIGHED, loss_of
 from ..observers.batch import Batch, Joined, Observed
+from ..probes.copying import Copier
 from .labels import check_classes
 from .mergeable import MergeableMetric
 from .next_token import IGNORED
@@ -99,7 +100,8 @@ class Loss(MergeableMetric[MeanOfTerms]):
         loss = context.get("loss")
         if type(context) is dict:
             is_usual = type(loss) is Tensor and batch.tokens is None and WEIGHED not in context
-            if is_usual and losses.is_mean_of_samples(loss, batch.targets):
+            labels = batch.copier and is_usual and (batch.shared.get(Copier) or batch.copy_labels())
+            if is_usual and losses.is_mean_of_samples(loss, labels[1] if labels else batch.targets):
                 summary.add(loss.item(), batch.size)
                 return None
         elif type(context) is Observed and context.weighed is None:

@@ -16,7 +16,7 @@ from ..accumulators.accumulator import Counter
 from ..losses.alignment import Alignment
 from ..losses.weighing import WEIGHED
 from ..observers.batch import Batch, Joined, Observed
-from ..probes.copying import FEW_SCORES, LOW_BYTES, as_labels, copier_of_labels
+from ..probes.copying import FEW_SCORES, LOW_BYTES, Copier, as_labels, copier_of_labels
 from ..probes.events import IGNORED
 from .options import KEYS
 from .shapes import Pairing
@@ -41,9 +41,12 @@ def packed_labels(batch: Batch, pairing: Pairing) -> tuple[Any, tuple[int, bool]
         return _padded_labels(scores, targets, seen) if is_asked else None
     if class_dim not in (None, 1, -1):
         return None
+    if small := batch.shared.get(Copier):
+        return small, (small[2], True)
     try:
         count, classes = shape = scores.shape
-        if copier := copier_of_labels(shape):
+        batch.copier = copier = copier_of_labels(shape)
+        if copier:
             copied = copier.copy(scores, targets) or copier.copy(scores.data.contiguous(), targets)
             if small := as_labels(copied, classes):
                 return small, (classes, True)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..accumulators.stage import Number, snapshots
 from ..losses.tracking import TrackedLosses
 from ..losses.weighing import WEIGHED, Weighed
-from ..probes.copying import Labels, tensors_of
+from ..probes.copying import Copier, Labels, as_labels, tensors_of
 from ..problems import warn
 from .clock import Clock
 
@@ -122,6 +122,7 @@ class Batch:
         "classes_first",
         "clock",
         "context",
+        "copier",
         "held",
         "input",
         "losses",
@@ -143,6 +144,8 @@ class Batch:
         #: The keys of scores that were seen to have their classes in the second dimension.
         self.classes_first: set[Any] = set()
         self.losses = TrackedLosses()
+        #: That of the latest small batch whose labels a metric needed.
+        self.copier: Copier | None = None
         #: The batches that have ended, and are to be sent as one series.
         self.held: list[Any] = []
         self._warned = False
@@ -172,6 +175,14 @@ class Batch:
                 self.context, self.targets, self.size
             )
         return found
+
+    def copy_labels(self) -> Labels | None:
+        """If `copier` fits the predictions and targets, their copy, which is then in `shared`."""
+        if (copier := self.copier) is None:
+            return None
+        copied = copier.copy(self.context.get("predictions"), self.targets)
+        labels = self.shared[Copier] = as_labels(copied, copier.classes)
+        return labels
 
     def __getitem__(self, key: str) -> Any:
         """`context[key]`, detached; for `"targets"`, with its default."""
